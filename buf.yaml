@@ -1,0 +1,16 @@
+version: v2
+modules:
+  - path: api
+    lint:
+      use: [STANDARD]
+      except:
+        # RPCs return the resource itself, so that the API and `--json` share one shape.
+        - RPC_REQUEST_RESPONSE_UNIQUE
+        - RPC_REQUEST_STANDARD_NAME
+        - RPC_RESPONSE_STANDARD_NAME
+  - path: internal/wire
+    lint:
+      use: [STANDARD]
+      except:
+        # The private schema sits beside its Go package.
+        - PACKAGE_DIRECTORY_MATCH
