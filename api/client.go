@@ -1,0 +1,131 @@
+// Package api is the Go client of a Bulkhead fleet, and the words that its messages use.
+// The messages themselves are in bulkhead/v1.
+package api
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net/http"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+)
+
+const (
+	defaultRetryFor  = 5 * time.Second
+	maxResponseBytes = 64 << 20
+)
+
+// Config says where a fleet's servers are, and how to trust and be trusted by them.
+type Config struct {
+	// Addrs are the servers, as https://HOST:PORT. The client uses whichever answers.
+	Addrs []string
+	Token string
+	// RootCAs holds the fleet's CA certificate.
+	RootCAs *x509.CertPool
+	// RetryFor is how long a call that is safe to repeat keeps trying while no server is available.
+	// Zero means five seconds, and a negative value turns retries off.
+	RetryFor time.Duration
+}
+
+// Client is safe for concurrent use.
+type Client struct {
+	Fleet    bulkheadv1connect.FleetServiceClient
+	Sessions bulkheadv1connect.SessionServiceClient
+	Guest    bulkheadv1connect.GuestServiceClient
+	Stops    bulkheadv1connect.StopServiceClient
+	Nodes    bulkheadv1connect.NodeServiceClient
+	Identity bulkheadv1connect.IdentityServiceClient
+
+	servers *transport.Client
+}
+
+// NewClient checks config. It does not connect until the first call.
+func NewClient(config Config) (*Client, error) {
+	addrs, err := transport.ParseAddrs(config.Addrs)
+	if err != nil {
+		return nil, err
+	}
+	if config.RetryFor == 0 {
+		config.RetryFor = defaultRetryFor
+	}
+	servers := transport.NewClient(addrs, &tls.Config{RootCAs: config.RootCAs, MinVersion: tls.VersionTLS13})
+	caller := bearer{servers, config.Token}
+	options := connect.WithClientOptions(
+		connect.WithReadMaxBytes(maxResponseBytes),
+		connect.WithInterceptors(retry(servers, config.RetryFor)),
+	)
+	return &Client{
+		Fleet:    bulkheadv1connect.NewFleetServiceClient(caller, transport.BaseURL, options),
+		Sessions: keyedSessions{bulkheadv1connect.NewSessionServiceClient(caller, transport.BaseURL, options)},
+		Guest:    bulkheadv1connect.NewGuestServiceClient(caller, transport.BaseURL, options),
+		Stops:    bulkheadv1connect.NewStopServiceClient(caller, transport.BaseURL, options),
+		Nodes:    bulkheadv1connect.NewNodeServiceClient(caller, transport.BaseURL, options),
+		Identity: bulkheadv1connect.NewIdentityServiceClient(caller, transport.BaseURL, options),
+		servers:  servers,
+	}, nil
+}
+
+// Close releases idle connections. Open streams end with their contexts.
+func (c *Client) Close() { c.servers.Close() }
+
+type bearer struct {
+	servers *transport.Client
+	token   string
+}
+
+func (b bearer) Do(request *http.Request) (*http.Response, error) {
+	if b.token != "" {
+		request.Header.Set("Authorization", "Bearer "+b.token)
+	}
+	return b.servers.Do(request)
+}
+
+// keyedSessions gives every create an idempotency key, which makes it safe to retry.
+type keyedSessions struct {
+	bulkheadv1connect.SessionServiceClient
+}
+
+func (s keyedSessions) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
+	if request.GetIdempotencyKey() == "" {
+		request = proto.CloneOf(request)
+		request.IdempotencyKey = rand.Text()
+	}
+	return s.SessionServiceClient.CreateSessions(ctx, request)
+}
+
+func retry(servers *transport.Client, retryFor time.Duration) connect.UnaryInterceptorFunc {
+	return func(next connect.UnaryFunc) connect.UnaryFunc {
+		return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
+			response, err := next(ctx, request)
+			giveUp := time.Now().Add(retryFor)
+			for pause := 25 * time.Millisecond; shouldRetry(request, err) && time.Now().Before(giveUp); pause = min(2*pause, time.Second) {
+				select {
+				case <-time.After(pause):
+				case <-ctx.Done():
+					return nil, err
+				}
+				servers.TryNext()
+				response, err = next(ctx, request)
+			}
+			return response, err
+		}
+	}
+}
+
+func shouldRetry(request connect.AnyRequest, err error) bool {
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		return false
+	}
+	repeatable := request.Spec().IdempotencyLevel != connect.IdempotencyUnknown ||
+		request.Spec().Procedure == bulkheadv1connect.SessionServiceCreateSessionsProcedure
+	return repeatable && connect.CodeOf(err) == connect.CodeUnavailable
+}

@@ -1,0 +1,93 @@
+package api
+
+import (
+	"errors"
+
+	"connectrpc.com/connect"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+)
+
+// The states of a session.
+const (
+	SessionPending  = "pending"
+	SessionStarting = "starting"
+	SessionRunning  = "running"
+	SessionPaused   = "paused"
+	SessionStopping = "stopping"
+	SessionExited   = "exited"
+	SessionFailed   = "failed"
+	SessionRevoked  = "revoked"
+	SessionLost     = "lost"
+)
+
+// Ended reports whether a session in this state will never run again.
+func Ended(state string) bool {
+	return state == SessionExited || state == SessionFailed || state == SessionRevoked || state == SessionLost
+}
+
+// The states of a node. Only a ready node is given sessions.
+const (
+	NodeReady       = "ready"
+	NodeUnfit       = "unfit"
+	NodeUnreachable = "unreachable"
+	NodePaused      = "paused"
+	NodeRevoked     = "revoked"
+)
+
+// The kinds of scope that a stop can cover.
+const (
+	ScopeSession = "session"
+	ScopePool    = "pool"
+	ScopeTenant  = "tenant"
+	ScopeNode    = "node"
+	ScopeFleet   = "fleet"
+)
+
+// The actions of holds and receipts.
+const (
+	ActionPause  = "pause"
+	ActionRevoke = "revoke"
+	ActionResume = "resume"
+)
+
+// How a session is isolated from its host, strongest first. Only KVM is a security boundary.
+const (
+	IsolationKVM      = "kvm"
+	IsolationEmulated = "emulated"
+	IsolationProcess  = "process"
+)
+
+// MainProcess is the id of a session's own command.
+const MainProcess = "main"
+
+// MaxChunkBytes is the most data that one stdin, upload or forward message may carry.
+const MaxChunkBytes = 256 << 10
+
+// The reasons of a Refusal.
+const (
+	RefusalHeld        = "held"
+	RefusalQueueFull   = "queue_full"
+	RefusalOverQuota   = "over_quota"
+	RefusalKeyReused   = "key_reused"
+	RefusalInUse       = "in_use"
+	RefusalNotRunning  = "not_running"
+	RefusalNotGranted  = "not_granted"
+	RefusalNodeRevoked = "node_revoked"
+)
+
+// RefusalOf returns the typed refusal that err carries, or nil.
+func RefusalOf(err error) *pb.Refusal {
+	failure, ok := errors.AsType[*connect.Error](err)
+	if !ok {
+		return nil
+	}
+	for _, detail := range failure.Details() {
+		if value, err := detail.Value(); err == nil {
+			if refusal, ok := value.(*pb.Refusal); ok {
+				return refusal
+			}
+		}
+	}
+	return nil
+}
