@@ -1,0 +1,133 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// killFreezeTimeout keeps a thread that is stuck in the kernel from shielding the others.
+	killFreezeTimeout = time.Second
+	// maxKillRounds bounds the chase after processes that fork outside the freezer.
+	maxKillRounds = 100
+)
+
+// Kill sends SIGKILL to every process in the group. One that is frozen runs no further instruction
+// of its own. Kill does not wait, and on v1 a new freeze can delay the deaths; Destroy sees them through.
+func (g *Group) Kill() error {
+	return g.do("kill", func() error { return g.kill(context.Background()) })
+}
+
+// Destroy kills the group's processes, waits until they are gone, and removes the group, in
+// whatever state it is. A group that does not exist is no error.
+func (g *Group) Destroy(ctx context.Context) error {
+	return g.do("destroy", func() error {
+		return ignoreMissing(poll(ctx, func() (bool, error) {
+			// Every round kills anew: the watchdog may have frozen the dying, or a process joined.
+			if err := g.kill(ctx); err != nil {
+				return false, err
+			}
+			return g.removeIfEmpty()
+		}))
+	})
+}
+
+func (g *Group) removeIfEmpty() (removed bool, err error) {
+	if left, err := g.processes(); len(left) > 0 || err != nil {
+		return false, err
+	}
+	dirs, err := g.dirs()
+	if err != nil {
+		return false, err
+	}
+	// An exiting process leaves the list shortly before it lets go of the cgroup.
+	if err = removeDirs(dirs); errors.Is(err, unix.EBUSY) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+func (g *Group) kill(ctx context.Context) error {
+	if g.tree.unified {
+		return write(g.dir(freezer), "cgroup.kill", "1")
+	}
+	// The freeze only stops forking while the signals go out. They must go out without it too, as
+	// when a half-made group has no freezer.
+	ctx, cancel := context.WithTimeout(ctx, killFreezeTimeout)
+	defer cancel()
+	_ = g.tree.freeze(ctx, g.dir(freezer))
+
+	if err := g.signalAll(); err != nil {
+		return err
+	}
+	// On v1 a frozen process dies only when it is thawed.
+	dirs, err := subtree(g.dir(freezer))
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	for _, dir := range dirs {
+		if err := g.tree.thaw(dir); ignoreMissing(err) != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// signalAll returns once every process in the group has a SIGKILL pending.
+func (g *Group) signalAll() error {
+	signalled := map[int]bool{}
+	for range maxKillRounds {
+		fresh, err := g.processes()
+		if err != nil {
+			return err
+		}
+		fresh = slices.DeleteFunc(fresh, func(pid int) bool { return signalled[pid] })
+		if len(fresh) == 0 {
+			return nil
+		}
+		if err := g.signal(fresh); err != nil {
+			return err
+		}
+		for _, pid := range fresh {
+			signalled[pid] = true
+		}
+	}
+	return errors.New("new processes keep appearing")
+}
+
+// signal kills those of the candidates that are members. A listed process may exit and a stranger
+// get its id, so each is first pinned by a pidfd and only then checked against the list.
+func (g *Group) signal(candidates []int) error {
+	var pinned []*os.Process
+	defer func() {
+		for _, process := range pinned {
+			_ = process.Release()
+		}
+	}()
+	for _, pid := range candidates {
+		process, err := os.FindProcess(pid)
+		if err != nil {
+			return err
+		}
+		pinned = append(pinned, process)
+	}
+	members, err := g.processes()
+	if err != nil {
+		return err
+	}
+	var failures []error
+	for _, process := range pinned {
+		if _, member := slices.BinarySearch(members, process.Pid); !member {
+			continue
+		}
+		if err := process.Kill(); !errors.Is(err, os.ErrProcessDone) {
+			failures = append(failures, err)
+		}
+	}
+	return errors.Join(failures...)
+}

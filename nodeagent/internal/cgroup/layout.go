@@ -1,0 +1,136 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const mountRoot = "/sys/fs/cgroup"
+
+type controller string
+
+const (
+	cpusets controller = "cpuset"
+	memory  controller = "memory"
+	pids    controller = "pids"
+	cpuacct controller = "cpuacct"
+	freezer controller = "freezer"
+)
+
+// controllers is in the order in which a process joins them: it is pinned before it shows anywhere
+// else, and has joined all the others before it can freeze.
+var controllers = []controller{cpusets, memory, pids, cpuacct, freezer}
+
+// layout says where the host has mounted each controller.
+type layout struct {
+	unified bool // v2: one mount serves every controller
+	mounts  map[controller]string
+}
+
+func unifiedLayout(mount string) layout {
+	l := layout{unified: true, mounts: map[controller]string{}}
+	for _, c := range controllers {
+		l.mounts[c] = mount
+	}
+	return l
+}
+
+// hierarchies returns each distinct mount once.
+func (l layout) hierarchies() []string {
+	var mounts []string
+	for _, c := range controllers {
+		if !slices.Contains(mounts, l.mounts[c]) {
+			mounts = append(mounts, l.mounts[c])
+		}
+	}
+	return mounts
+}
+
+// pick chooses between the names that the two versions have for one thing.
+func (l layout) pick(v1, v2 string) string {
+	if l.unified {
+		return v2
+	}
+	return v1
+}
+
+func findLayout() (layout, error) {
+	mountinfo, err := os.ReadFile("/proc/self/mountinfo")
+	if err != nil {
+		return layout{}, err
+	}
+	return chooseLayout(string(mountinfo), func(mount string) (string, error) {
+		return read(mount, "cgroup.controllers")
+	})
+}
+
+// chooseLayout takes v1 if the host has bound any needed controller to it, and v2 otherwise.
+func chooseLayout(mountinfo string, offeredAt func(mount string) (string, error)) (layout, error) {
+	v1, v2 := parseMounts(mountinfo)
+	if len(v1) > 0 {
+		for _, c := range controllers {
+			if v1[c] == "" {
+				return layout{}, fmt.Errorf("the cgroup v1 controller %[1]s is not mounted; mount it at %[2]s/%[1]s, "+
+					"or boot with systemd.unified_cgroup_hierarchy=1", c, mountRoot)
+			}
+		}
+		return layout{mounts: v1}, nil
+	}
+	if v2 == "" {
+		return layout{}, fmt.Errorf("none are mounted; run `mount -t cgroup2 none %s`", mountRoot)
+	}
+	offered, err := offeredAt(v2)
+	if err != nil {
+		return layout{}, err
+	}
+	// Freezing and CPU accounting are part of every v2 cgroup.
+	for _, c := range []controller{cpusets, memory, pids} {
+		if !slices.Contains(strings.Fields(offered), string(c)) {
+			return layout{}, fmt.Errorf("%[2]s does not offer the controller %[1]s; boot with cgroup_enable=%[1]s, "+
+				"or in a container have it delegated", c, v2)
+		}
+	}
+	return unifiedLayout(v2), nil
+}
+
+// parseMounts finds the cgroup mounts under mountRoot. The format is in proc_pid_mountinfo(5).
+func parseMounts(mountinfo string) (v1 map[controller]string, v2 string) {
+	v1 = map[controller]string{}
+	for line := range strings.Lines(mountinfo) {
+		before, after, _ := strings.Cut(line, " - ")
+		mount, filesystem := strings.Fields(before), strings.Fields(after)
+		if len(mount) < 5 || len(filesystem) < 2 || !strings.HasPrefix(mount[4]+"/", mountRoot+"/") {
+			continue
+		}
+		switch filesystem[0] {
+		case "cgroup2":
+			v2 = mount[4]
+		case "cgroup":
+			for option := range strings.SplitSeq(filesystem[len(filesystem)-1], ",") {
+				if slices.Contains(controllers, controller(option)) {
+					v1[controller(option)] = mount[4]
+				}
+			}
+		}
+	}
+	return v1, v2
+}
+
+// advice names the fix for the usual reasons why a tree cannot be made.
+func advice(err error) string {
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return "; run as root"
+	case errors.Is(err, unix.EROFS):
+		return "; mount " + mountRoot + " read-write"
+	case errors.Is(err, unix.EBUSY):
+		return "; in a container, first move its processes from the top cgroup into a child"
+	}
+	return ""
+}
