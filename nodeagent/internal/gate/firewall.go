@@ -1,0 +1,93 @@
+package gate
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
+)
+
+// Offsets and bits in the IPv4 and TCP headers.
+const (
+	ipFragment    = 6
+	ipProtocol    = 9
+	ipSource      = 12
+	ipDestination = 16
+	tcpSourcePort = 0
+	tcpFlags      = 13
+
+	fragmentBits = 0x3fff // "more fragments" and the offset
+	flagSYN      = 0x02
+	flagACK      = 0x10
+
+	icmpPortUnreachable = 3
+)
+
+// installFirewall judges packets before routing, so that every destination gets an answer. It keeps
+// no state, neither connections nor fragments, that a guest could exhaust.
+func installFirewall() error {
+	const ip, tcp = expr.PayloadBaseNetworkHeader, expr.PayloadBaseTransportHeader
+	var (
+		notFromGuest = compare(ip, ipSource, nil, expr.CmpOpNeq, guestproto.GuestAddr.AsSlice())
+		toGate       = compare(ip, ipDestination, nil, expr.CmpOpEq, guestproto.GateAddr.AsSlice())
+		whole        = compare(ip, ipFragment, bigEndian(fragmentBits), expr.CmpOpEq, bigEndian(0))
+		isTCP        = compare(ip, ipProtocol, nil, expr.CmpOpEq, []byte{unix.IPPROTO_TCP})
+		fromService  = compare(tcp, tcpSourcePort, nil, expr.CmpOpEq, bigEndian(guestproto.Port))
+		notOpening   = compare(tcp, tcpFlags, []byte{flagSYN | flagACK}, expr.CmpOpNeq, []byte{flagSYN})
+
+		drop        = []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
+		accept      = []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
+		reset       = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
+		unreachable = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: icmpPortUnreachable}}
+	)
+	rules := [][]expr.Any{
+		slices.Concat(notFromGuest, drop),
+		// A segment that passes and belongs to no connection of ours is reset by TCP itself.
+		slices.Concat(toGate, whole, isTCP, fromService, notOpening, accept),
+		slices.Concat(isTCP, reset),
+		unreachable,
+	}
+
+	conn, err := nftables.New()
+	if err != nil {
+		return err
+	}
+	table := conn.AddTable(&nftables.Table{Name: "gate", Family: nftables.TableFamilyIPv4})
+	chain := conn.AddChain(&nftables.Chain{
+		Name:     "from_guest",
+		Table:    table,
+		Type:     nftables.ChainTypeFilter,
+		Hooknum:  nftables.ChainHookPrerouting,
+		Priority: nftables.ChainPriorityRaw,
+		Policy:   new(nftables.ChainPolicyDrop),
+	})
+	for _, rule := range rules {
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: rule})
+	}
+	if err := conn.Flush(); err != nil {
+		// Not %w: the kernel says ENOENT for a missing module, which is not a missing gate.
+		return fmt.Errorf("cannot install the firewall: %s; it needs Linux 5.11 or later, "+
+			"with the modules nf_tables and nft_reject_ipv4", err.Error())
+	}
+	return nil
+}
+
+// compare matches a header field against value, looking only at the bits of mask if there is one.
+func compare(header expr.PayloadBase, offset uint32, mask []byte, op expr.CmpOp, value []byte) []expr.Any {
+	const register = unix.NFT_REG_1
+	size := uint32(len(value))
+	steps := []expr.Any{&expr.Payload{DestRegister: register, Base: header, Offset: offset, Len: size}}
+	if mask != nil {
+		steps = append(steps, &expr.Bitwise{
+			SourceRegister: register, DestRegister: register, Len: size, Mask: mask, Xor: make([]byte, size),
+		})
+	}
+	return append(steps, &expr.Cmp{Op: op, Register: register, Data: value})
+}
+
+func bigEndian(n uint16) []byte { return binary.BigEndian.AppendUint16(nil, n) }
