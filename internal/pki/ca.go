@@ -1,0 +1,144 @@
+// Package pki is the cluster's own certificate authority, and the TLS between servers and nodes.
+//
+// Its root is not the one that signs sessions' SVIDs, so no session can pass as a node or a server.
+// Servers are spiffe://DOMAIN/server, and nodes spiffe://DOMAIN/node/NAME.
+package pki
+
+import (
+	"crypto"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
+	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/pki/authority"
+)
+
+const (
+	serverPath     = "/server"
+	nodePathPrefix = "/node/"
+
+	leafLifetime = 365 * 24 * time.Hour
+	// leafBackdate lets a peer whose clock is behind accept a new certificate.
+	leafBackdate = time.Hour
+
+	maxHostBytes = 253
+)
+
+var hostPattern = regexp.MustCompile(`^(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*$`)
+
+// CA signs the certificates of servers and nodes. It is safe for concurrent use.
+type CA struct {
+	authority *authority.Authority
+}
+
+// NewCA makes a root that lasts ten years, and returns it and its PKCS#8 key as DER.
+func NewCA(td spiffeid.TrustDomain, now time.Time) (certDER, keyDER []byte, err error) {
+	certDER, keyDER, err = authority.NewRoot(td, "Bulkhead cluster CA", now)
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot create the cluster's CA: %w", err)
+	}
+	return certDER, keyDER, nil
+}
+
+// LoadCA takes what [NewCA] returned.
+func LoadCA(certDER, keyDER []byte) (*CA, error) {
+	loaded, err := authority.Load(certDER, keyDER)
+	if err != nil {
+		return nil, fmt.Errorf("cannot load the cluster's CA: %w", err)
+	}
+	return &CA{loaded}, nil
+}
+
+// Certificate returns the root, which the caller must not change.
+func (ca *CA) Certificate() *x509.Certificate { return ca.authority.Root() }
+
+// IssueServer makes a key, and a certificate for a server that clients reach by the given DNS
+// names and IP addresses. It lasts a year.
+func (ca *CA) IssueServer(hosts []string, now time.Time) (tls.Certificate, error) {
+	certificate, err := ca.issueServer(hosts, now)
+	if err != nil {
+		return tls.Certificate{}, fmt.Errorf("cannot issue the server's certificate: %w", err)
+	}
+	return certificate, nil
+}
+
+func (ca *CA) issueServer(hosts []string, now time.Time) (tls.Certificate, error) {
+	id, err := serverID(ca.authority.TrustDomain())
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	key, err := NewKey()
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	leaf := newLeaf(id, key.Public(), now)
+	for _, host := range slices.Compact(slices.Sorted(slices.Values(hosts))) {
+		name := strings.TrimSuffix(host, ".")
+		if address, err := netip.ParseAddr(host); err == nil {
+			leaf.IPAddresses = append(leaf.IPAddresses, address.AsSlice())
+		} else if len(name) <= maxHostBytes && hostPattern.MatchString(name) {
+			leaf.DNSNames = append(leaf.DNSNames, strings.ToLower(name))
+		} else {
+			return tls.Certificate{}, fmt.Errorf("%q is neither a DNS name nor an IP address; give it without scheme or port", host)
+		}
+	}
+	signed, err := ca.authority.Sign(leaf, now)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	return tls.Certificate{Certificate: [][]byte{signed.Raw}, PrivateKey: key, Leaf: signed}, nil
+}
+
+// IssueNode certifies a node's key for a year. The certificate has no host name, so no client
+// takes the node for a server.
+func (ca *CA) IssueNode(name string, pub crypto.PublicKey, now time.Time) (certDER []byte, err error) {
+	id, err := nodeID(ca.authority.TrustDomain(), name)
+	if err != nil {
+		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", name, err)
+	}
+	signed, err := ca.authority.Sign(newLeaf(id, pub, now), now)
+	if err != nil {
+		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", name, err)
+	}
+	return signed.Raw, nil
+}
+
+// NodeName says which node a leaf belongs to, if any. The caller must have verified the leaf
+// against the cluster's root.
+func NodeName(leaf *x509.Certificate) (string, bool) {
+	if leaf == nil || leaf.IsCA {
+		return "", false
+	}
+	id, err := x509svid.IDFromCert(leaf)
+	if err != nil {
+		return "", false
+	}
+	name, ok := strings.CutPrefix(id.Path(), nodePathPrefix)
+	if !ok || strings.Contains(name, "/") {
+		return "", false
+	}
+	return name, true
+}
+
+func newLeaf(id spiffeid.ID, pub crypto.PublicKey, now time.Time) authority.Leaf {
+	return authority.Leaf{ID: id, PublicKey: pub, NotBefore: now.Add(-leafBackdate), NotAfter: now.Add(leafLifetime)}
+}
+
+func serverID(td spiffeid.TrustDomain) (spiffeid.ID, error) {
+	return spiffeid.FromPath(td, serverPath)
+}
+
+func nodeID(td spiffeid.TrustDomain, name string) (spiffeid.ID, error) {
+	if err := spiffeid.ValidatePathSegment(name); err != nil {
+		return spiffeid.ID{}, err
+	}
+	return spiffeid.FromPath(td, nodePathPrefix+name)
+}
