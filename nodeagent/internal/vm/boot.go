@@ -1,0 +1,133 @@
+package vm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
+)
+
+const (
+	// bootTimeout allows for emulation on a busy host. Time spent frozen does not count.
+	bootTimeout = 3 * time.Minute
+	// knockInterval is how often Boot tries to connect to a guest that is not up yet.
+	knockInterval = 50 * time.Millisecond
+)
+
+// Boot makes the VM's gate and disk and starts its VMM. It returns when the guest answers and the
+// VMM is known to be held to its CPUs. While the VM is frozen it waits. After an error, call Destroy.
+func (v *VM) Boot(ctx context.Context) error {
+	v.booting.Lock()
+	defer v.booting.Unlock()
+	if err := v.boot(ctx); err != nil {
+		return fmt.Errorf("cannot boot the VM: %w", err)
+	}
+	return nil
+}
+
+func (v *VM) boot(ctx context.Context) error {
+	if err := errors.Join(context.Cause(v.lifetime), ctx.Err()); err != nil {
+		return err
+	}
+	if v.spec.Image == nil {
+		return errors.New("it was adopted, so it has booted before")
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() { cancel(v.superviseBoot(ctx)) }()
+
+	vmm, err := v.start(ctx)
+	if err != nil {
+		return err
+	}
+	v.watch(vmm)
+	if err := v.awaitGuest(ctx); err != nil {
+		if ended := v.Err(); ended != nil {
+			return ended
+		}
+		return withConsole(err, vmm.Console())
+	}
+	if _, err := v.Confine(); err != nil {
+		return err
+	}
+	if seen, claimed := v.observeIsolation(vmm), v.host.config.Runtime.Isolation(); seen != claimed {
+		return fmt.Errorf("the runtime claims %s isolation, but the host sees %s", claimed, seen)
+	}
+	return nil
+}
+
+func (v *VM) start(ctx context.Context) (VMM, error) {
+	machine := v.machine()
+	machine.ImageDir = v.spec.Image.dir
+	for _, dir := range []string{machine.StateDir, machine.RunDir} {
+		if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+			return nil, err
+		}
+		// This also refuses a second Boot.
+		if err := os.Mkdir(dir, 0o700); err != nil {
+			return nil, err
+		}
+	}
+	err := os.Symlink(machine.ImageDir, v.host.imageLink(v.ID()))
+	if err != nil {
+		return nil, err
+	}
+	if machine.Gate, err = gate.Create(v.host.netns(v.ID())); err != nil {
+		return nil, err
+	}
+	v.setGate(machine.Gate)
+	return v.host.config.Runtime.Start(ctx, machine)
+}
+
+// superviseBoot returns the reason to give up on a boot, once there is one.
+func (v *VM) superviseBoot(ctx context.Context) error {
+	const step = time.Second
+	tick := time.NewTicker(step)
+	defer tick.Stop()
+	for left := bootTimeout; left > 0; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-v.lifetime.Done():
+			return context.Cause(v.lifetime)
+		case <-v.done:
+			return v.Err()
+		case <-tick.C:
+			if frozen, _ := v.Frozen(); !frozen {
+				left -= step
+			}
+		}
+	}
+	return fmt.Errorf("the guest did not answer within %s", bootTimeout)
+}
+
+func (v *VM) awaitGuest(ctx context.Context) error {
+	tick := time.NewTicker(knockInterval)
+	defer tick.Stop()
+	for patience := knockInterval; ; patience += time.Millisecond {
+		if v.knock(ctx, patience) && v.guest.Ping(ctx) == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-tick.C:
+		}
+	}
+}
+
+// knock reports whether the guest accepts connections. Short attempts notice that sooner than one
+// long one, whose retransmissions back off.
+func (v *VM) knock(ctx context.Context, patience time.Duration) bool {
+	if frozen, _ := v.Frozen(); frozen {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := v.dial(ctx)
+	return err == nil && conn.Close() == nil
+}

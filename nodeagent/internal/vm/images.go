@@ -1,0 +1,268 @@
+package vm
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/image"
+)
+
+// DefaultImageCacheBytes bounds a node's unpacked images together. To make room, those that no VM
+// uses are evicted, least recently used first. An image that still does not fit is refused.
+const DefaultImageCacheBytes = 64 << 30
+
+const (
+	// evictionGrace protects an image on its way from Unpack to Create.
+	evictionGrace = time.Minute
+
+	imageFormat = 1
+	recordFile  = "image.json"
+	// partialPrefix marks a directory that is being filled or removed.
+	partialPrefix = "partial-"
+)
+
+// An Image is unpacked and ready to boot.
+type Image struct {
+	Digest string
+	Config image.Config
+
+	dir string
+}
+
+// imageRecord is stored beside the runtime's files.
+type imageRecord struct {
+	Format int          `json:"format"`
+	Tenant string       `json:"tenant"`
+	Digest string       `json:"digest"`
+	Config image.Config `json:"config"`
+}
+
+// imageCache has one directory per tenant and digest. A directory gets its name only when it is
+// complete, and its modification time is that of its last use.
+type imageCache struct {
+	dir      string
+	maxBytes int64
+	runtime  Runtime
+	inUse    func() (map[string]bool, error)
+	log      zerolog.Logger
+
+	mu        sync.Mutex               // orders lookups, admissions and evictions
+	unpacking map[string]chan struct{} // by directory; closed when the attempt ends
+}
+
+func newImageCache(config Config, inUse func() (map[string]bool, error)) (*imageCache, error) {
+	c := &imageCache{
+		dir:       filepath.Join(config.StateDir, "images"),
+		maxBytes:  cmp.Or(config.ImageCacheBytes, DefaultImageCacheBytes),
+		runtime:   config.Runtime,
+		inUse:     inUse,
+		log:       config.Log,
+		unpacking: map[string]chan struct{}{},
+	}
+	names, err := dirNames(c.dir)
+	for _, name := range names {
+		if strings.HasPrefix(name, partialPrefix) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(c.dir, name)))
+		}
+	}
+	if err := errors.Join(err, os.MkdirAll(c.dir, 0o700)); err != nil {
+		return nil, fmt.Errorf("cannot open the image cache: %w", err)
+	}
+	return c, nil
+}
+
+func (c *imageCache) entryDir(tenant, digest string) string {
+	key := sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q", imageFormat, c.runtime.Name(), tenant, digest))
+	return filepath.Join(c.dir, fmt.Sprintf("%x", key))
+}
+
+func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image, error) {
+	// A pinned image that is already here needs no registry.
+	if at := strings.LastIndexByte(reference, '@'); at >= 0 {
+		if cached := c.lookup(c.entryDir(tenant, reference[at+1:])); cached != nil {
+			return cached, nil
+		}
+	}
+	source, err := image.Open(ctx, reference)
+	if err != nil {
+		return nil, err
+	}
+	dir := c.entryDir(tenant, source.Digest)
+	release, err := c.claim(ctx, dir)
+	if err != nil {
+		return nil, fmt.Errorf("cannot unpack image %s: %w", reference, err)
+	}
+	defer release()
+	if cached := c.lookup(dir); cached != nil {
+		return cached, nil
+	}
+	if err := c.unpack(ctx, tenant, source, dir); err != nil {
+		return nil, fmt.Errorf("cannot unpack image %s: %w", reference, err)
+	}
+	c.log.Info().Str("tenant", tenant).Str("digest", source.Digest).Msg("unpacked an image")
+	return &Image{Digest: source.Digest, Config: source.Config, dir: dir}, nil
+}
+
+// claim waits until nobody else is filling dir. Callers take turns, so that one who gives up
+// fails no other: the next finds the entry, or makes it.
+func (c *imageCache) claim(ctx context.Context, dir string) (release func(), err error) {
+	for {
+		c.mu.Lock()
+		ended, busy := c.unpacking[dir]
+		if !busy {
+			ended = make(chan struct{})
+			c.unpacking[dir] = ended
+		}
+		c.mu.Unlock()
+		if !busy {
+			return func() {
+				c.mu.Lock()
+				defer c.mu.Unlock()
+				delete(c.unpacking, dir)
+				close(ended)
+			}, nil
+		}
+		select {
+		case <-ended:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// lookup returns nil for an entry that is missing or damaged; either way it is unpacked anew.
+func (c *imageCache) lookup(dir string) *Image {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var record imageRecord
+	data, err := os.ReadFile(filepath.Join(dir, recordFile))
+	if err != nil || json.Unmarshal(data, &record) != nil || record.Format != imageFormat {
+		return nil
+	}
+	if err := os.Chtimes(dir, time.Time{}, time.Now()); err != nil {
+		c.log.Warn().Err(err).Msg("cannot mark an image as used")
+	}
+	return &Image{Digest: record.Digest, Config: record.Config, dir: dir}
+}
+
+func (c *imageCache) unpack(ctx context.Context, tenant string, source *image.Image, dir string) error {
+	partial, err := os.MkdirTemp(c.dir, partialPrefix)
+	if err != nil {
+		return err
+	}
+	// Evicted entries are moved in here too, so that they are deleted outside the lock.
+	defer os.RemoveAll(partial) //nolint:errcheck // the next start sweeps what is left
+	fresh := filepath.Join(partial, "fresh")
+	if err := os.Mkdir(fresh, 0o700); err != nil {
+		return err
+	}
+	if err := c.runtime.Unpack(ctx, source, fresh); err != nil {
+		return err
+	}
+	record, err := json.Marshal(imageRecord{Format: imageFormat, Tenant: tenant, Digest: source.Digest, Config: source.Config})
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(fresh, recordFile), record, 0o600); err != nil {
+		return err
+	}
+	if err := syncTree(fresh); err != nil {
+		return err
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	if err := c.makeRoom(treeBytes(fresh), partial); err != nil {
+		return err
+	}
+	return os.Rename(fresh, dir)
+}
+
+// makeRoom moves unused entries to trash until there is room for so many bytes.
+// If that cannot be enough, it evicts nothing.
+func (c *imageCache) makeRoom(bytes int64, trash string) error {
+	type entry struct {
+		dir   string
+		bytes int64
+		used  time.Time
+	}
+	inUse, useErr := c.inUse()
+	names, err := dirNames(c.dir)
+	if err := errors.Join(useErr, err); err != nil {
+		return err
+	}
+	var unused []entry
+	var total, pinned int64
+	for _, name := range names {
+		dir := filepath.Join(c.dir, name)
+		info, err := os.Stat(dir)
+		if err != nil || strings.HasPrefix(name, partialPrefix) {
+			continue
+		}
+		e := entry{dir: dir, bytes: treeBytes(dir), used: info.ModTime()}
+		total += e.bytes
+		if inUse[dir] || time.Since(e.used).Abs() < evictionGrace {
+			pinned += e.bytes
+		} else {
+			unused = append(unused, e)
+		}
+	}
+	if pinned+bytes > c.maxBytes {
+		return fmt.Errorf("it takes %d MiB, and images in use take %d of the node's %d MiB; use a smaller image or stop sessions that use others",
+			bytes>>20, pinned>>20, c.maxBytes>>20)
+	}
+	slices.SortFunc(unused, func(a, b entry) int { return a.used.Compare(b.used) })
+	for _, e := range unused {
+		if total+bytes <= c.maxBytes {
+			break
+		}
+		if err := os.Rename(e.dir, filepath.Join(trash, filepath.Base(e.dir))); err != nil {
+			return err
+		}
+		total -= e.bytes
+	}
+	return nil
+}
+
+func treeBytes(dir string) (bytes int64) {
+	_ = filepath.WalkDir(dir, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			if info, err := entry.Info(); err == nil {
+				bytes += info.Size()
+			}
+		}
+		return nil
+	})
+	return bytes
+}
+
+// syncTree keeps a power cut from leaving a torn image under a complete entry's name.
+func syncTree(dir string) error {
+	return filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		return file.Sync()
+	})
+}
