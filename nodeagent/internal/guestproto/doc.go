@@ -1,0 +1,18 @@
+// Package guestproto is the protocol between a node agent and the service inside a guest.
+//
+// One TCP connection carries a yamux session, and each call is one stream of frames. The host sends
+// a Request, and the guest's last frame is a Result:
+//
+//	OpWriteStdin, OpUpload  host: Request Data* EOF   guest: Result
+//	OpAttach                host: Request             guest: Output* Result
+//	OpDownload              host: Request             guest: Data* Result
+//	OpDial                  host: Request Data* EOF   guest: Ready Data* EOF Result
+//	all others              host: Request             guest: Result
+//
+// A refusal may come at any point. The end of a stream never means success, because yamux reports a
+// lost connection in the same way: the host closes a stream to abandon its call.
+//
+// A VM outlives an upgrade of the node agent, so the protocol only grows. Unknown fields are ignored
+// and unknown operations refused. A request that an older guest would misread carries a higher
+// Version, which that guest refuses.
+package guestproto

@@ -1,0 +1,97 @@
+package guestproto
+
+import "time"
+
+// Version is the newest version of the protocol that this build speaks.
+const Version = 1
+
+// Op names what a call asks for.
+type Op string
+
+// The operations of version 1.
+const (
+	OpPing       Op = "ping"
+	OpSetClock   Op = "set_clock"
+	OpBind       Op = "bind"
+	OpStart      Op = "start"
+	OpAttach     Op = "attach"
+	OpWriteStdin Op = "write_stdin"
+	OpSignal     Op = "signal"
+	OpResize     Op = "resize"
+	OpWait       Op = "wait"
+	OpUpload     Op = "upload"
+	OpDownload   Op = "download"
+	OpDial       Op = "dial"
+)
+
+// Request opens a call. Each operation reads only the fields it needs.
+type Request struct {
+	Version int       `json:"version"`
+	Op      Op        `json:"op"`
+	Time    time.Time `json:"time,omitzero"`
+	Binding Binding   `json:"binding,omitzero"`
+	Process Process   `json:"process,omitzero"`
+	ID      string    `json:"id,omitzero"`
+	Offset  uint64    `json:"offset,omitzero"`
+	Close   bool      `json:"close,omitzero"`
+	Signal  int       `json:"signal,omitzero"`
+	Size    Size      `json:"size,omitzero"`
+	Path    string    `json:"path,omitzero"`
+	Port    uint16    `json:"port,omitzero"`
+}
+
+// Result ends a call.
+type Result struct {
+	Error *Error `json:"error,omitzero"`
+	// ExitCode answers OpAttach and OpWait.
+	ExitCode *uint8 `json:"exit_code,omitzero"`
+}
+
+// Binding makes a booted VM one session's, and gives the defaults of all its processes.
+type Binding struct {
+	Hostname string `json:"hostname,omitzero"`
+	// Env holds K=V entries, of which the later wins.
+	Env []string `json:"env,omitzero"`
+	// User is "name", "uid", "name:group" or "uid:gid"; root if empty.
+	User string `json:"user,omitzero"`
+	// Workdir is created if it is missing; "/" if empty.
+	Workdir string `json:"workdir,omitzero"`
+	Files   []File `json:"files,omitzero"`
+}
+
+// File is written, with any missing parents, as the property of the binding's user.
+type File struct {
+	// Path is absolute.
+	Path    string `json:"path"`
+	Content []byte `json:"content,omitzero"`
+	// Mode holds permission bits; 0644 if zero.
+	Mode uint32 `json:"mode,omitzero"`
+}
+
+// Process says what to run. Env is added to the binding's; User and Workdir replace the binding's.
+type Process struct {
+	// ID is up to MaxIDBytes letters, digits, "-" and "_".
+	ID      string   `json:"id"`
+	Argv    []string `json:"argv"`
+	Env     []string `json:"env,omitzero"`
+	User    string   `json:"user,omitzero"`
+	Workdir string   `json:"workdir,omitzero"`
+	// Stdin keeps standard input open for OpWriteStdin.
+	Stdin bool `json:"stdin,omitzero"`
+	// Terminal runs the process on a terminal, where all output is stdout.
+	Terminal *Size `json:"terminal,omitzero"`
+}
+
+// Size is the size of a terminal.
+type Size struct {
+	Rows    uint16 `json:"rows"`
+	Columns uint16 `json:"columns"`
+}
+
+// Output is a piece of what a process wrote.
+type Output struct {
+	// Offset is where Data begins, counted over stdout and stderr together.
+	Offset uint64
+	Stderr bool
+	Data   []byte
+}
