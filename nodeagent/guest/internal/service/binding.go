@@ -1,0 +1,133 @@
+package service
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/archive"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
+)
+
+// binding holds the defaults of every process and copy. It never changes.
+type binding struct {
+	hostname string
+	env      []string
+	user     string
+	owner    *archive.Owner
+	workdir  string
+}
+
+func (s *service) defaults() *binding {
+	s.bindMu.Lock()
+	defer s.bindMu.Unlock()
+	return cmp.Or(s.binding, &binding{workdir: "/"})
+}
+
+// bind may be tried again after it has failed: each of its steps can be repeated.
+func (s *service) bind(spec guestproto.Binding) error {
+	s.bindMu.Lock()
+	defer s.bindMu.Unlock()
+	if s.binding != nil {
+		return nil
+	}
+	if err := checkEnv(spec.Env); err != nil {
+		return err
+	}
+	account, err := s.accounts.lookup(spec.User)
+	if err != nil {
+		return invalid("%v", err)
+	}
+	b := &binding{
+		hostname: spec.Hostname,
+		env:      spec.Env,
+		user:     spec.User,
+		owner:    &archive.Owner{UID: int(account.uid), GID: int(account.gid)},
+		workdir:  filepath.Join("/", spec.Workdir),
+	}
+	if err := b.makeDirs(b.workdir); err != nil {
+		return invalid("cannot create the working directory %q: %v", b.workdir, err)
+	}
+	for _, file := range spec.Files {
+		if err := b.writeFile(file); err != nil {
+			return invalid("cannot write the file %q: %v", file.Path, err)
+		}
+	}
+	if s.Init && spec.Hostname != "" {
+		if err := syscall.Sethostname([]byte(spec.Hostname)); err != nil {
+			return invalid("cannot set the host name %q: %v", spec.Hostname, err)
+		}
+	}
+	s.binding = b
+	return nil
+}
+
+func checkEnv(env []string) error {
+	for i, entry := range env {
+		// The entry may be a secret, so the error does not quote it.
+		if strings.IndexByte(entry, '=') < 1 || strings.ContainsRune(entry, 0) {
+			return invalid("cannot use entry %d of the environment: it must be NAME=VALUE, without NUL bytes", i+1)
+		}
+	}
+	return nil
+}
+
+// resolve starts a relative path at the workdir. It does not clean the path, in which a final slash
+// or a ".." after a link has a meaning.
+func (b *binding) resolve(path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return strings.TrimSuffix(b.workdir, "/") + "/" + path
+}
+
+// makeDirs creates what is missing of an absolute path, and gives only that to the user.
+func (b *binding) makeDirs(path string) error {
+	info, err := os.Stat(path)
+	if err == nil && !info.IsDir() {
+		return fmt.Errorf("%s is not a directory", path)
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := b.makeDirs(filepath.Dir(path)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(path, 0o755); err != nil {
+		return err
+	}
+	return os.Chown(path, b.owner.UID, b.owner.GID)
+}
+
+func (b *binding) writeFile(file guestproto.File) error {
+	if !filepath.IsAbs(file.Path) {
+		return errors.New("the path must be absolute")
+	}
+	if file.Mode > 0o777 {
+		return fmt.Errorf("mode %#o has more than permission bits", file.Mode)
+	}
+	dir := filepath.Dir(file.Path)
+	if err := b.makeDirs(dir); err != nil {
+		return err
+	}
+	if info, err := os.Stat(file.Path); err == nil && !info.Mode().IsRegular() {
+		return errors.New("it exists and is not a regular file")
+	}
+	// A new file takes the place of the old, whose other names (busybox has hundreds) keep their content.
+	temporary, err := os.CreateTemp(dir, ".bulkhead-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.Remove(temporary.Name()) }()
+	_, err = temporary.Write(file.Content)
+	mode := fs.FileMode(cmp.Or(file.Mode, 0o644))
+	if err := cmp.Or(err, temporary.Chown(b.owner.UID, b.owner.GID), temporary.Chmod(mode), temporary.Close()); err != nil {
+		return err
+	}
+	return os.Rename(temporary.Name(), file.Path)
+}
