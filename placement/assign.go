@@ -1,0 +1,162 @@
+package placement
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// Assign records a placement, and claims its node if that is claimable. The placement is untrusted:
+// unless it keeps to the partition, the isolation of every session involved, the size of r, the
+// node's free memory and the tenant's quota, Assign changes nothing and says why.
+func (c *Cluster) Assign(r Request, p Placement) error {
+	return c.record(r, p, c.checkBudget)
+}
+
+// Restore is Assign for a session that already runs, as in a snapshot. It ignores the quota and the
+// node's memory and overhead, which may all have changed since. The order of calls does not matter.
+func (c *Cluster) Restore(r Request, p Placement) error {
+	return c.record(r, p, func(*Request, Placement) error { return nil })
+}
+
+func (c *Cluster) record(r Request, p Placement, checkBudget func(*Request, Placement) error) error {
+	r = r.withDefaults()
+	cores, err := c.check(&r, p)
+	if err == nil {
+		err = checkBudget(&r, p)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot place session %q on node %q: %w", r.Session, p.Node, err)
+	}
+	n := c.nodes[p.Node]
+	if n.unclaimed() {
+		c.setClaim(n, r.Tenant)
+	}
+	c.unindex(n)
+	s, cost := n.add(&r, cores, p.Memory)
+	c.index(n)
+	c.indexGroup(s.group)
+	c.sessions[s.id] = s
+	c.charge(r.Tenant, cost)
+	return nil
+}
+
+// check enforces what holds for as long as a session runs, and returns the placement's cores.
+func (c *Cluster) check(r *Request, p Placement) ([]int, error) {
+	if err := r.validate(); err != nil {
+		return nil, err
+	}
+	if r.Session == "" {
+		return nil, errors.New("the session has no id")
+	}
+	if s := c.sessions[r.Session]; s != nil {
+		return nil, fmt.Errorf("it is already placed on node %s", s.group.node.name)
+	}
+	n := c.nodes[p.Node]
+	if n == nil {
+		return nil, errors.New("there is no such node")
+	}
+	mib, err := sumMemory(p.Memory)
+	if err != nil {
+		return nil, err
+	}
+	if mib < r.MemoryMiB {
+		return nil, fmt.Errorf("%d MiB cannot hold a guest of %d MiB", mib, r.MemoryMiB)
+	}
+	return n.checkCPUs(r, p.CPUs)
+}
+
+// checkCPUs enforces the package's two promises, and returns the cores of the cpuset.
+func (n *node) checkCPUs(r *Request, cpus []int) ([]int, error) {
+	if rule := n.bars(r); rule != "" {
+		return nil, errors.New(rule.Describe())
+	}
+	cores, err := n.coresOf(cpus)
+	if err != nil {
+		return nil, err
+	}
+	if len(cpus) < r.VCPUs {
+		return nil, fmt.Errorf("%d threads cannot run %d vCPUs", len(cpus), r.VCPUs)
+	}
+	own := n.groupOf(r)
+	for i := range n.cores {
+		theirs := &n.cores[i]
+		if theirs.owner == nil || theirs.owner == own {
+			continue
+		}
+		either := func(level Isolation) bool { return r.Isolation == level || theirs.owner.isolation == level }
+		sameCache := func(ours int) bool { return n.cores[ours].cache == theirs.cache }
+		switch {
+		case slices.Contains(cores, i):
+			return nil, fmt.Errorf("core %d belongs to an unrelated session", theirs.cpus[0])
+		case either(IsolateNode):
+			return nil, errors.New("node isolation forbids sharing the node with an unrelated session")
+		case either(IsolateCache) && slices.ContainsFunc(cores, sameCache):
+			return nil, fmt.Errorf("cache isolation forbids sharing a cache with the unrelated session on core %d", theirs.cpus[0])
+		}
+	}
+	if own != nil && newSeating(own).seat(r.VCPUs, cores) < r.VCPUs {
+		return nil, fmt.Errorf("the group's cores would exceed an overcommit of %d", r.Overcommit)
+	}
+	return cores, nil
+}
+
+// checkBudget enforces what holds only at the moment of placing, for a placement that passed check.
+func (c *Cluster) checkBudget(r *Request, p Placement) error {
+	n := c.nodes[p.Node]
+	mib := 0
+	for _, m := range p.Memory {
+		if n.bank(m.NUMA) == nil || m.MiB > n.freeMiBOn(m.NUMA) {
+			return fmt.Errorf("NUMA node %d does not have %d MiB free", m.NUMA, m.MiB)
+		}
+		mib += m.MiB
+	}
+	if need := r.MemoryMiB + n.overheadMiB; mib != need {
+		return fmt.Errorf("it is given %d MiB, but its guest and the node's overhead make %d MiB", mib, need)
+	}
+	if mib > n.freeMiB() {
+		return fmt.Errorf("the node does not have %d MiB free", mib)
+	}
+	if broken := c.quota(r.Tenant).exceeded(c.usage[r.Tenant], c.Cost(*r, p)); len(broken) > 0 {
+		return errors.New(broken[0].Describe())
+	}
+	return nil
+}
+
+// Trial makes assignments that do not last.
+type Trial struct {
+	cluster  *Cluster
+	sessions []string
+	claims   []*node
+}
+
+// Trial calls fn, during which the cluster's answers take the trial's assignments into account, and
+// then undoes them and their claims. Fn must not change the cluster by any other means.
+func (c *Cluster) Trial(fn func(*Trial)) {
+	t := &Trial{cluster: c}
+	defer t.undo()
+	fn(t)
+}
+
+// Assign is [Cluster.Assign] until the trial ends.
+func (t *Trial) Assign(r Request, p Placement) error {
+	n := t.cluster.nodes[p.Node]
+	claims := n != nil && n.unclaimed()
+	if err := t.cluster.Assign(r, p); err != nil {
+		return err
+	}
+	t.sessions = append(t.sessions, r.Session)
+	if claims {
+		t.claims = append(t.claims, n)
+	}
+	return nil
+}
+
+func (t *Trial) undo() {
+	for _, session := range t.sessions {
+		t.cluster.Release(session)
+	}
+	for _, n := range t.claims {
+		t.cluster.setClaim(n, "")
+	}
+}

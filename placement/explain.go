@@ -1,0 +1,121 @@
+package placement
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+)
+
+// Rule is a stable code for one reason that a session is not placed.
+type Rule string
+
+// The rules that refuse a node, in the order in which they are applied.
+const (
+	RuleRequiredNode      Rule = "required_node"
+	RuleSensitivity       Rule = "sensitivity"
+	RuleTenancy           Rule = "tenancy"
+	RuleTooLarge          Rule = "too_large"
+	RuleNodeHeld          Rule = "node_held"        // for an Exclude
+	RuleNodeUnreachable   Rule = "node_unreachable" // for an Exclude
+	RuleNodeUnfit         Rule = "node_unfit"       // for an Exclude
+	RuleCores             Rule = "cores"
+	RuleMemory            Rule = "memory"
+	RuleCPUIsolation      Rule = "cpu_isolation"
+	RuleQuotaClaimedNodes Rule = "quota_claimed_nodes"
+	RuleQuotaCores        Rule = "quota_cores"
+	RuleNodeReserved      Rule = "node_reserved" // for an Exclude
+)
+
+// The rules that refuse a session whatever the node.
+const (
+	RuleQuotaSessions  Rule = "quota_sessions"
+	RuleQuotaVCPUs     Rule = "quota_vcpus"
+	RuleQuotaMemory    Rule = "quota_memory"
+	RuleQuotaReserved  Rule = "quota_reserved" // for a queue
+	RuleInvalidRequest Rule = "invalid_request"
+)
+
+type ruleText struct {
+	rule Rule
+	text string
+}
+
+// rules is in the order in which an Explanation lists them.
+var rules = []ruleText{
+	{RuleRequiredNode, "the session requires another node; check that it has joined, or drop the requirement"},
+	{RuleSensitivity, "the node has another sensitivity; join a node of the pool's sensitivity"},
+	{RuleTenancy, "the node belongs to another tenant; join a node that this tenant may use"},
+	{RuleTooLarge, "the session would not fit even on the empty node; shrink the pool's size or join a larger node"},
+	{RuleNodeHeld, "the node is paused or revoked; resume or replace it"},
+	{RuleNodeUnreachable, "the node is not in touch with the servers; check its agent and its network"},
+	{RuleNodeUnfit, "the node reports that it cannot run sessions; mend the problem that it names"},
+	{RuleCores, "too few cores are free; wait for sessions to end or add nodes"},
+	{RuleMemory, "too little memory is free; wait for sessions to end or add nodes"},
+	{RuleCPUIsolation, "the free cores share a cache or node with an unrelated session, which cpu_isolation forbids; wait or add nodes"},
+	{RuleQuotaClaimedNodes, "the tenant may claim no more nodes; raise its claimed_nodes quota"},
+	{RuleQuotaCores, "the tenant would exceed its cores quota; stop some of its sessions or raise the quota"},
+	{RuleNodeReserved, "the node is kept for a session that others have overtaken; wait for that one to start"},
+	{RuleQuotaSessions, "the tenant would exceed its sessions quota; stop some of its sessions or raise the quota"},
+	{RuleQuotaVCPUs, "the tenant would exceed its vcpus quota; stop some of its sessions or raise the quota"},
+	{RuleQuotaMemory, "the tenant would exceed its memory quota; stop some of its sessions or raise the quota"},
+	{RuleQuotaReserved, "the rest of the tenant's quota is kept for an older session; wait for that one, stop it or raise the quota"},
+	{RuleInvalidRequest, "the session's tenant, size, sensitivity or isolation is not valid; correct its pool"},
+}
+
+// Describe gives the rule's cause and fix in a phrase. An unknown rule describes itself.
+func (r Rule) Describe() string {
+	if at := r.rank(); at < len(rules) {
+		return rules[at].text
+	}
+	return string(r)
+}
+
+func (r Rule) rank() int {
+	if at := slices.IndexFunc(rules, func(known ruleText) bool { return known.rule == r }); at >= 0 {
+		return at
+	}
+	return len(rules)
+}
+
+// Explanation says what stands between a session and each node.
+type Explanation struct {
+	// Nodes is how many the cluster has.
+	Nodes     int
+	Obstacles []Obstacle
+	// Fits is whether Place finds room. If so, the obstacles concern other nodes.
+	Fits bool
+}
+
+// Obstacle is one rule that is in a session's way.
+type Obstacle struct {
+	Rule Rule
+	// Nodes is how many nodes the rule was the first to refuse: zero if it is not about nodes.
+	Nodes int
+}
+
+// Explain counts each node under the first rule that refuses r. Unlike Place, it visits every node.
+func (c *Cluster) Explain(r Request, exclude Exclude) Explanation {
+	x := Explanation{Nodes: len(c.nodes)}
+	s := c.newSearch(r, exclude)
+	if s.validate() != nil {
+		x.Obstacles = []Obstacle{{Rule: RuleInvalidRequest}}
+		return x
+	}
+	refused := map[Rule]int{}
+	for _, rule := range c.quota(r.Tenant).exceeded(c.usage[r.Tenant], r.cost(0, false)) {
+		refused[rule] = 0
+	}
+	withinQuota := len(refused) == 0
+	for _, n := range c.nodes {
+		if _, rule := s.fit(n); rule != "" {
+			refused[rule]++
+		} else {
+			x.Fits = withinQuota
+		}
+	}
+	byRank := func(a, b Rule) int { return cmp.Or(a.rank()-b.rank(), cmp.Compare(a, b)) }
+	for _, rule := range slices.SortedFunc(maps.Keys(refused), byRank) {
+		x.Obstacles = append(x.Obstacles, Obstacle{rule, refused[rule]})
+	}
+	return x
+}

@@ -1,0 +1,117 @@
+// Package queue decides which waiting sessions are placed next.
+//
+// Tenants take turns, the least recently served first, and each offers its sessions oldest first. A
+// session that does not fit is passed over, so that it idles nothing, but not for ever: once it has
+// been overtaken maxOvertakes times it gets a reservation, which keeps a node and its share of the
+// tenant's quota for it.
+//
+// The package does no I/O and reads no clock. The caller owns the queue itself, and bounds it.
+package queue
+
+import (
+	"iter"
+	"maps"
+	"slices"
+
+	"github.com/bulkhead-fleet/bulkhead/placement"
+)
+
+const (
+	// maxOvertakes is how many sessions may pass the one at the head of a lane.
+	maxOvertakes = 8
+	// turnMemory is for how many decisions a tenant with nothing waiting keeps its place in the turns.
+	turnMemory = 1 << 16
+)
+
+// Entry is a waiting session.
+type Entry struct {
+	// Seq is the order of arrival.
+	Seq     uint64
+	Request placement.Request
+}
+
+// Decision places one session.
+type Decision struct {
+	Session   string
+	Placement placement.Placement
+}
+
+// lane is one tenant's sessions of one sensitivity. Its head is the oldest that does not fit now
+// but could later. Only a head earns a reservation, so a tenant cannot idle more than a node per lane.
+type lane struct {
+	tenant      string
+	sensitivity placement.Sensitivity
+}
+
+func (e *Entry) lane() lane { return lane{e.Request.Tenant, e.Request.Sensitivity} }
+
+// Planner remembers what fairness needs between passes. Losing it loses no session: turns and
+// counts start again. Calls must not overlap.
+type Planner struct {
+	decisions uint64
+	// served has, for each tenant, the value of decisions after its last turn.
+	served map[string]uint64
+	// overtaken counts by session, for those that have headed a lane.
+	overtaken    map[string]int
+	reservations reservations
+}
+
+// NewPlanner returns a planner that has served nobody.
+func NewPlanner() *Planner {
+	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations()}
+}
+
+// Plan decides up to limit placements, which are valid when they are assigned in order. Waiting
+// yields, by ascending Seq, every session that may be placed: one that is left out loses its
+// reservation. Plan needs c to itself, and leaves it as it was.
+func (p *Planner) Plan(c *placement.Cluster, waiting iter.Seq[Entry], exclude placement.Exclude, limit int) []Decision {
+	pass := pass{Planner: p, cluster: c, exclude: exclude, limit: limit, backlogs: p.gather(waiting)}
+	c.Trial(pass.run)
+	return pass.decided
+}
+
+// gather sorts the waiting sessions by tenant, and forgets whatever concerns those that have left.
+func (p *Planner) gather(waiting iter.Seq[Entry]) []*backlog {
+	var backlogs []*backlog
+	byTenant := map[string]*backlog{}
+	overtaken := make(map[string]int, len(p.overtaken))
+	unchanged := map[*reservation]bool{}
+	for e := range waiting {
+		b := byTenant[e.Request.Tenant]
+		if b == nil {
+			b = &backlog{tenant: e.Request.Tenant}
+			byTenant[b.tenant] = b
+			backlogs = append(backlogs, b)
+		}
+		b.add(e)
+		if count, ok := p.overtaken[e.Request.Session]; ok {
+			overtaken[e.Request.Session] = count
+			if r := p.reservations.of(&e); r != nil && r.Entry == e {
+				unchanged[r] = true
+			}
+		}
+	}
+	p.overtaken = overtaken
+	for _, r := range slices.Clone(p.reservations.granted) {
+		if !unchanged[r] {
+			p.reservations.cancel(r)
+		}
+	}
+	maps.DeleteFunc(p.served, func(tenant string, at uint64) bool {
+		return byTenant[tenant] == nil && p.decisions-at > turnMemory
+	})
+	return backlogs
+}
+
+// Explain is [placement.Cluster.Explain], with the nodes and quota that the last pass kept for other
+// sessions. It changes nothing.
+func (p *Planner) Explain(c *placement.Cluster, e Entry, exclude placement.Exclude) placement.Explanation {
+	exclude = p.reservations.excluding(&e, exclude)
+	x := c.Explain(e.Request, exclude)
+	where, _ := c.Place(e.Request, exclude)
+	if cost := c.Cost(e.Request, where); c.Affords(e.Request.Tenant, cost) && !p.reservations.leaveRoom(c, &e, cost) {
+		x.Fits = false
+		x.Obstacles = append(x.Obstacles, placement.Obstacle{Rule: placement.RuleQuotaReserved})
+	}
+	return x
+}
