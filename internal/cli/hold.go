@@ -1,0 +1,156 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+)
+
+// firstWait is long enough for healthy nodes to confirm, and short enough to name the others at once.
+const firstWait = time.Second
+
+// holdVerbs returns pause, resume and revoke for one kind of scope. The fleet alone has no argument.
+func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
+	verb := func(action, short string) *cobra.Command {
+		var yes, noWait bool
+		request := &pb.StopRequest{Scope: &pb.Scope{Kind: kind}, Wait: durationpb.New(firstWait)}
+		cmd := &cobra.Command{
+			Use:     strings.TrimSpace(action + " " + argument),
+			Short:   short,
+			Long:    short + ".\nWaits for the nodes, prints the receipt, and exits 0 only if all of them confirmed.",
+			Example: "  " + strings.TrimSpace("bulkhead "+kind+" "+action+" "+example) + ` --reason "incident 42"`,
+			Args:    takes(strings.Fields(argument)...),
+			RunE: a.online(func(ctx context.Context, args []string) error {
+				if len(args) > 0 {
+					request.Scope.Name = args[0]
+				}
+				if action == api.ActionRevoke && !yes {
+					if err := a.confirmRevoke(request.Scope); err != nil {
+						return err
+					}
+				}
+				return a.changeHold(ctx, action, request, noWait)
+			}),
+		}
+		cmd.Flags().StringVar(&request.Reason, "reason", "", "why, for the record")
+		cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask (only revoke does)")
+		cmd.Flags().BoolVar(&noWait, "no-wait", false, "give the nodes one second to confirm, not until the deadline")
+		return cmd
+	}
+	sessions := "the " + kind + "'s sessions"
+	if kind == api.ScopeSession {
+		sessions = "a session"
+	}
+	return []*cobra.Command{
+		verb(api.ActionPause, "Freeze "+sessions+" until resumed"),
+		verb(api.ActionResume, "Lift the holds on the "+kind),
+		verb(api.ActionRevoke, "Destroy "+sessions+" for good"),
+	}
+}
+
+func (a *app) confirmRevoke(scope *pb.Scope) error {
+	if !a.stdinIsTerminal() {
+		return fmt.Errorf("cannot revoke %s without confirmation, since nothing undoes it; add --yes", formatScope(scope))
+	}
+	name := cmp.Or(scope.Name, scope.Kind)
+	if a.ask(fmt.Sprintf("Revoking %s destroys every session that it covers, and nothing undoes it.\nType %q to go on: ", formatScope(scope), name)) != name {
+		return errors.New("nothing was revoked: the name did not match")
+	}
+	return nil
+}
+
+func (a *app) changeHold(ctx context.Context, action string, request *pb.StopRequest, noWait bool) error {
+	call := map[string]func(context.Context, *pb.StopRequest) (*pb.Receipt, error){
+		api.ActionPause:  a.client.Stops.Pause,
+		api.ActionResume: a.client.Stops.Resume,
+		api.ActionRevoke: a.client.Stops.Revoke,
+	}[action]
+	receipt, err := call(ctx, request)
+	if connect.CodeOf(err) == connect.CodeUnavailable {
+		return fmt.Errorf("the %s was not acknowledged and may not have happened: %w", action, err)
+	}
+	if err != nil {
+		return err
+	}
+	return a.settle(ctx, receipt, !noWait)
+}
+
+// settle prints a receipt, having waited for its missing parties if asked to, and fails unless it is confirmed.
+func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error {
+	if wait && !receipt.Confirmed {
+		a.notef("the %s is recorded as receipt %s; waiting for %s until the deadline, %s",
+			receipt.Action, receipt.Id, unconfirmedParties(receipt), formatDeadline(receipt))
+		// The stop stands even if the server is lost now, so the receipt in hand is still worth printing.
+		if final, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receipt.Id}); err != nil {
+			a.report(fmt.Errorf("cannot wait for confirmations: %w", err))
+		} else {
+			receipt = final
+		}
+	}
+	if err := a.printReceipt(receipt); err != nil {
+		return err
+	}
+	if !receipt.Confirmed {
+		return fmt.Errorf("the %s is not confirmed by %s; check again with `bulkhead receipt show %s`",
+			receipt.Action, unconfirmedParties(receipt), receipt.Id)
+	}
+	return nil
+}
+
+func (a *app) holdCommand() *cobra.Command {
+	var limit uint
+	list := &cobra.Command{
+		Use:     "list",
+		Aliases: []string{"ls"},
+		Short:   "List the holds in force, oldest first",
+		Example: "  bulkhead hold list",
+		Args:    takes(),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			holds, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Hold, string, error) {
+				response, err := a.client.Stops.ListHolds(ctx, &pb.ListHoldsRequest{PageSize: size, PageToken: token})
+				return response.GetHolds(), response.GetNextPageToken(), err
+			})
+			if err != nil {
+				return err
+			}
+			return a.print(&pb.ListHoldsResponse{Holds: holds, NextPageToken: next}, func(p *page) { renderHolds(p, holds) })
+		}),
+	}
+	addLimitFlag(list, &limit)
+	return noun("hold", "See what is paused or revoked", list)
+}
+
+func renderHolds(p *page, holds []*pb.Hold) {
+	p.row("HOLD", "ACTION", "SCOPE", "KIND", "BY", "SINCE", "REASON")
+	for _, hold := range holds {
+		p.row(hold.Id, hold.Action, formatScope(hold.Scope), hold.Kind, hold.Who, formatTime(hold.CreatedAt), hold.Reason)
+	}
+}
+
+func formatScope(scope *pb.Scope) string {
+	if scope.GetKind() == api.ScopeFleet {
+		return "the fleet"
+	}
+	return scope.GetKind() + " " + scope.GetName()
+}
+
+// liftCommands returns the command lines that lift these holds.
+func liftCommands(holds []*pb.Hold) []string {
+	var commands []string
+	for _, hold := range holds {
+		commands = append(commands, strings.TrimSpace("bulkhead "+hold.Scope.GetKind()+" resume "+hold.Scope.GetName()))
+	}
+	slices.Sort(commands)
+	return slices.Compact(commands)
+}

@@ -1,0 +1,196 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
+)
+
+func (a *app) nodeCommand() *cobra.Command {
+	return noun("node", "Admit, list and stop the hosts that run sessions", append([]*cobra.Command{
+		a.nodeListCommand(), a.nodeShowCommand(), a.nodeTokenCommand(), a.nodeRemoveCommand(), a.topologyCommand(),
+	}, a.holdVerbs(api.ScopeNode, "NAME", "node-1")...)...)
+}
+
+func (a *app) nodeListCommand() *cobra.Command {
+	var (
+		partition = &pb.Partition{}
+		state     string
+		limit     uint
+	)
+	cmd := &cobra.Command{
+		Use:     "list",
+		Aliases: []string{"ls"},
+		Short:   "List nodes and what they have free",
+		Example: "  bulkhead node list --state ready",
+		Args:    takes(),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			nodes, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Node, string, error) {
+				response, err := a.client.Nodes.ListNodes(ctx, &pb.ListNodesRequest{Partition: partition, State: state, PageSize: size, PageToken: token})
+				return response.GetNodes(), response.GetNextPageToken(), err
+			})
+			if err != nil {
+				return err
+			}
+			return a.print(&pb.ListNodesResponse{Nodes: nodes, NextPageToken: next}, func(p *page) {
+				p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PROBLEM")
+				for _, node := range nodes {
+					p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, node.Problem)
+				}
+			})
+		}),
+	}
+	cmd.Flags().StringVar(&partition.Sensitivity, "sensitivity", "", "only nodes of this sensitivity")
+	cmd.Flags().StringVar(&partition.Tenancy, "tenancy", "", "only nodes of this tenant, or shared or claimable")
+	cmd.Flags().StringVar(&state, "state", "", "only nodes in this state")
+	addLimitFlag(cmd, &limit)
+	return cmd
+}
+
+func (a *app) nodeShowCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "show NAME",
+		Short:   "Show one node",
+		Example: "  bulkhead node show node-1",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			node, err := a.client.Nodes.GetNode(ctx, &pb.GetNodeRequest{Name: args[0]})
+			if err != nil {
+				return err
+			}
+			return a.print(node, func(p *page) {
+				p.field("Name", node.Name)
+				p.field("State", node.State)
+				p.field("Problem", node.Problem)
+				p.field("Partition", formatPartition(node))
+				p.field("Address", node.Address)
+				p.field("Runtime", node.Runtime)
+				p.field("Isolation", formatIsolation(node.Isolation))
+				p.field("Free cores", freeCores(node))
+				p.field("Free memory", freeMemory(node))
+				p.field("Sessions", node.Sessions)
+				p.field("Joined", formatTime(node.JoinedAt))
+			})
+		}),
+	}
+}
+
+func formatPartition(node *pb.Node) string {
+	partition := node.Partition.GetSensitivity() + ":" + node.Partition.GetTenancy()
+	if node.ClaimedBy != "" {
+		partition += " (by " + node.ClaimedBy + ")"
+	}
+	return partition
+}
+
+func freeCores(node *pb.Node) string { return fmt.Sprintf("%d of %d", node.FreeCores, node.Cores) }
+
+func freeMemory(node *pb.Node) string {
+	return formatMiB(node.FreeMemoryMib) + " of " + formatMiB(node.MemoryMib)
+}
+
+func (a *app) nodeRemoveCommand() *cobra.Command {
+	var yes bool
+	cmd := &cobra.Command{
+		Use:     "remove NAME",
+		Short:   "Forget a node that is revoked or has no session",
+		Example: "  bulkhead node remove node-1",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			if err := a.confirmDelete("node "+args[0], yes); err != nil {
+				return err
+			}
+			response, err := a.client.Nodes.RemoveNode(ctx, &pb.RemoveNodeRequest{Name: args[0]})
+			if err != nil {
+				return err
+			}
+			return a.print(response, func(p *page) { p.linef("Removed node %s", args[0]) })
+		}),
+	}
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	return cmd
+}
+
+func (a *app) nodeTokenCommand() *cobra.Command {
+	var (
+		request   = &pb.CreateJoinTokenRequest{}
+		partition string
+		ttl       time.Duration
+	)
+	cmd := &cobra.Command{
+		Use:     "token --partition SENSITIVITY:TENANCY",
+		Short:   "Make a token that lets one node join one partition",
+		Example: "  bulkhead node token --partition confidential:acme --max-cpus 64 --max-memory 256GiB",
+		Args:    takes(),
+		PreRunE: requires("partition"),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			sensitivity, tenancy, _ := strings.Cut(partition, ":")
+			if sensitivity == "" || tenancy == "" {
+				return usagef("cannot use --partition %q: write it as SENSITIVITY:TENANCY, such as internal:shared", partition)
+			}
+			request.Partition, request.Ttl = &pb.Partition{Sensitivity: sensitivity, Tenancy: tenancy}, durationpb.New(ttl)
+			token, err := a.client.Nodes.CreateJoinToken(ctx, request)
+			if err != nil {
+				return err
+			}
+			return a.print(token, func(p *page) { p.linef("%s", token.Token) })
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&partition, "partition", "", "`SENSITIVITY:TENANCY`; the tenancy is a tenant's name, shared or claimable")
+	flags.DurationVar(&ttl, "ttl", time.Hour, "how long the token can be used")
+	flags.Uint32Var(&request.MaxCpus, "max-cpus", 0, "the most CPUs that the node may offer (default 1024)")
+	flags.Var((*size)(&request.MaxMemoryMib), "max-memory", "the most memory that the node may offer (default 16TiB)")
+	return cmd
+}
+
+func (a *app) topologyCommand() *cobra.Command {
+	type cpuJSON struct {
+		CPU    int  `json:"cpu"`
+		Core   int  `json:"core"`
+		Socket int  `json:"socket"`
+		L3     *int `json:"l3"`
+		NUMA   *int `json:"numa"`
+	}
+	var sysroot string
+	cmd := &cobra.Command{
+		Use:     "topology",
+		Short:   "Show this host's online CPUs as placement sees them, offline",
+		Long:    "Show this host's online CPUs as placement sees them, offline.\nEach core, socket and L3 cache is named by its lowest CPU.",
+		Example: "  bulkhead node topology --json",
+		Args:    takes(),
+		RunE: func(*cobra.Command, []string) error {
+			topology, err := host.ReadTopology(sysroot)
+			if err != nil {
+				return err
+			}
+			var cpus []cpuJSON
+			for _, cpu := range topology.CPUs {
+				cpus = append(cpus, cpuJSON{cpu.ID, cpu.Core, cpu.Socket, unlessNone(cpu.L3), unlessNone(cpu.NUMA)})
+			}
+			return a.print(map[string]any{"cpus": cpus}, func(p *page) {
+				p.row("CPU", "CORE", "SOCKET", "L3", "NUMA")
+				for _, cpu := range cpus {
+					p.row(cpu.CPU, cpu.Core, cpu.Socket, formatOptional(cpu.L3, ""), formatOptional(cpu.NUMA, ""))
+				}
+			})
+		},
+	}
+	cmd.Flags().StringVar(&sysroot, "sysroot", "/", "read the sys/ in this `directory`")
+	return cmd
+}
+
+func unlessNone(id int) *int {
+	if id == host.None {
+		return nil
+	}
+	return &id
+}

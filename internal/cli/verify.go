@@ -1,0 +1,89 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"github.com/spiffe/go-spiffe/v2/bundle/spiffebundle"
+
+	"github.com/bulkhead-fleet/bulkhead/identity"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+)
+
+type verifyFlags struct{ tenant, destination, audience, bundleFile string }
+
+func (a *app) verifyCommand() *cobra.Command {
+	var f verifyFlags
+	cmd := &cobra.Command{
+		Use:   "verify --tenant TENANT (--dest DESTINATION | --audience URL) [FILE]",
+		Short: "Check an SVID as a destination would, and print its SPIFFE ID",
+		Long: `Check an SVID as a destination would, and print its SPIFFE ID.
+
+FILE, or else stdin, holds a PEM chain with --dest and a JWT with --audience. An SVID passes
+until it expires, even if its session has been paused or revoked since it was signed.`,
+		Example: `  bulkhead identity verify --tenant acme --dest tickets svid.pem
+  bulkhead identity jwt "$ID" --dest tickets | bulkhead identity verify --tenant acme --audience https://tickets.example.test`,
+		Args:    takes("[FILE]"),
+		PreRunE: requires("tenant"),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if (f.destination == "") == (f.audience == "") {
+				return usagef("give either --dest, for a PEM chain, or --audience, for a JWT")
+			}
+			file := "-"
+			if len(args) > 0 {
+				file = args[0]
+			} else if a.stdinIsTerminal() {
+				return usagef("missing FILE")
+			}
+			return a.verify(cmd.Context(), file, f)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.tenant, "tenant", "", "the tenant that the session must belong to")
+	flags.StringVar(&f.destination, "dest", "", "the destination `name` that a PEM chain must be for")
+	flags.StringVar(&f.audience, "audience", "", "the origin `URL` that a JWT must be for")
+	flags.StringVar(&f.bundleFile, "bundle", "", "verify offline, against a `file` from 'identity bundle' (default the fleet's bundle)")
+	return cmd
+}
+
+func (a *app) verify(ctx context.Context, file string, f verifyFlags) error {
+	var svid []byte
+	var err error
+	if file == "-" {
+		svid, err = readAll(a.stdin, maxCredentialBytes)
+	} else {
+		svid, err = readFile(file, maxCredentialBytes)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot read the SVID: %w", err)
+	}
+	bundle, err := a.loadBundle(ctx, f.bundleFile)
+	if err != nil {
+		return fmt.Errorf("cannot load the bundle: %w", err)
+	}
+	id, err := f.check(bytes.TrimSpace(svid), bundle)
+	if err != nil {
+		return err
+	}
+	return a.print(map[string]string{"spiffe_id": id.String()}, func(p *page) { p.linef("%s", id) })
+}
+
+func (f verifyFlags) check(svid []byte, bundle *spiffebundle.Bundle) (identity.ID, error) {
+	switch {
+	case f.destination != "":
+		chain, err := pki.ParseCertificates(svid)
+		if err != nil {
+			return identity.ID{}, fmt.Errorf("%w; --dest takes a PEM chain, and --audience a JWT", err)
+		}
+		return identity.VerifyX509(chain, bundle, f.tenant, f.destination)
+	case bytes.HasPrefix(svid, []byte("-----BEGIN")):
+		return identity.ID{}, errors.New("cannot verify PEM as a JWT; use --dest for a PEM chain")
+	case len(bundle.JWTAuthorities()) == 0:
+		return identity.ID{}, errors.New("cannot verify a JWT with a bundle that has no JWT key; write it with `bulkhead identity bundle --format spiffe`")
+	default:
+		return identity.VerifyJWT(string(svid), bundle, f.tenant, f.audience)
+	}
+}
