@@ -14,8 +14,8 @@ import (
 const (
 	// bootTimeout allows for emulation on a busy host. Time spent frozen does not count.
 	bootTimeout = 3 * time.Minute
-	// knockInterval is how often Boot tries to connect to a guest that is not up yet.
-	knockInterval = 50 * time.Millisecond
+	// pingInterval is how often Boot tries a guest whose service is not up yet.
+	pingInterval = 20 * time.Millisecond
 )
 
 // Boot makes the VM's gate and disk and starts its VMM. It returns when the guest answers and the
@@ -49,7 +49,7 @@ func (v *VM) boot(ctx context.Context) error {
 		if ended := v.Err(); ended != nil {
 			return ended
 		}
-		return withConsole(err, vmm.Console())
+		return WithConsole(err, vmm.Console())
 	}
 	if _, err := v.Confine(); err != nil {
 		return err
@@ -106,28 +106,14 @@ func (v *VM) superviseBoot(ctx context.Context) error {
 }
 
 func (v *VM) awaitGuest(ctx context.Context) error {
-	tick := time.NewTicker(knockInterval)
+	tick := time.NewTicker(pingInterval)
 	defer tick.Stop()
-	for patience := knockInterval; ; patience += time.Millisecond {
-		if v.knock(ctx, patience) && v.guest.Ping(ctx) == nil {
-			return nil
-		}
+	for v.guest.Ping(ctx) != nil {
 		select {
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-tick.C:
 		}
 	}
-}
-
-// knock reports whether the guest accepts connections. Short attempts notice that sooner than one
-// long one, whose retransmissions back off.
-func (v *VM) knock(ctx context.Context, patience time.Duration) bool {
-	if frozen, _ := v.Frozen(); frozen {
-		return false
-	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	conn, err := v.dial(ctx)
-	return err == nil && conn.Close() == nil
+	return nil
 }

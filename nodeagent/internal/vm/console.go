@@ -13,9 +13,9 @@ const maxConsoleBytes = 2048
 // stackTraceLine matches the registers and frames that would push a kernel panic's cause out of view.
 var stackTraceLine = regexp.MustCompile(`\+0x[0-9a-f]+/0x[0-9a-f]+|: [0-9a-f]{16}|Code: [0-9a-f]{2} |</?TASK>`)
 
-// withConsole adds the end of the console to an error. The guest chose those bytes and a terminal
+// WithConsole adds the end of the console to an error. The guest chose those bytes and a terminal
 // will show them, so only printable ASCII is kept, and it is set apart from our own words.
-func withConsole(err error, console []byte) error {
+func WithConsole(err error, console []byte) error {
 	var quote strings.Builder
 	for line := range strings.Lines(string(console)) {
 		line = strings.Map(printable, strings.TrimSpace(line))

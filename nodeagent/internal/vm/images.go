@@ -18,6 +18,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/image"
+	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
 )
 
 // DefaultImageCacheBytes bounds a node's unpacked images together. To make room, those that no VM
@@ -90,17 +91,11 @@ func (c *imageCache) entryDir(tenant, digest string) string {
 }
 
 func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image, error) {
-	// A pinned image that is already here needs no registry.
-	if at := strings.LastIndexByte(reference, '@'); at >= 0 {
-		if cached := c.lookup(c.entryDir(tenant, reference[at+1:])); cached != nil {
-			return cached, nil
-		}
-	}
-	source, err := image.Open(ctx, reference)
+	digest, err := pinnedDigest(ctx, reference)
 	if err != nil {
 		return nil, err
 	}
-	dir := c.entryDir(tenant, source.Digest)
+	dir := c.entryDir(tenant, digest)
 	release, err := c.claim(ctx, dir)
 	if err != nil {
 		return nil, fmt.Errorf("cannot unpack image %s: %w", reference, err)
@@ -109,11 +104,28 @@ func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image,
 	if cached := c.lookup(dir); cached != nil {
 		return cached, nil
 	}
+	source, err := image.Open(ctx, reference)
+	if err != nil {
+		return nil, err
+	}
+	source.SpoolDir = c.dir
 	if err := c.unpack(ctx, tenant, source, dir); err != nil {
 		return nil, fmt.Errorf("cannot unpack image %s: %w", reference, err)
 	}
 	c.log.Info().Str("tenant", tenant).Str("digest", source.Digest).Msg("unpacked an image")
 	return &Image{Digest: source.Digest, Config: source.Config, dir: dir}, nil
+}
+
+// pinnedDigest prefers the digest in the reference, so that a cached image needs no registry.
+func pinnedDigest(ctx context.Context, reference string) (string, error) {
+	if parsed, err := ref.Parse(reference); err == nil && parsed.Digest() != "" {
+		return parsed.Digest(), nil
+	}
+	source, err := image.Open(ctx, reference)
+	if err != nil {
+		return "", err
+	}
+	return source.Digest, nil
 }
 
 // claim waits until nobody else is filling dir. Callers take turns, so that one who gives up

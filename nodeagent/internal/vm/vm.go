@@ -147,7 +147,10 @@ func (v *VM) adopt() error {
 		return ErrGone
 	}
 	machine := v.machine()
-	if machine.Gate, err = gate.Open(v.host.netns(v.ID())); err != nil {
+	machine.Gate, err = gate.Open(v.host.netns(v.ID()))
+	if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: it has no gate", ErrGone)
+	} else if err != nil {
 		return err
 	}
 	v.setGate(machine.Gate)
@@ -183,7 +186,7 @@ func (v *VM) watch(vmm VMM) {
 		if v.group.OOMKilled() {
 			reason = errors.New("the VMM ran out of memory and was killed")
 		}
-		v.finish(withConsole(reason, vmm.Console()))
+		v.finish(WithConsole(reason, vmm.Console()))
 		// A dead guest resets no connections, so calls in flight would wait for ever.
 		_ = v.guest.Close()
 	}()

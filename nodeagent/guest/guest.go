@@ -1,0 +1,42 @@
+// Package guest is the program inside every VM. It sets the machine up, then runs processes and
+// copies files for the node agent. Nothing on the host trusts it.
+package guest
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/guest/internal/boot"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/guest/internal/service"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/microvm/bootspec"
+)
+
+// Main runs bulkhead-guest and does not return. Anywhere but as the first process of one of our
+// VMs it changes nothing and exits with status 2.
+func Main() {
+	switch {
+	case boot.IsInit(bootspec.ServeArg):
+		fmt.Fprintln(os.Stderr, "bulkhead-guest:", serve())
+	case boot.IsInit(bootspec.ProbeArg):
+		fmt.Println(bootspec.ProbeMarker)
+	default:
+		fmt.Fprintln(os.Stderr, "bulkhead-guest: this program runs only as the init of a Bulkhead VM; use `bulkhead run` to start one")
+		os.Exit(2)
+	}
+	boot.End()
+}
+
+// serve returns only when it fails.
+func serve() error {
+	if err := boot.Setup(); err != nil {
+		return err
+	}
+	listener, err := net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(guestproto.GuestAddr, guestproto.Port)))
+	if err != nil {
+		return err
+	}
+	return service.Serve(listener, service.Options{Init: true, Peer: guestproto.GateAddr})
+}

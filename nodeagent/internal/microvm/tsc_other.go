@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package microvm
+
+func readTSC() uint64 { panic("unreachable: New refuses this architecture") }
