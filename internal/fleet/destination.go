@@ -49,7 +49,7 @@ func normalizeDestination(at site, d *pb.Destination) {
 	}
 	seen := declared{}
 	for i, tool := range d.Tools {
-		at := at.object("tool", i, tool.Name)
+		at := at.object("tool", i, "", tool.Name)
 		seen.once(at, tool.Name, declaredTwice)
 		normalizeTool(at, tool)
 	}

@@ -71,6 +71,10 @@ func TestMergeKeepsWhatAnOlderReleaseAccepted(t *testing.T) {
 		t.Fatal(err)
 	}
 	assertEqual(t, []string{"create tenant initech"}, summary(current, got))
+
+	current.Tenants = append(current.Tenants, &pb.Tenant{Name: "Old_Name"})
+	_, err = Merge(current, &pb.Fleet{Pools: []*pb.Pool{newPool("nobody", "a")}}, false)
+	assertError(t, err, "no tenant")
 }
 
 func TestWithout(t *testing.T) {

@@ -55,7 +55,7 @@ func normalizeObjects(at site, f *pb.Fleet) {
 	checkKnownFields(at, f)
 	tenants, destinations, pools := declared{}, declared{}, declared{}
 	for i, t := range f.Tenants {
-		at := at.object("tenant", i, t.Name)
+		at := at.object("tenant", i, "", t.Name)
 		tenants.once(at, t.Name, declaredTwice)
 		normalizeTenant(at, t)
 	}

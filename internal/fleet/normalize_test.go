@@ -14,7 +14,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
 func newPool(tenant, name string, grants ...string) *pb.Pool {
@@ -114,6 +113,7 @@ func TestNormalizeReportsOneProblemForOneFault(t *testing.T) {
 		{func(f parts) { f.Tenants = append(f.Tenants, &pb.Tenant{Name: "claimable"}) }, "tenants.2.name", "reserved"},
 		{func(f parts) { f.Tenants = append(f.Tenants, &pb.Tenant{Name: "acme"}) }, "tenants.2", "tenant acme: is declared twice"},
 		{func(f parts) { f.Tenants = append(f.Tenants, nil) }, "tenants.2.name", "tenant #3: name: is missing"},
+		{func(f parts) { f.Tenants[0].Name = "Acme" }, "tenants.0.name", `as in "acme"`},
 		{func(f parts) { f.Tenants[0].Quota = &pb.Quota{Memory: new("")} }, "tenants.0.quota.memory", "not a size"},
 		{func(f parts) { f.p.Name = "My_Pool" }, "pools.0.name", `as in "my-pool"`},
 		{func(f parts) { f.p.Tenant = "" }, "pools.0.tenant", "is missing"},
@@ -189,17 +189,4 @@ func TestProblemsAreBounded(t *testing.T) {
 		t.Fatalf("got %d problems", len(problems))
 	}
 	assertError(t, problems[MaxProblems], "more problems")
-}
-
-func TestPlacementKnowsEveryWord(t *testing.T) {
-	for _, word := range sensitivities {
-		if err := placement.Sensitivity(word).Validate(); err != nil {
-			t.Error(err)
-		}
-	}
-	for _, word := range isolations {
-		if err := placement.Isolation(word).Validate(); err != nil {
-			t.Error(err)
-		}
-	}
 }

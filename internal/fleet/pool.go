@@ -10,13 +10,14 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet/spell"
 	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
+	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
 const (
 	defaultVCPUs      = 1
 	defaultMemory     = "512MiB"
 	defaultDisk       = "1GiB"
-	defaultIsolation  = "core"
+	defaultIsolation  = string(placement.IsolateCore)
 	defaultOvercommit = 1
 	defaultTTL        = time.Hour
 
@@ -30,8 +31,8 @@ const (
 )
 
 var (
-	sensitivities = []string{"public", "internal", "confidential", "restricted"}
-	isolations    = []string{"core", "cache", "node"}
+	sensitivities = []string{string(placement.Public), string(placement.Internal), string(placement.Confidential), string(placement.Restricted)}
+	isolations    = []string{string(placement.IsolateCore), string(placement.IsolateCache), string(placement.IsolateNode)}
 )
 
 func normalizePool(at site, p *pb.Pool) {

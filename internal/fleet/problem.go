@@ -74,10 +74,13 @@ func (s site) index(i int) site { return s.step(strconv.Itoa(i)) }
 
 // object is the i-th of the tenants, destinations, pools or tools. It is called by its name if
 // that is fit to print, and else by its position.
-func (s site) object(kind string, i int, name ...string) site {
-	label := strings.Join(name, "/")
-	if slices.ContainsFunc(name, func(part string) bool { return !namePattern.MatchString(part) }) {
+func (s site) object(kind string, i int, tenant, name string) site {
+	label := name
+	switch {
+	case !namePattern.MatchString(name):
 		label = "#" + strconv.Itoa(i+1)
+	case namePattern.MatchString(tenant):
+		label = tenant + "/" + name
 	}
 	return s.step(kind + "s").index(i).about(kind + " " + label)
 }

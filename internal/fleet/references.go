@@ -22,8 +22,10 @@ func checkReferences(at site, f *pb.Fleet) {
 		tenants = append(tenants, t.Name)
 		scopes[t.Name] = &scope{destinations: map[string]*pb.Destination{}}
 	}
+	// If a tenant's name was refused, the references that miss probably mean that tenant.
+	misnamed := at.err() != nil && slices.ContainsFunc(tenants, func(name string) bool { return ValidateName(name) != nil })
 	scopeOf := func(at site, tenant string) *scope {
-		if scopes[tenant] == nil && tenant != "" {
+		if scopes[tenant] == nil && tenant != "" && !misnamed {
 			at.field("tenant").unknown("there is no tenant "+spell.Quote(tenant), tenant, tenants, "declare it under tenants")
 		}
 		return scopes[tenant]

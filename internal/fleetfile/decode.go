@@ -71,7 +71,12 @@ func (d *decoder) message(n *yaml.Node, m protoreflect.Message, at *position) {
 		if field == nil {
 			field = d.unknownKey(e, m, entries)
 		}
-		if field != nil && !isNull(e.value) {
+		switch {
+		case field == nil:
+		case isBlank(e.value) && field.HasOptionalKeyword():
+			// A template's unset variable must not lift a quota.
+			d.found.addf(e.line, "%s: has no value; write one, or remove the key", field.Name())
+		case !isNull(e.value):
 			d.field(e.value, m, field, at.child(string(field.Name()), e.line))
 		}
 	}
@@ -91,6 +96,7 @@ func (d *decoder) unknownKey(e entry, m protoreflect.Message, siblings []entry) 
 		d.found.addf(e.line, `%s; replace the curly quotes with straight ones (")`, cause)
 	case glued && slices.Contains(keys, before):
 		d.found.addf(e.line, "%s; put a space after the colon", cause)
+		return nil
 	case ok:
 		d.found.addf(e.line, "%s; did you mean %q?", cause, nearest)
 	default:

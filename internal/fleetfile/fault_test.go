@@ -64,7 +64,10 @@ var mistakes = map[string]struct{ text, want string }{
 	"line in CRLF UTF-16":  {inUTF16(strings.ReplaceAll(edit("128MiB", "1"), "\n", "\r\n"), binary.BigEndian), `f:18: …no unit`},
 	"line in JSON":         {strings.Replace(plainJSON, `"128MiB"`, "512", 1), `f:10: …no unit`},
 	"duplicate in JSON":    {strings.Replace(plainJSON, `"env": {}`, `"name": "b"`, 1), `f:10: key "name" appears twice, first on line 9`},
-	"cut JSON":             {`{"tenants": [`, `f:1: invalid YAML`},
+	"cut JSON":             {`{"tenants": [`, `f:1: invalid JSON`},
+	"comment in JSON":      {strings.Replace(plainJSON, `"pools"`, "// b\n\"pools\"", 1), `f:8: invalid JSON…remove any comment`},
+	"code fence":           {"```yaml\n" + plain + "```\n", `f:1: …Markdown code fence`},
+	"blank quota":          {edit("sessions: 0", "sessions: "), `f:3: sessions: has no value`},
 
 	"empty":          {"", "f:1: the file declares nothing"},
 	"only a BOM":     {byteOrderMark, "f:1: the file declares nothing"},

@@ -51,7 +51,7 @@ func (r *jsonReader) value(depth int) (*yaml.Node, error) {
 	case string:
 		n.Value, n.Style = token, yaml.DoubleQuotedStyle
 	case nil:
-		n.Tag = nullTag // and no text, so that it cannot become the env value "null"
+		n.Tag, n.Style = nullTag, yaml.TaggedStyle // No text, or it would become the env value "null".
 	default:
 		n.Value = fmt.Sprint(token)
 	}

@@ -26,6 +26,9 @@ func resolveAlias(n *yaml.Node) *yaml.Node {
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == nullTag }
 
+// isBlank tells a value that was left out from a null that was written.
+func isBlank(n *yaml.Node) bool { return isNull(n) && n.Value == "" && n.Style == 0 }
+
 // entries lists a mapping's own keys, then those that "<<" merges in and it does not override.
 // Keys are the same if canonical spells them the same.
 func (d *decoder) entries(mapping *yaml.Node, canonical func(key string) string) []entry {

@@ -98,6 +98,7 @@ func (b *budget) spend(n *yaml.Node, depth int) (line int, err error) {
 
 var (
 	tabIndent    = regexp.MustCompile(`^[ -]*\t`)
+	jsonStart    = regexp.MustCompile(`^\s*(\{\s*"|\{?\s*/[/*])`)
 	conflictMark = regexp.MustCompile(`(?m)^(<{7} |>{7} )`)
 )
 
@@ -116,9 +117,15 @@ func explainSyntax(text string, err error) (line int, message string) {
 	if start := syntax.ContextMark.Line; start > 0 && start != line {
 		cause += fmt.Sprintf(" (%s from line %d)", syntax.ContextMsg, start)
 	}
+	jsonErr, notJSON := errors.AsType[*json.SyntaxError](json.Unmarshal([]byte(text), new(json.RawMessage)))
 	switch {
 	case syntax.Message == errTooDeep.Error() || syntax.Message == errTooLarge.Error():
 		return line, syntax.Message
+	case notJSON && jsonStart.MatchString(text):
+		line = 1 + strings.Count(text[:max(jsonErr.Offset-1, 0)], "\n")
+		return line, "invalid JSON: " + jsonErr.Error() + "; check commas, brackets and quotes, and remove any comment"
+	case strings.HasPrefix(lines[line-1], "```"):
+		return line, "this line is a Markdown code fence; remove it"
 	case tabIndent.MatchString(lines[line-1]):
 		return line, "this line is indented with a tab, which YAML forbids; indent with spaces"
 	case strings.ContainsAny(lines[line-1], string(curlyQuotes)):

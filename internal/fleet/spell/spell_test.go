@@ -8,7 +8,7 @@ import (
 func TestNearest(t *testing.T) {
 	keys := []string{"name", "tenant", "memory", "cpu_isolation", "vcpus", "ttl", "tools"}
 	for word, want := range map[string]string{
-		"nmae": "name", "Memory": "memory", "memroy": "memory", "cpu-isolation": "cpu_isolation",
+		"tlt": "ttl", "Memory": "memory", "memroy": "memory", "cpu-isolation": "cpu_isolation",
 		"cpus": "vcpus", "tool": "tools", "TTL": "ttl", "url": "", "replicas": "", "": "",
 	} {
 		if got, ok := Nearest(word, keys); got != want || ok != (want != "") {
