@@ -1,6 +1,10 @@
 package queue
 
-import "github.com/bulkhead-fleet/bulkhead/placement"
+import (
+	"slices"
+
+	"github.com/bulkhead-fleet/bulkhead/placement"
+)
 
 // backlog is one tenant's waiting sessions, oldest first, with a cursor. Sessions tend to come in
 // batches, so what consecutive ones have in common is stored once.
@@ -42,3 +46,15 @@ func (b *backlog) advance() (Entry, bool) {
 
 // markPlaced concerns the session that advance returned last.
 func (b *backlog) markPlaced() { b.items[b.next-1].placed = true }
+
+// skipAlike passes the run of sessions that differ only in their id from the one that advance
+// returned last, but stops at any that has a reservation.
+func (b *backlog) skipAlike(reserved []*reservation) {
+	last := &b.items[b.next-1]
+	for ; b.next < len(b.items); b.next++ {
+		it := &b.items[b.next]
+		if it.shape != last.shape || it.group != last.group || slices.ContainsFunc(reserved, func(r *reservation) bool { return r.Seq == it.seq }) {
+			return
+		}
+	}
+}

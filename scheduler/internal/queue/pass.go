@@ -72,6 +72,7 @@ func (s *sweep) serve(b *backlog) bool {
 		}
 		r, kind := s.reservations.of(&e), s.kind(e.Request)
 		if r == nil && s.refused[kind] {
+			b.skipAlike(s.reservations.byTenant[b.tenant])
 			continue
 		}
 		where, ok := s.place(&e)
