@@ -21,11 +21,12 @@ var errEndedEarly = errors.New("the call ended early")
 // call is one stream. Yamux can block in any operation whatever the deadline, so two goroutines do the
 // I/O and the caller only ever waits on channels. One goroutine may send while another receives.
 type call struct {
+	life   context.Context // the client's
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
 	outgoing chan []byte
-	sent     chan struct{}
+	sent     chan error
 	incoming chan guestproto.Frame
 
 	// ended is closed after the guest's last frame has been received; result and err are then set.
@@ -47,8 +48,9 @@ func (c *Client) do(ctx context.Context, request guestproto.Request) error {
 // newCall returns a call that lasts until it is closed, ctx ends or the client is closed.
 func (c *Client) newCall(ctx context.Context) *call {
 	call := &call{
+		life:     c.life,
 		outgoing: make(chan []byte),
-		sent:     make(chan struct{}, 1),
+		sent:     make(chan error, 1),
 		incoming: make(chan guestproto.Frame),
 		ended:    make(chan struct{}),
 	}
@@ -69,6 +71,8 @@ func (c *Client) open(call *call, request guestproto.Request) error {
 	switch {
 	case call.ctx.Err() != nil:
 		return call.interruption()
+	case c.life.Err() != nil:
+		return ErrClosed
 	case err != nil:
 		return fmt.Errorf("cannot reach the guest: %w", err)
 	case session.NumStreams() >= maxCalls:
@@ -84,16 +88,25 @@ func (c *call) close() { c.cancel(ErrClosed) }
 func (c *call) interruption() error { return context.Cause(c.ctx) }
 
 func (c *call) end(result guestproto.Result, err error) {
-	switch {
-	case c.ctx.Err() != nil:
-		c.err = c.interruption()
-	case err != nil:
-		c.err = broken(err)
-	case result.Error != nil:
+	c.result, c.err = result, c.explain(err)
+	if result.Error != nil {
 		c.err = result.Error
 	}
-	c.result = result
 	close(c.ended)
+}
+
+// explain tells an I/O error that the call's interruption has caused from one of the transport's own.
+func (c *call) explain(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case c.ctx.Err() != nil:
+		return c.interruption()
+	case c.life.Err() != nil:
+		return ErrClosed
+	default:
+		return broken(err)
+	}
 }
 
 // broken reports a lost connection or a breach of the protocol.
@@ -114,10 +127,8 @@ func (c *call) writeLoop(session *yamux.Session) {
 	for {
 		select {
 		case encoded := <-c.outgoing:
-			if _, err := stream.Write(encoded); err != nil {
-				return // What breaks a write ends readLoop too, which reports it.
-			}
-			c.sent <- struct{}{}
+			_, err := stream.Write(encoded)
+			c.sent <- err
 		case <-c.ctx.Done():
 			return
 		}
@@ -158,8 +169,8 @@ func (c *call) send(frame guestproto.Frame) error {
 		return c.interruption()
 	}
 	select {
-	case <-c.sent:
-		return nil
+	case err := <-c.sent:
+		return c.explain(err)
 	case <-c.ended:
 		return c.err
 	case <-c.ctx.Done():
