@@ -41,6 +41,9 @@ type record struct {
 func (a accounts) lookup(spec string) (account, error) {
 	user, group, _ := strings.Cut(spec, ":")
 	found, err := a.lookupUser(cmp.Or(user, strconv.Itoa(os.Getuid())))
+	if user == "" && found.name == "" {
+		found.gid = uint32(os.Getgid())
+	}
 	if err == nil {
 		err = a.addGroups(&found, group)
 	}

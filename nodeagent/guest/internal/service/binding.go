@@ -50,6 +50,9 @@ func (s *service) bind(spec guestproto.Binding) error {
 		owner:    &archive.Owner{UID: int(account.uid), GID: int(account.gid)},
 		workdir:  filepath.Join("/", spec.Workdir),
 	}
+	if err := s.setHostname(spec.Hostname); err != nil {
+		return err
+	}
 	if err := b.makeDirs(b.workdir); err != nil {
 		return invalid("cannot create the working directory %q: %v", b.workdir, err)
 	}
@@ -58,12 +61,23 @@ func (s *service) bind(spec guestproto.Binding) error {
 			return invalid("cannot write the file %q: %v", file.Path, err)
 		}
 	}
-	if s.Init && spec.Hostname != "" {
-		if err := syscall.Sethostname([]byte(spec.Hostname)); err != nil {
-			return invalid("cannot set the host name %q: %v", spec.Hostname, err)
-		}
-	}
 	s.binding = b
+	return nil
+}
+
+func (s *service) setHostname(name string) error {
+	if !s.Init || name == "" {
+		return nil
+	}
+	if err := syscall.Sethostname([]byte(name)); err != nil {
+		return invalid("cannot set the host name %q: %v", name, err)
+	}
+	// Programs such as sudo look up the host's own name. The others run without these files.
+	_ = os.WriteFile(filepath.Join(s.etc, "hostname"), []byte(name+"\n"), 0o644)
+	if hosts, err := os.OpenFile(filepath.Join(s.etc, "hosts"), os.O_WRONLY|os.O_APPEND, 0); err == nil {
+		defer hosts.Close()
+		fmt.Fprintf(hosts, "127.0.1.1 %s\n", name)
+	}
 	return nil
 }
 

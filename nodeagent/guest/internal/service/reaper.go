@@ -92,7 +92,8 @@ func (r *reaper) reap() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.init {
-		for r.collect(-1) { //nolint:revive // The condition does the work.
+		for more := true; more; {
+			more = r.collect(-1)
 		}
 		return
 	}

@@ -39,6 +39,7 @@ type Options struct {
 
 type service struct {
 	Options
+	etc       string // "/etc", except in tests
 	accounts  accounts
 	processes *table
 
@@ -52,16 +53,17 @@ type service struct {
 // Serve serves l until it fails, or returns nil when it is closed. It then kills the processes that
 // are still running, which nobody can reach any more.
 func Serve(l net.Listener, o Options) error {
-	return serve(l, o, accounts{dir: "/etc"})
+	return serve(l, o, "/etc")
 }
 
-func serve(l net.Listener, o Options, accounts accounts) error {
+func serve(l net.Listener, o Options, etc string) error {
 	if o.Init && !o.Peer.IsValid() {
 		return errors.New("cannot serve as init without a peer address")
 	}
 	reaper := startReaper(o.Init)
 	defer reaper.stop()
-	s := &service{Options: o, accounts: accounts, processes: &table{reaper: reaper, accounts: accounts}}
+	accounts := accounts{dir: etc}
+	s := &service{Options: o, etc: etc, accounts: accounts, processes: &table{reaper: reaper, accounts: accounts}}
 
 	var sessions []*yamux.Session
 	defer func() {
