@@ -178,27 +178,32 @@ func (l layout) verify(dirs []string, r resource, want cpuset.CPUSet) error {
 }
 
 func (g *Group) confineThreads(allowed cpuset.CPUSet) (moved bool, err error) {
-	strays, err := g.strays(allowed)
-	if len(strays) == 0 {
-		return false, err
-	}
-	for _, tid := range strays {
-		var err error
-		if !g.tree.unified {
-			// On v1 a thread can be taken out of the cpuset and still be in the other hierarchies.
-			err = write(g.child(cpusets), "tasks", strconv.Itoa(tid))
+	// A stray may start another thread just before it is brought back.
+	const maxRounds = 5
+	for round := 0; ; round++ {
+		strays, err := g.strays(allowed)
+		if len(strays) == 0 {
+			return round > 0, err
 		}
-		if err == nil {
-			err = host.PinThread(tid, allowed.List())
+		if round == maxRounds {
+			return false, fmt.Errorf("threads %v can still run outside CPUs %s", strays, allowed)
 		}
-		if err != nil && !errors.Is(err, unix.ESRCH) {
-			return false, err
+		for _, tid := range strays {
+			if err := g.bringBack(tid, allowed); err != nil && !errors.Is(err, unix.ESRCH) {
+				return false, err
+			}
 		}
 	}
-	if strays, err = g.strays(allowed); len(strays) > 0 {
-		return false, fmt.Errorf("threads %v can still run outside CPUs %s", strays, allowed)
+}
+
+func (g *Group) bringBack(tid int, allowed cpuset.CPUSet) error {
+	// On v1 a thread can be taken out of the cpuset and still be in the other hierarchies.
+	if !g.tree.unified {
+		if err := write(g.child(cpusets), "tasks", strconv.Itoa(tid)); err != nil {
+			return err
+		}
 	}
-	return true, err
+	return host.PinThread(tid, allowed.List())
 }
 
 // strays returns the threads whose affinity reaches outside allowed.
