@@ -130,7 +130,7 @@ func attachTap() (*os.File, error) {
 	}
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 		_ = unix.Close(fd)
-		if err == unix.EBUSY {
+		if errors.Is(err, unix.EBUSY) {
 			return nil, fmt.Errorf("the tap is already in use: %w", err)
 		}
 		return nil, os.NewSyscallError("TUNSETIFF", err)

@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -21,7 +22,7 @@ func inNamespace(path string, work func() error) error {
 		}
 		defer ns.Close()
 		err = unix.Setns(int(ns.Fd()), unix.CLONE_NEWNET)
-		if err == unix.EINVAL {
+		if errors.Is(err, unix.EINVAL) {
 			return fmt.Errorf("no network namespace is mounted there: %w", fs.ErrNotExist)
 		}
 		return os.NewSyscallError("setns", err)
