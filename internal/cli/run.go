@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -203,7 +204,8 @@ func (a *app) followMain(ctx context.Context, session *pb.Session, s streams) (e
 }
 
 func (a *app) requestStop(ctx context.Context, id string) {
-	if _, err := a.client.Sessions.StopSession(ctx, &pb.StopSessionRequest{Id: id}); err != nil && ctx.Err() == nil {
+	_, err := a.client.Sessions.StopSession(ctx, &pb.StopSessionRequest{Id: id})
+	if err != nil && ctx.Err() == nil && connect.CodeOf(err) != connect.CodeNotFound {
 		a.notef("cannot stop session %s: %s; try `bulkhead session stop %[1]s`", id, causeOf(err))
 	}
 }
