@@ -36,11 +36,11 @@ type accelerator struct {
 	groups     string // setpriv's option for the VMM's supplementary groups
 }
 
-func (r *Runtime) chooseAccelerator(ctx context.Context, wanted string) (accelerator, error) {
+func (r *Runtime) chooseAccelerator(ctx context.Context, wanted, device string) (accelerator, error) {
 	if wanted == accelTCG {
 		return emulation(), nil
 	}
-	accel, err := hardware(kvmDevice)
+	accel, err := hardware(device)
 	if err == nil {
 		err = r.rememberedProbe(ctx, wanted == accelKVM, func() error { return r.probe(ctx, accel, probeTimeout) })
 	}
@@ -57,12 +57,14 @@ func (r *Runtime) chooseAccelerator(ctx context.Context, wanted string) (acceler
 }
 
 func emulation() accelerator {
+	const guestHz = 250
+	kHz := measureTSCkHz()
 	return accelerator{
 		isolation: vm.Emulated,
 		qemuArgs:  []string{"-accel", "tcg,tb-size=32", "-cpu", "max"},
 		// An emulated guest sees the host's time stamp counter. Left to measure its rate on a busy
-		// host, the kernel fails, and then hangs without a word.
-		kernelArgs: []string{fmt.Sprintf("tsc_early_khz=%d", measureTSCkHz()), "tsc=reliable"},
+		// host, the kernel fails, and then hangs without a word. lpj spares each further CPU the same.
+		kernelArgs: []string{fmt.Sprintf("tsc_early_khz=%d", kHz), fmt.Sprintf("lpj=%d", kHz*1000/guestHz), "tsc=reliable"},
 		groups:     "--clear-groups",
 	}
 }

@@ -95,6 +95,9 @@ func newRuntime(ctx context.Context, config Config) (r *Runtime, err error) {
 	if err := config.setDefaultPaths(); err != nil {
 		return nil, err
 	}
+	if err := keepDescriptorsFromChildren(); err != nil {
+		return nil, err
+	}
 	r = &Runtime{dir: filepath.Join(config.StateDir, "microvm"), log: config.Log, children: map[string]*process{}}
 	if r.qemu, err = findProgram("qemu-system-x86_64", "qemu-system-x86"); err != nil {
 		return nil, err
@@ -111,7 +114,7 @@ func newRuntime(ctx context.Context, config Config) (r *Runtime, err error) {
 	if r.initramfs, err = openInitramfs(r.dir, config.GuestBinary, filepath.Join(config.AssetDir, "kernel", "modules")); err != nil {
 		return nil, errors.Join(err, r.kernel.Close())
 	}
-	if r.accel, err = r.chooseAccelerator(ctx, accel); err != nil {
+	if r.accel, err = r.chooseAccelerator(ctx, accel, kvmDevice); err != nil {
 		return nil, errors.Join(err, r.kernel.Close(), r.initramfs.Close())
 	}
 	return r, nil
@@ -158,7 +161,7 @@ func (r *Runtime) OverheadMiB() int { return overheadMiB }
 func (r *Runtime) Isolation() vm.Isolation { return r.accel.isolation }
 
 // Start implements vm.Runtime.
-func (r *Runtime) Start(ctx context.Context, machine vm.Machine) (vm.VMM, error) {
+func (r *Runtime) Start(ctx context.Context, machine vm.Machine) (vm.Monitor, error) {
 	if machine.MemoryMiB < minMemoryMiB || machine.DiskMiB < minDiskMiB {
 		return nil, fmt.Errorf("a VM needs at least %d MiB of memory and %d MiB of disk, and this one has %d and %d",
 			minMemoryMiB, minDiskMiB, machine.MemoryMiB, machine.DiskMiB)
@@ -199,7 +202,7 @@ func (r *Runtime) Start(ctx context.Context, machine vm.Machine) (vm.VMM, error)
 }
 
 // Adopt implements vm.Runtime.
-func (r *Runtime) Adopt(machine vm.Machine) (vm.VMM, error) {
+func (r *Runtime) Adopt(machine vm.Machine) (vm.Monitor, error) {
 	pids, err := machine.Group.Pids()
 	if err != nil {
 		return nil, err

@@ -30,7 +30,7 @@ const (
 	maxStderrBytes = 4096
 )
 
-// A process is a VMM. It implements vm.VMM.
+// A process is a VMM. It implements vm.Monitor.
 type process struct {
 	pid     int
 	console *console
@@ -104,9 +104,23 @@ func (r *Runtime) launch(qemu *command, options launchOptions) (_ *process, err 
 		p.ended(describeExit(cmd.ProcessState))
 	}()
 	if err != nil {
+		// Given no uid, the launcher exits as it does when we die. It is not waited for, since it
+		// may have got as far as a frozen cgroup.
 		return nil, err
 	}
 	return p, nil
+}
+
+// keepDescriptorsFromChildren stops descriptors that we inherited from reaching VMMs. Those that Go
+// opens are closed on exec already.
+func keepDescriptorsFromChildren() error {
+	entries, err := os.ReadDir("/proc/self/fd")
+	for _, entry := range entries {
+		if fd, err := strconv.Atoi(entry.Name()); err == nil && fd > unix.Stderr {
+			unix.CloseOnExec(fd)
+		}
+	}
+	return err
 }
 
 // boundedFile returns a file in memory that cannot grow. Unlike a pipe, it needs no reader.

@@ -60,7 +60,7 @@ func (v *VM) boot(ctx context.Context) error {
 	return nil
 }
 
-func (v *VM) start(ctx context.Context) (VMM, error) {
+func (v *VM) start(ctx context.Context) (Monitor, error) {
 	machine := v.machine()
 	machine.ImageDir = v.spec.Image.dir
 	for _, dir := range []string{machine.StateDir, machine.RunDir} {

@@ -213,11 +213,14 @@ func (h *Host) destroy(ctx context.Context, id string) error {
 		v.cancel(errDestroyed)
 		// The workload ends now, however long a boot takes to notice. Destroy below reports failures.
 		_ = group.Kill()
-		_ = v.Close()
-		defer v.finish(errDestroyed)
+		_ = v.release()
 	}
 	if err := group.Destroy(ctx); err != nil {
 		return err
+	}
+	if v != nil {
+		v.finish(errDestroyed)
+		h.forget(v)
 	}
 	if h.config.Runtime != nil {
 		if err := h.config.Runtime.Reap(ctx, id); err != nil {

@@ -39,9 +39,9 @@ type Runtime interface {
 	Unpack(ctx context.Context, source *image.Image, dir string) error
 	// Start starts a VMM that is inside the machine's cgroup before it runs, and that outlives the
 	// caller. It does not wait for the guest.
-	Start(ctx context.Context, machine Machine) (VMM, error)
+	Start(ctx context.Context, machine Machine) (Monitor, error)
 	// Adopt finds the VMM that an earlier process started, or returns ErrGone. It may be frozen.
-	Adopt(machine Machine) (VMM, error)
+	Adopt(machine Machine) (Monitor, error)
 	// Reap releases whatever the runtime still holds for a VM whose cgroup has been emptied.
 	// The id may be one that it has never seen.
 	Reap(ctx context.Context, id string) error
@@ -60,8 +60,8 @@ type Machine struct {
 	Gate  *gate.Gate
 }
 
-// A VMM is a handle on the host process that runs a guest.
-type VMM interface {
+// A Monitor is a handle on a VMM, the host process that runs a guest.
+type Monitor interface {
 	PID() int
 	// Done is closed when the process has gone.
 	Done() <-chan struct{}

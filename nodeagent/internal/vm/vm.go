@@ -37,7 +37,7 @@ type VM struct {
 
 	mu        sync.Mutex
 	gate      *gate.Gate
-	vmm       VMM
+	vmm       Monitor
 	isolation Isolation
 	err       error // set when done is closed
 }
@@ -75,7 +75,7 @@ func (v *VM) Isolation() Isolation {
 	return v.isolation
 }
 
-// Done is closed when the VMM has gone or the VM was destroyed. Close stops the watching.
+// Done is closed when the VMM has gone, and not before, even during Destroy. Close stops the watching.
 func (v *VM) Done() <-chan struct{} { return v.done }
 
 // Err says why the VM ended. It is nil until Done is closed.
@@ -170,7 +170,7 @@ func (v *VM) setGate(link *gate.Gate) {
 }
 
 // watch ends the VM when its VMM goes.
-func (v *VM) watch(vmm VMM) {
+func (v *VM) watch(vmm Monitor) {
 	v.mu.Lock()
 	v.vmm = vmm
 	v.mu.Unlock()
@@ -203,7 +203,7 @@ func (v *VM) finish(reason error) {
 
 // observeIsolation believes neither the runtime nor the guest: only a process that holds a KVM
 // virtual machine counts as one.
-func (v *VM) observeIsolation(vmm VMM) Isolation {
+func (v *VM) observeIsolation(vmm Monitor) Isolation {
 	seen := Emulated
 	if v.host.config.Runtime.Isolation() == Process {
 		seen = Process
