@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"math"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -37,4 +38,9 @@ func (jsonCodec) Unmarshal(data []byte, value any) error {
 		return fmt.Errorf("%T is not a protobuf message", value)
 	}
 	return protojson.Unmarshal(data, message)
+}
+
+// WithoutCompression turns off gzip, which would cost more than it saves on a stream of small messages.
+func WithoutCompression() connect.HandlerOption {
+	return connect.WithCompressMinBytes(math.MaxInt)
 }

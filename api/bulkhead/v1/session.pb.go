@@ -564,7 +564,7 @@ func (x *CreateSessionsRequest) GetIdempotencyKey() string {
 
 type CreateSessionsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// In the order of the request.
+	// In the order of the request. In a repeat, a session that has since been pruned has only its id.
 	Sessions      []*Session `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"strings"
 
 	"connectrpc.com/connect"
 
@@ -20,4 +21,9 @@ func Refuse(code connect.Code, refusal *pb.Refusal, format string, args ...any) 
 		failure.AddDetail(detail)
 	}
 	return failure
+}
+
+// Clip makes any text fit a protobuf string of at most limit bytes.
+func Clip(text string, limit int) string {
+	return strings.ToValidUTF8(text[:min(len(text), limit)], "")
 }

@@ -1,0 +1,135 @@
+// Package authz decides who is calling and whether they may, by one table, and tells of every call.
+package authz
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/x509"
+	"net/http"
+	"slices"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// Caller is whoever made a request.
+type Caller struct {
+	Role Role
+	// Name is the token's or the node's.
+	Name    string
+	keyHash []byte
+}
+
+type callerKey struct{}
+
+// CallerOf returns the caller of the request that ctx belongs to.
+func CallerOf(ctx context.Context) Caller {
+	caller, _ := ctx.Value(callerKey{}).(Caller)
+	return caller
+}
+
+// Node returns the calling node, if it is still in good standing. A stream asks again at each turn.
+func (c Caller) Node(s *state.State) (*state.Node, error) {
+	if node := c.record(s); node != nil && !node.Revoked {
+		return node, nil
+	}
+	return nil, c.revoked()
+}
+
+// record compares keys, because a removed node's certificate stays valid while its name is reused.
+func (c Caller) record(s *state.State) *state.Node {
+	if node, err := s.Node(c.Name); err == nil && bytes.Equal(node.KeyHash, c.keyHash) {
+		return node
+	}
+	return nil
+}
+
+func (c Caller) revoked() error {
+	return transport.Refuse(connect.CodePermissionDenied, &pb.Refusal{Reason: api.RefusalNodeRevoked},
+		"node %s was revoked or removed; wipe its data directory and join it again with a new token", c.Name)
+}
+
+// NewToken returns a secret, and the hash that the servers keep in its place.
+func NewToken(prefix string) (token string, hash []byte) {
+	token = prefix + strings.ToLower(rand.Text())
+	return token, Hash(token)
+}
+
+// Hash needs no salt or stretching, since a token is 128 random bits.
+func Hash(token string) []byte {
+	sum := sha256.Sum256([]byte(token))
+	return sum[:]
+}
+
+// Guard checks each request afresh, before its body is read, so that a revocation also reaches
+// connections that are already open.
+func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler {
+	errorWriter := connect.NewErrorWriter()
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		caller, err := state.Query(store, func(s *state.State) (Caller, error) { return identify(s, r) })
+		if err == nil {
+			err = permit(caller, r.URL.Path)
+		}
+		if err != nil {
+			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: err})
+			_ = errorWriter.Write(w, r, err) // The caller has hung up if this fails.
+			return
+		}
+		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, caller)))
+	})
+}
+
+func identify(s *state.State, r *http.Request) (Caller, error) {
+	if r.TLS != nil && len(r.TLS.VerifiedChains) > 0 {
+		return identifyNode(s, r.TLS.VerifiedChains[0][0])
+	}
+	header := r.Header.Get("Authorization")
+	if header == "" {
+		return Caller{Role: Anonymous}, nil
+	}
+	if scheme, secret, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
+		if token := s.Token(Hash(strings.TrimSpace(secret))); token != nil {
+			return Caller{Role: Role(token.GetRole()), Name: token.GetName()}, nil
+		}
+	}
+	return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the token is not one of this fleet's; check BULKHEAD_TOKEN")
+}
+
+func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
+	name, isNode := pki.NodeName(leaf)
+	keyHash, err := pki.KeyHash(leaf.PublicKey)
+	if !isNode || err != nil {
+		return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the client certificate is not a node's")
+	}
+	caller := Caller{Role: revokedNode, Name: name, keyHash: keyHash}
+	switch node := caller.record(s); {
+	case node == nil || node.Revoked && node.Sessions() == 0:
+		return caller, caller.revoked()
+	case !node.Revoked:
+		caller.Role = Node
+	}
+	return caller, nil
+}
+
+func permit(caller Caller, procedure string) error {
+	roles, known := table[procedure]
+	switch {
+	case slices.Contains(roles, caller.Role):
+		return nil
+	case !known:
+		return transport.Errorf(connect.CodeUnimplemented, "this server has no such procedure; check its spelling, and the server's version")
+	case caller.Role == Anonymous:
+		return transport.Errorf(connect.CodeUnauthenticated, "this call needs a token; set BULKHEAD_TOKEN, or send `Authorization: Bearer TOKEN`")
+	case caller.Role == revokedNode:
+		return caller.revoked()
+	}
+	return transport.Errorf(connect.CodePermissionDenied, "the role %q may not call %s", caller.Role, procedure)
+}

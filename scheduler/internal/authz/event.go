@@ -1,0 +1,123 @@
+package authz
+
+import (
+	"context"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/rs/zerolog"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+)
+
+// maxLoggedText bounds what a caller can have written to the log in one field.
+const maxLoggedText = 256
+
+// Event is one call that ended or was refused. It holds no secret and no request body.
+type Event struct {
+	Procedure string
+	Caller    Caller
+	Peer      string
+	// Subject is the session, scope, pool, tenant or node that the request named.
+	Subject string
+	// Routine marks reads, heartbeats and input, which are many and say little.
+	Routine bool
+	Took    time.Duration
+	Err     error
+}
+
+// LogTo returns an emitter that writes events to a log.
+func LogTo(log zerolog.Logger) func(Event) {
+	return func(e Event) {
+		outcome, level := "ok", zerolog.InfoLevel
+		if e.Err != nil {
+			outcome = connect.CodeOf(e.Err).String()
+		} else if e.Routine {
+			level = zerolog.DebugLevel
+		}
+		log.WithLevel(level).
+			Str("procedure", transport.Clip(e.Procedure, maxLoggedText)).Str("role", string(e.Caller.Role)).Str("caller", e.Caller.Name).Str("peer", e.Peer).
+			Str("subject", transport.Clip(e.Subject, maxLoggedText)).Str("outcome", outcome).Dur("took_ms", e.Took).Msg("call")
+	}
+}
+
+// Observe returns the interceptor that emits an event for each call that Guard let through.
+func Observe(emit func(Event)) connect.Interceptor { return observer(emit) }
+
+type observer func(Event)
+
+func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) {
+	emit(Event{
+		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
+		Routine: routine(spec), Took: time.Since(began), Err: err,
+	})
+}
+
+func routine(spec connect.Spec) bool {
+	switch spec.Procedure {
+	case wireconnect.SyncServiceRenewProcedure, wireconnect.SyncServiceReportProcedure,
+		bulkheadv1connect.GuestServiceWriteStdinProcedure, bulkheadv1connect.GuestServiceResizeTerminalProcedure:
+		return true
+	}
+	return spec.IdempotencyLevel == connect.IdempotencyNoSideEffects
+}
+
+func (emit observer) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
+	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
+		began := time.Now()
+		response, err := next(ctx, request)
+		emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
+		return response, err
+	}
+}
+
+func (emit observer) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
+	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
+		began, stream := time.Now(), &firstMessage{StreamingHandlerConn: conn}
+		err := next(ctx, stream)
+		emit.done(ctx, conn.Spec(), conn.Peer(), stream.first, began, err)
+		return err
+	}
+}
+
+func (observer) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {
+	return next
+}
+
+type firstMessage struct {
+	connect.StreamingHandlerConn
+	first any
+}
+
+func (f *firstMessage) Receive(message any) error {
+	if f.first == nil {
+		f.first = message
+	}
+	return f.StreamingHandlerConn.Receive(message)
+}
+
+func subjectOf(request any) string {
+	switch r := request.(type) {
+	case *pb.StopRequest:
+		return fleet.ScopeOf(r.GetScope()).String()
+	case *pb.CreateSessionsRequest:
+		if len(r.GetSessions()) > 0 {
+			return r.GetSessions()[0].GetPool()
+		}
+	case interface{ GetSession() string }:
+		return r.GetSession()
+	case interface{ GetId() string }:
+		return r.GetId()
+	case interface{ GetPool() string }:
+		return r.GetPool()
+	case interface{ GetTenant() string }:
+		return r.GetTenant()
+	case interface{ GetName() string }:
+		return r.GetName()
+	}
+	return ""
+}

@@ -1,0 +1,84 @@
+package dispatch
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// ruleNoNodes is the obstacle in a fleet where no node offers anything.
+const ruleNoNodes = "no_nodes"
+
+// Explain says what is in a session's way, by the same rules that a plan follows.
+func (d *Dispatcher) Explain(id string) (*pb.Explanation, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return state.Query(d.state, func(s *state.State) (*pb.Explanation, error) {
+		session, err := s.Session(id)
+		if err != nil {
+			return nil, err
+		}
+		explanation := &pb.Explanation{Id: id, State: s.StateOf(session)}
+		for _, hold := range s.HoldsOver(session) {
+			scope := fleet.ScopeOf(hold.GetScope())
+			explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
+				Rule: api.RefusalHeld, Detail: fmt.Sprintf("%s is held, %s", scope, state.Account(hold)),
+			})
+		}
+		if session.Pending() {
+			d.explainWait(s, session, explanation)
+		}
+		explanation.Summary = summarize(s, session, explanation)
+		return explanation, nil
+	})
+}
+
+func (d *Dispatcher) explainWait(s *state.State, session *state.Session, explanation *pb.Explanation) {
+	for other := range s.Pending() {
+		if other == session {
+			break
+		}
+		if other.Tenant() == session.Tenant() {
+			explanation.QueuedAhead++
+		}
+	}
+	verdict := d.planner.Explain(s.Placer(), entryOf(s, session), d.exclude(s))
+	explanation.NodesConsidered = uint32(verdict.Nodes)
+	if verdict.Nodes == 0 {
+		explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
+			Rule: ruleNoNodes, Detail: "no node offers any capacity; see `bulkhead node list`, or join one",
+		})
+	}
+	if verdict.Fits {
+		return
+	}
+	for _, obstacle := range verdict.Obstacles {
+		explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
+			Rule: string(obstacle.Rule), Nodes: uint32(obstacle.Nodes), Detail: obstacle.Rule.Describe(),
+		})
+	}
+}
+
+func summarize(s *state.State, session *state.Session, explanation *pb.Explanation) string {
+	var causes []string
+	for _, obstacle := range explanation.GetObstacles() {
+		cause := obstacle.GetDetail()
+		if obstacle.GetNodes() > 0 {
+			cause = fmt.Sprintf("%d of %d nodes: %s", obstacle.GetNodes(), explanation.GetNodesConsidered(), cause)
+		}
+		causes = append(causes, cause)
+	}
+	switch {
+	case len(causes) > 0:
+		return strings.Join(causes, ". ")
+	case session.Pending():
+		return "it fits, and waits for its turn"
+	case session.Ended() || session.Termination != nil:
+		return s.Fate(session)
+	}
+	return fmt.Sprintf("it is %s on node %s", explanation.GetState(), session.Placement.Node)
+}

@@ -1,0 +1,198 @@
+// Package nodesync is the server's side of the sync protocol: joining, following, leases and reports.
+// A node may be hostile, so whatever it sends is bounded and speaks only for itself.
+package nodesync
+
+import (
+	"context"
+	"net"
+	"slices"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+const (
+	maxOfferBytes = 128 << 10
+	// maxTextBytes bounds a node's account of a failure or a problem.
+	maxTextBytes = 2048
+	maxWordBytes = 255
+)
+
+// Service implements wireconnect.SyncServiceHandler.
+type Service struct {
+	State    *state.Store
+	Raft     *raftstore.Store
+	CA       *pki.CA
+	Presence *Presence
+	Receipts *receipt.Book
+}
+
+// Join checks the token before it proposes, so that a stranger cannot grow the log.
+func (v *Service) Join(ctx context.Context, request *wire.JoinRequest) (*wire.JoinResponse, error) {
+	if err := fleet.ValidateName(request.GetName()); err != nil {
+		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that node name: %w", err)
+	}
+	key, err := pki.ParseCSR(request.GetCsr())
+	if err != nil {
+		return nil, connect.NewError(connect.CodeInvalidArgument, err)
+	}
+	join := &wire.JoinNode{Name: request.GetName(), TokenHash: authz.Hash(request.GetToken())}
+	if join.KeyHash, err = pki.KeyHash(key); err != nil {
+		return nil, connect.NewError(connect.CodeInvalidArgument, err)
+	}
+	repeat, err := state.Query(v.State, func(s *state.State) (bool, error) { return s.CheckJoin(join, time.Now().UnixNano()) })
+	if err == nil && !repeat {
+		_, err = v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_JoinNode{JoinNode: join}})
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	partition, err := state.Query(v.State, func(s *state.State) (*pb.Partition, error) {
+		node, err := s.Node(join.GetName())
+		if err != nil {
+			return nil, err
+		}
+		return node.Grant.GetPartition(), nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := v.CA.IssueNode(join.GetName(), key, time.Now())
+	return &wire.JoinResponse{Certificate: certificate, Partition: partition}, err
+}
+
+// Register writes to the log only if the offer differs from the one accepted.
+func (v *Service) Register(ctx context.Context, offer *wire.RegisterRequest) (*wire.RegisterResponse, error) {
+	if err := completeOffer(ctx, offer); err != nil {
+		return nil, err
+	}
+	caller := authz.CallerOf(ctx)
+	var accepted bool
+	standing := func(s *state.State) (*wire.RegisterResponse, error) {
+		node, err := caller.Node(s)
+		if err != nil {
+			return nil, err
+		}
+		accepted = node.Problem == "" && proto.Equal(node.Offer, offer)
+		return &wire.RegisterResponse{Problem: node.Problem}, nil
+	}
+	if response, err := state.Query(v.State, standing); accepted || err != nil {
+		return response, err
+	}
+	register := &wire.RegisterNode{Name: caller.Name, Offer: offer}
+	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RegisterNode{RegisterNode: register}}); err != nil {
+		return nil, err
+	}
+	return state.Query(v.State, standing)
+}
+
+func completeOffer(ctx context.Context, offer *wire.RegisterRequest) error {
+	host, port, err := net.SplitHostPort(offer.GetAddress())
+	if err != nil || len(offer.GetAddress()) > maxWordBytes || len(offer.GetRuntime()) > maxWordBytes ||
+		!slices.Contains(isolations, offer.GetIsolation()) || proto.Size(offer) > maxOfferBytes {
+		return transport.Errorf(connect.CodeInvalidArgument, "an offer needs a HOST:PORT address and a known isolation, and is at most %d bytes", maxOfferBytes)
+	}
+	if call, ok := connect.CallInfoForHandlerContext(ctx); ok && (host == "" || net.ParseIP(host).IsUnspecified()) {
+		if host, _, err = net.SplitHostPort(call.Peer().Addr); err != nil {
+			return err
+		}
+		offer.Address = net.JoinHostPort(host, port)
+	}
+	return nil
+}
+
+// Follow ends when its node is revoked. A slow node is sent fewer, larger changes; nothing queues for it.
+func (v *Service) Follow(ctx context.Context, _ *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) error {
+	caller := authz.CallerOf(ctx)
+	var view state.View
+	for {
+		changed := v.State.NodeChanged(caller.Name)
+		update, err := state.Query(v.State, func(s *state.State) (*wire.FollowResponse, error) {
+			node, err := caller.Node(s)
+			if err != nil {
+				return nil, err
+			}
+			return view.Next(s, node), nil
+		})
+		if err == nil && update != nil {
+			err = stream.Send(update)
+		}
+		if err != nil {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// Renew reads the position only after leadership is confirmed, so that it covers every acknowledged hold.
+func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.RenewResponse, error) {
+	if err := v.Raft.ConfirmLeader(ctx); err != nil {
+		return nil, err
+	}
+	return state.Query(v.State, func(s *state.State) (*wire.RenewResponse, error) {
+		node, err := authz.CallerOf(ctx).Node(s)
+		if err != nil {
+			return nil, err
+		}
+		v.Presence.renewed(node.Name, transport.Clip(request.GetProblem(), maxTextBytes))
+		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node)}, nil
+	})
+}
+
+// Report commits endings before it confirms receipts, so that a confirmed revoke shows its sessions revoked.
+func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wire.ReportResponse, error) {
+	caller := authz.CallerOf(ctx)
+	news := &wire.ReportSessions{Node: caller.Name}
+	v.State.Read(func(s *state.State) {
+		seen := map[string]bool{}
+		for _, status := range request.GetSessions() {
+			if s.IsNews(caller.Name, status) && !seen[status.GetSession()] {
+				seen[status.GetSession()] = true
+				news.Sessions = append(news.Sessions, bounded(status))
+			}
+		}
+	})
+	if len(news.Sessions) > 0 {
+		if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_ReportSessions{ReportSessions: news}}); err != nil {
+			return nil, err
+		}
+	}
+
+	progress := request.GetProgress()
+	v.State.Read(func(s *state.State) {
+		// A revoked node is told no positions. With no session left, it has nothing more to stop.
+		if node, err := s.Node(caller.Name); err == nil && node.Sessions() == 0 {
+			progress = &wire.Progress{Frozen: s.Position(), Destroyed: s.Position(), Thawed: s.Position()}
+		}
+	})
+	v.Receipts.Advance(caller.Name, progress)
+	return &wire.ReportResponse{}, nil
+}
+
+func bounded(status *wire.SessionStatus) *wire.SessionStatus {
+	copied := &wire.SessionStatus{Session: status.GetSession(), Started: status.GetStarted()}
+	if slices.Contains(isolations, status.GetIsolation()) {
+		copied.Isolation = status.GetIsolation()
+	}
+	if outcome := status.GetOutcome(); outcome != nil {
+		copied.Outcome = &wire.Outcome{ExitCode: outcome.ExitCode, Failure: transport.Clip(outcome.GetFailure(), maxTextBytes)}
+	}
+	return copied
+}

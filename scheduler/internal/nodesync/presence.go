@@ -1,0 +1,80 @@
+package nodesync
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// isolations runs from weakest to strongest.
+var isolations = []string{api.IsolationProcess, api.IsolationEmulated, api.IsolationKVM}
+
+// Presence knows which nodes hold a lease. It is kept out of the log, and relearnt by each leader.
+type Presence struct {
+	lease        time.Duration
+	minIsolation string
+	improved     chan struct{}
+
+	mu    sync.RWMutex
+	heard map[string]heartbeat
+}
+
+type heartbeat struct {
+	at      time.Time
+	problem string
+}
+
+// NewPresence counts as unfit any node whose isolation is weaker than minIsolation.
+func NewPresence(lease time.Duration, minIsolation string) (*Presence, error) {
+	if !slices.Contains(isolations, minIsolation) {
+		return nil, fmt.Errorf("%q is no isolation; use kvm, emulated or process", minIsolation)
+	}
+	return &Presence{lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), heard: map[string]heartbeat{}}, nil
+}
+
+// Improved signals that some node may have become ready.
+func (p *Presence) Improved() <-chan struct{} { return p.improved }
+
+func (p *Presence) renewed(node, problem string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if last := p.heard[node]; time.Since(last.at) >= p.lease || last.problem != problem {
+		select {
+		case p.improved <- struct{}{}:
+		default:
+		}
+	}
+	p.heard[node] = heartbeat{time.Now(), problem}
+}
+
+// Forget drops a removed node.
+func (p *Presence) Forget(node string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.heard, node)
+}
+
+// StateOf returns the word for a node's state and, if it is unfit, why.
+func (p *Presence) StateOf(s *state.State, node *state.Node) (word, problem string) {
+	p.mu.RLock()
+	last := p.heard[node.Name]
+	p.mu.RUnlock()
+	switch {
+	case node.Revoked:
+		return api.NodeRevoked, ""
+	case s.NodeHeld(node):
+		return api.NodePaused, ""
+	case node.Offer == nil || time.Since(last.at) >= p.lease:
+		return api.NodeUnreachable, ""
+	case node.Problem != "" || last.problem != "":
+		return api.NodeUnfit, cmp.Or(node.Problem, last.problem)
+	case slices.Index(isolations, node.Offer.GetIsolation()) < slices.Index(isolations, p.minIsolation):
+		return api.NodeUnfit, fmt.Sprintf("its isolation is %s and the fleet demands %s; give it a working KVM, or lower the server's --min-isolation", node.Offer.GetIsolation(), p.minIsolation)
+	}
+	return api.NodeReady, ""
+}

@@ -1,0 +1,106 @@
+package raftstore
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// A batch closes at either limit. They bound how long a stop can wait behind other work.
+const (
+	maxBatchCommands = 512
+	maxBatchBytes    = 1 << 20
+)
+
+type proposal struct {
+	command *wire.Command
+	result  chan state.Result
+}
+
+// Propose commits a command and returns what applying it did. Concurrent proposals share one entry
+// and one fsync. If ctx ends or leadership is lost first, the command may or may not have been applied.
+func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Result, error) {
+	lane := s.ordinary
+	if command.GetAddHold() != nil {
+		lane = s.urgent
+	}
+	p := &proposal{command, make(chan state.Result, 1)}
+	select {
+	case lane <- p:
+	case <-ctx.Done():
+		return state.Result{}, ctx.Err()
+	}
+	select {
+	case result := <-p.result:
+		return result, result.Err
+	case <-ctx.Done():
+		return state.Result{}, ctx.Err()
+	}
+}
+
+// commit keeps one entry in flight, and looks at the urgent lane before each, so a stop waits
+// behind at most one batch.
+func (s *Store) commit(ctx context.Context) {
+	for {
+		batch := gather(nil, s.urgent)
+		if len(batch) == 0 {
+			select {
+			case first := <-s.urgent:
+				batch = gather(first, s.urgent)
+			case first := <-s.ordinary:
+				batch = gather(first, s.ordinary)
+			case <-ctx.Done():
+				return
+			}
+		}
+		results, err := s.replicate(ctx, batch)
+		for i, p := range batch {
+			if err != nil {
+				p.result <- state.Result{Err: unavailable(err)}
+			} else {
+				p.result <- results[i]
+			}
+		}
+	}
+}
+
+// gather takes what is already waiting in a lane, and waits for nothing.
+func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
+	size := 0
+	for next := first; ; {
+		if next != nil {
+			batch, size = append(batch, next), size+proto.Size(next.command)
+		}
+		if len(batch) == maxBatchCommands || size >= maxBatchBytes {
+			return batch
+		}
+		select {
+		case next = <-lane:
+		default:
+			return batch
+		}
+	}
+}
+
+func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.Result, error) {
+	batch := &wire.Batch{Version: state.LogVersion, UnixNano: time.Now().UnixNano()}
+	for _, p := range proposals {
+		batch.Commands = append(batch.Commands, p.command)
+	}
+	entry, err := proto.Marshal(batch)
+	if err != nil {
+		return nil, err
+	}
+	future := s.raft.Apply(entry, 0)
+	if err := await(ctx, future); err != nil {
+		return nil, err
+	}
+	if results, ok := future.Response().([]state.Result); ok {
+		return results, nil
+	}
+	return nil, s.machine.failure()
+}

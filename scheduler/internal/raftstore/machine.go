@@ -1,0 +1,78 @@
+package raftstore
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/hashicorp/raft"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// machine is a state.Store as a raft.FSM. At an entry that it cannot apply it halts for good, and
+// takes no snapshot, which would claim to include that entry.
+type machine struct {
+	store  *state.Store
+	halted chan struct{}
+	err    error // set before halted is closed
+}
+
+func newMachine(store *state.Store) *machine {
+	return &machine{store: store, halted: make(chan struct{})}
+}
+
+func (m *machine) failure() error {
+	select {
+	case <-m.halted:
+		return m.err
+	default:
+		return nil
+	}
+}
+
+func (m *machine) Apply(entry *raft.Log) any {
+	if m.failure() != nil {
+		return nil
+	}
+	batch := &wire.Batch{}
+	if err := proto.Unmarshal(entry.Data, batch); err != nil {
+		return m.halt(fmt.Errorf("log entry %d is corrupt: %w", entry.Index, err))
+	}
+	results, err := m.store.Apply(entry.Index, batch)
+	if err != nil {
+		return m.halt(err)
+	}
+	return results
+}
+
+func (m *machine) halt(err error) any {
+	m.err = err
+	close(m.halted)
+	return nil
+}
+
+func (m *machine) Snapshot() (raft.FSMSnapshot, error) {
+	if err := m.failure(); err != nil {
+		return nil, err
+	}
+	return snapshot{m.store.Snapshot()}, nil
+}
+
+func (m *machine) Restore(r io.ReadCloser) error {
+	defer r.Close()
+	return m.store.Restore(r)
+}
+
+type snapshot struct{ *state.Snapshot }
+
+func (s snapshot) Persist(sink raft.SnapshotSink) error {
+	if err := s.Encode(sink); err != nil {
+		return errors.Join(err, sink.Cancel())
+	}
+	return sink.Close()
+}
+
+func (snapshot) Release() {}

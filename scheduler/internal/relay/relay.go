@@ -1,0 +1,181 @@
+// Package relay serves the guest API by passing each call on to the session's node, over mTLS.
+// It adds what only the log knows: whether a session is held, and how it ended.
+package relay
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"strings"
+	"sync"
+
+	"connectrpc.com/connect"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// maxReplyBytes bounds a message from a node, which may be hostile.
+const maxReplyBytes = 1 << 20
+
+// Service implements bulkheadv1connect.GuestServiceHandler.
+type Service struct {
+	state *state.Store
+	// tlsFor accepts only the holder of this key.
+	tlsFor func(node string, keyHash []byte) *tls.Config
+
+	mu    sync.Mutex
+	links map[string]*link
+}
+
+type link struct {
+	bulkheadv1connect.GuestServiceClient
+	to   target
+	conn *transport.Client
+}
+
+type target struct{ node, address, keyHash string }
+
+// New returns a relay that dials nodes as it needs them.
+func New(store *state.Store, tlsFor func(node string, keyHash []byte) *tls.Config) *Service {
+	return &Service{state: store, tlsFor: tlsFor, links: map[string]*link{}}
+}
+
+// Close drops the connections to nodes.
+func (v *Service) Close() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, l := range v.links {
+		l.conn.Close()
+	}
+}
+
+// condition says whether a call on a session can go ahead now, or never will.
+type condition func(*state.State, *state.Session) (bool, error)
+
+// running waits for a session that is starting, and refuses one that is pending, held or ending.
+func running(action string) condition {
+	return func(s *state.State, session *state.Session) (bool, error) {
+		return session.Started(), s.CheckLive(session, action)
+	}
+}
+
+// started waits for the command to start, and refuses once the session has ended. A call that it
+// lets through to a frozen guest waits there.
+func started(action string) condition {
+	return func(s *state.State, session *state.Session) (bool, error) {
+		if session.Ended() {
+			return false, s.CheckLive(session, action)
+		}
+		return session.Started(), nil
+	}
+}
+
+func (v *Service) await(ctx context.Context, id string, ready condition) error {
+	return v.state.Await(ctx, func(s *state.State) (bool, error) {
+		session, err := s.Session(id)
+		if err != nil {
+			return false, err
+		}
+		return ready(s, session)
+	})
+}
+
+// reach returns the link to a session's node once the session is ready for the call.
+func (v *Service) reach(ctx context.Context, id string, ready condition) (*link, error) {
+	var to target
+	err := v.await(ctx, id, func(s *state.State, session *state.Session) (bool, error) {
+		if ok, err := ready(s, session); !ok || err != nil {
+			return false, err
+		}
+		node, err := s.Node(session.Placement.Node)
+		if err != nil || node.Revoked {
+			return false, transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalNotRunning},
+				"cannot reach session %s: its node was revoked or removed, and %s", id, s.Fate(session))
+		}
+		to = target{node.Name, node.Offer.GetAddress(), string(node.KeyHash)}
+		return true, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if l := v.links[to.node]; l != nil {
+		if l.to == to {
+			return l, nil
+		}
+		l.conn.Close()
+	}
+	conn := transport.NewClient([]string{to.address}, v.tlsFor(to.node, []byte(to.keyHash)))
+	client := bulkheadv1connect.NewGuestServiceClient(conn, transport.BaseURL,
+		connect.WithReadMaxBytes(maxReplyBytes))
+	v.links[to.node] = &link{client, to, conn}
+	return v.links[to.node], nil
+}
+
+// explain turns a failure to reach a node into the caller's error. A node's own answer keeps its
+// code and message, but cannot pose as the server's verdict on the caller's token.
+func (v *Service) explain(ctx context.Context, id string, l *link, err error) error {
+	if err == nil || ctx.Err() != nil {
+		return err
+	}
+	if api.RefusalOf(err).GetReason() == api.RefusalNotRunning {
+		// The VM is gone, and the node is about to report why.
+		return v.await(ctx, id, func(s *state.State, session *state.Session) (bool, error) {
+			if session.Ended() || session.Termination != nil {
+				return false, s.CheckLive(session, "reach")
+			}
+			return false, nil
+		})
+	}
+	failure, ok := errors.AsType[*connect.Error](err)
+	if ok && connect.IsWireError(err) && failure.Code() != connect.CodeUnauthenticated && failure.Code() != connect.CodePermissionDenied {
+		return transport.Errorf(failure.Code(), "%s", failure.Message())
+	}
+	if ok {
+		err = failure.Unwrap()
+	}
+	return transport.Errorf(connect.CodeUnavailable, "cannot reach node %s (%w); see `bulkhead node show %[1]s`", l.to.node, err)
+}
+
+// call relays a unary request.
+func call[Request interface{ GetSession() string }, Response any](
+	ctx context.Context, v *Service, request Request, ready condition,
+	method func(bulkheadv1connect.GuestServiceClient, context.Context, Request) (*Response, error),
+) (*Response, error) {
+	l, err := v.reach(ctx, request.GetSession(), ready)
+	if err != nil {
+		return nil, err
+	}
+	response, err := method(l, ctx, request)
+	return response, v.explain(ctx, request.GetSession(), l, err)
+}
+
+// StartProcess names the process if the caller did not.
+func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
+	if request.GetProcess() == "" {
+		request.Process = "p-" + strings.ToLower(rand.Text()[:16])
+	}
+	return call(ctx, v, request, running("run a command in"), bulkheadv1connect.GuestServiceClient.StartProcess)
+}
+
+// WriteStdin waits through a pause.
+func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest) (*pb.WriteStdinResponse, error) {
+	return call(ctx, v, request, started("write to"), bulkheadv1connect.GuestServiceClient.WriteStdin)
+}
+
+// SignalProcess is refused during a pause.
+func (v *Service) SignalProcess(ctx context.Context, request *pb.SignalProcessRequest) (*pb.SignalProcessResponse, error) {
+	return call(ctx, v, request, running("signal"), bulkheadv1connect.GuestServiceClient.SignalProcess)
+}
+
+// ResizeTerminal waits through a pause.
+func (v *Service) ResizeTerminal(ctx context.Context, request *pb.ResizeTerminalRequest) (*pb.ResizeTerminalResponse, error) {
+	return call(ctx, v, request, started("resize"), bulkheadv1connect.GuestServiceClient.ResizeTerminal)
+}

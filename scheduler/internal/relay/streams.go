@@ -1,0 +1,106 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+
+	"connectrpc.com/connect"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+)
+
+var errNoMessage = transport.Errorf(connect.CodeInvalidArgument, "the stream ended before its first message, which names the session")
+
+// Upload cancels the node's call if the client breaks off, so that half an archive never passes for a whole.
+func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.UploadRequest]) (*pb.UploadResponse, error) {
+	if !stream.Receive() {
+		return nil, cmp.Or(stream.Err(), errNoMessage)
+	}
+	id := stream.Msg().GetSession()
+	l, err := v.reach(ctx, id, running("copy into"))
+	if err != nil {
+		return nil, err
+	}
+	upstream, cancel := context.WithCancel(ctx)
+	defer cancel()
+	upload, err := l.Upload(upstream)
+	if err != nil {
+		return nil, v.explain(ctx, id, l, err)
+	}
+	// A failed Send means that the node has answered; CloseAndReceive has the answer.
+	for more := true; more && upload.Send(stream.Msg()) == nil; {
+		more = stream.Receive()
+	}
+	if err := stream.Err(); err != nil {
+		return nil, err
+	}
+	response, err := upload.CloseAndReceive()
+	return response, v.explain(ctx, id, l, err)
+}
+
+// Download relays an archive as it comes.
+func (v *Service) Download(ctx context.Context, request *pb.DownloadRequest, stream *connect.ServerStream[pb.DownloadResponse]) error {
+	l, err := v.reach(ctx, request.GetSession(), running("copy from"))
+	if err != nil {
+		return err
+	}
+	upstream, cancel := context.WithCancel(ctx)
+	defer cancel()
+	chunks, err := l.Download(upstream, request)
+	if err != nil {
+		return v.explain(ctx, request.GetSession(), l, err)
+	}
+	for chunks.Receive() {
+		if err := stream.Send(chunks.Msg()); err != nil {
+			return err
+		}
+	}
+	defer chunks.Close()
+	return v.explain(ctx, request.GetSession(), l, chunks.Err())
+}
+
+// Forward relays both directions until the node ends the stream.
+func (v *Service) Forward(ctx context.Context, stream *connect.BidiStream[pb.ForwardRequest, pb.ForwardResponse]) error {
+	first, err := stream.Receive()
+	if err != nil {
+		return errNoMessage
+	}
+	l, err := v.reach(ctx, first.GetSession(), running("forward to"))
+	if err != nil {
+		return err
+	}
+	upstream, cancel := context.WithCancel(ctx)
+	defer cancel()
+	tunnel, err := l.Forward(upstream)
+	if err != nil {
+		return v.explain(ctx, first.GetSession(), l, err)
+	}
+	// This goroutine ends with the handler, which closes the request that it reads.
+	go func() {
+		var err error
+		for message := first; err == nil; message, err = stream.Receive() {
+			if tunnel.Send(message) != nil {
+				return
+			}
+		}
+		if !errors.Is(err, io.EOF) {
+			cancel()
+		}
+		_ = tunnel.CloseRequest() // A failure shows in Receive.
+	}()
+	for {
+		message, err := tunnel.Receive()
+		if errors.Is(err, io.EOF) {
+			return tunnel.CloseResponse()
+		}
+		if err != nil {
+			return v.explain(ctx, first.GetSession(), l, err)
+		}
+		if err := stream.Send(message); err != nil {
+			return err
+		}
+	}
+}

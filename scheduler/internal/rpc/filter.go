@@ -1,0 +1,77 @@
+package rpc
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+	"strings"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+var sessionStates = []string{
+	api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionPaused, api.SessionStopping,
+	api.SessionExited, api.SessionFailed, api.SessionRevoked, api.SessionLost,
+}
+
+type filter struct {
+	*pb.SessionFilter
+	ids    map[string]bool
+	states []string
+}
+
+// newFilter refuses what could only ever match nothing: an empty list would pass for an answer.
+func newFilter(f *pb.SessionFilter) (filter, error) {
+	if len(f.GetIds()) > maxBatchSessions || len(f.GetLabels()) > maxPairs || len(f.GetStates()) > len(sessionStates) {
+		return filter{}, invalid("a filter names at most %d ids, %d labels, and each state once", maxBatchSessions, maxPairs)
+	}
+	if f.GetPool() != "" {
+		if _, _, err := fleet.SplitPool(f.GetPool()); err != nil {
+			return filter{}, invalid("%w", err)
+		}
+	}
+	compiled := filter{SessionFilter: f, ids: map[string]bool{}}
+	for _, id := range f.GetIds() {
+		compiled.ids[id] = true
+	}
+	for _, word := range f.GetStates() {
+		if !slices.Contains(sessionStates, strings.ToLower(word)) {
+			return filter{}, invalid("%.64q is no state; use one of %s", word, strings.Join(sessionStates, ", "))
+		}
+		compiled.states = append(compiled.states, strings.ToLower(word))
+	}
+	return compiled, nil
+}
+
+// candidates yields, oldest first, the sessions after a sequence number that might match.
+func (f filter) candidates(s *state.State, after uint64) iter.Seq[*state.Session] {
+	if len(f.ids) == 0 {
+		return s.Sessions(after)
+	}
+	var named []*state.Session
+	for id := range f.ids {
+		if session, err := s.Session(id); err == nil && session.Sequence > after {
+			named = append(named, session)
+		}
+	}
+	slices.SortFunc(named, func(a, b *state.Session) int { return cmp.Compare(a.Sequence, b.Sequence) })
+	return slices.Values(named)
+}
+
+func (f filter) matches(s *state.State, session *state.Session) bool {
+	spec := session.Spec
+	for key, want := range f.GetLabels() {
+		if got, ok := spec.GetLabels()[key]; !ok || got != want {
+			return false
+		}
+	}
+	return (len(f.ids) == 0 || f.ids[session.ID]) &&
+		unsetOr(f.GetTenant(), session.Tenant()) && unsetOr(f.GetPool(), spec.GetPool()) &&
+		unsetOr(f.GetNode(), session.Placement.Node) && unsetOr(f.GetGroup(), spec.GetGroup()) && unsetOr(f.GetUser(), spec.GetUser()) &&
+		(len(f.states) == 0 || slices.Contains(f.states, s.StateOf(session)))
+}
+
+func unsetOr(want, got string) bool { return want == "" || want == got }

@@ -1,0 +1,85 @@
+// Package rpc serves the public API. Handlers check and bound their input, then read the state or
+// propose a command; who may call them is decided earlier, in authz.
+package rpc
+
+import (
+	"crypto/rand"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+const (
+	defaultPageSize = 100
+	maxPageSize     = 1000
+)
+
+// Backend is what the handlers work on.
+type Backend struct {
+	State      *state.Store
+	Raft       *raftstore.Store
+	Dispatcher *dispatch.Dispatcher
+	Presence   *nodesync.Presence
+	Receipts   *receipt.Book
+	Issuer     *issuer.Issuer
+}
+
+// Mount adds every service but the guest's to mux.
+func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
+	mux.Handle(bulkheadv1connect.NewFleetServiceHandler(fleetService{b}, options))
+	mux.Handle(bulkheadv1connect.NewSessionServiceHandler(sessionService{b}, options))
+	mux.Handle(bulkheadv1connect.NewStopServiceHandler(stopService{b}, options))
+	mux.Handle(bulkheadv1connect.NewNodeServiceHandler(nodeService{b}, options))
+	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
+}
+
+// newID has 80 random bits, in letters that suit a host name and a SPIFFE ID.
+func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()[:16]) }
+
+func invalid(format string, args ...any) error {
+	return transport.Errorf(connect.CodeInvalidArgument, format, args...)
+}
+
+func pageSize(requested uint32) int {
+	if requested == 0 {
+		return defaultPageSize
+	}
+	return int(min(requested, maxPageSize))
+}
+
+// A page token is the sequence number of the last item sent, so paging is stable while items come and go.
+func pageToken(sequence uint64) string { return strconv.FormatUint(sequence, 36) }
+
+func parsePageToken(token string) (uint64, error) {
+	if token == "" {
+		return 0, nil
+	}
+	sequence, err := strconv.ParseUint(token, 36, 64)
+	if err != nil {
+		return 0, invalid("page_token is not valid; pass the next_page_token of the previous page")
+	}
+	return sequence, nil
+}
+
+func durationOr(field string, value *durationpb.Duration, fallback, limit time.Duration) (time.Duration, error) {
+	if value == nil {
+		return fallback, nil
+	}
+	if !value.IsValid() || value.AsDuration() < 0 || value.AsDuration() > limit {
+		return 0, invalid("%s must be between 0s and %s", field, limit)
+	}
+	return value.AsDuration(), nil
+}

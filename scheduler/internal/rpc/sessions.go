@@ -1,0 +1,130 @@
+package rpc
+
+import (
+	"context"
+	"crypto/sha256"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+const (
+	maxBatchSessions = 10_000
+	defaultGrace     = 10 * time.Second
+	maxGrace         = 10 * time.Minute
+	// maxPageBytes closes a page or a watch message early when its sessions are large.
+	maxPageBytes = 2 << 20
+)
+
+type sessionService struct{ *Backend }
+
+func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
+	create, err := createCommand(authz.CallerOf(ctx), request)
+	if err != nil {
+		return nil, err
+	}
+	result, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_CreateSessions{CreateSessions: create}})
+	if err != nil {
+		return nil, err
+	}
+	response := &pb.CreateSessionsResponse{}
+	v.State.Read(func(s *state.State) {
+		for _, id := range result.Sessions {
+			described := &pb.Session{Id: id}
+			if session, err := s.Session(id); err == nil {
+				described = s.Describe(session)
+			}
+			response.Sessions = append(response.Sessions, described)
+		}
+	})
+	return response, nil
+}
+
+func createCommand(caller authz.Caller, request *pb.CreateSessionsRequest) (*wire.CreateSessions, error) {
+	specs := request.GetSessions()
+	if len(specs) == 0 || len(specs) > maxBatchSessions {
+		return nil, invalid("a request creates from 1 to %d sessions, not %d", maxBatchSessions, len(specs))
+	}
+	create := &wire.CreateSessions{Specs: specs}
+	for i, spec := range specs {
+		if err := checkSpec(spec); err != nil {
+			return nil, invalid("cannot create session %d of %d: %w", i+1, len(specs), err)
+		}
+		create.Ids = append(create.Ids, newID("s-"))
+	}
+	if key := request.GetIdempotencyKey(); key != "" {
+		if err := checkText("idempotency_key", key); err != nil {
+			return nil, invalid("%w", err)
+		}
+		content, err := proto.MarshalOptions{Deterministic: true}.Marshal(request)
+		if err != nil {
+			return nil, err
+		}
+		// Each caller has keys of its own, so that none can find or block another's.
+		digest := sha256.Sum256(content)
+		create.Key, create.Digest = caller.Name+"\n"+key, digest[:]
+	}
+	return create, nil
+}
+
+func (v sessionService) GetSession(_ context.Context, request *pb.GetSessionRequest) (*pb.Session, error) {
+	return v.describe(request.GetId())
+}
+
+func (v sessionService) describe(id string) (*pb.Session, error) {
+	return state.Query(v.State, func(s *state.State) (*pb.Session, error) {
+		session, err := s.Session(id)
+		if err != nil {
+			return nil, err
+		}
+		return s.Describe(session), nil
+	})
+}
+
+func (v sessionService) ListSessions(_ context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
+	filter, err := newFilter(request.GetFilter())
+	if err != nil {
+		return nil, err
+	}
+	after, err := parsePageToken(request.GetPageToken())
+	if err != nil {
+		return nil, err
+	}
+	page, size := &pb.ListSessionsResponse{}, 0
+	v.State.Read(func(s *state.State) {
+		for session := range filter.candidates(s, after) {
+			if !filter.matches(s, session) {
+				continue
+			}
+			if len(page.Sessions) == pageSize(request.GetPageSize()) || size >= maxPageBytes {
+				page.NextPageToken = pageToken(after)
+				return
+			}
+			described := s.Describe(session)
+			page.Sessions, size, after = append(page.Sessions, described), size+proto.Size(described), session.Sequence
+		}
+	})
+	return page, nil
+}
+
+func (v sessionService) ExplainSession(_ context.Context, request *pb.ExplainSessionRequest) (*pb.Explanation, error) {
+	return v.Dispatcher.Explain(request.GetId())
+}
+
+func (v sessionService) StopSession(ctx context.Context, request *pb.StopSessionRequest) (*pb.Session, error) {
+	grace, err := durationOr("grace", request.GetGrace(), defaultGrace, maxGrace)
+	if err != nil {
+		return nil, err
+	}
+	stop := &wire.StopSession{Session: request.GetId(), Grace: durationpb.New(grace), Who: authz.CallerOf(ctx).Name}
+	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_StopSession{StopSession: stop}}); err != nil {
+		return nil, err
+	}
+	return v.describe(request.GetId())
+}

@@ -1,0 +1,88 @@
+package rpc
+
+import (
+	"context"
+	"maps"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+func (v sessionService) WatchSessions(ctx context.Context, request *pb.WatchSessionsRequest, stream *connect.ServerStream[pb.WatchSessionsResponse]) error {
+	filter, err := newFilter(request.GetFilter())
+	if err != nil {
+		return err
+	}
+	w := watcher{filter: filter, sent: map[string]state.Version{}}
+	var cursor state.Cursor
+	for first := true; ; first = false {
+		var ids []string
+		changed := v.State.ReadSince(&cursor, func(s *state.State, touched []string, all bool) { ids = w.stale(s, touched, all) })
+		// A page at a time, so that neither the lock nor a message grows with the fleet.
+		for len(ids) > 0 || first {
+			page := &pb.WatchSessionsResponse{}
+			v.State.Read(func(s *state.State) { page.Sessions, ids = w.page(s, ids) })
+			page.CaughtUp = !first || len(ids) == 0
+			first = !page.CaughtUp
+			if err := stream.Send(page); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// watcher remembers the version of each matching session that its client has.
+type watcher struct {
+	filter filter
+	sent   map[string]state.Version
+}
+
+// stale returns the ids of the sessions that the client must be sent.
+func (w *watcher) stale(s *state.State, touched []string, all bool) (ids []string) {
+	if all || len(w.sent) > 2*s.SessionCount() {
+		maps.DeleteFunc(w.sent, func(id string, _ state.Version) bool { _, err := s.Session(id); return err != nil })
+	}
+	if all {
+		for session := range w.filter.candidates(s, 0) {
+			if w.isStale(s, session) {
+				ids = append(ids, session.ID)
+			}
+		}
+	}
+	for _, id := range touched {
+		if session, err := s.Session(id); err == nil && w.isStale(s, session) {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
+func (w *watcher) isStale(s *state.State, session *state.Session) bool {
+	if version, known := w.sent[session.ID]; known {
+		return version != s.VersionOf(session)
+	}
+	return w.filter.matches(s, session)
+}
+
+func (w *watcher) page(s *state.State, ids []string) (page []*pb.Session, rest []string) {
+	for size := 0; len(ids) > 0 && len(page) < maxPageSize && size < maxPageBytes; ids = ids[1:] {
+		session, err := s.Session(ids[0])
+		if err != nil || !w.isStale(s, session) {
+			continue
+		}
+		described := s.Describe(session)
+		page, size = append(page, described), size+proto.Size(described)
+		if w.sent[session.ID] = s.VersionOf(session); !w.filter.matches(s, session) {
+			delete(w.sent, session.ID)
+		}
+	}
+	return page, ids
+}

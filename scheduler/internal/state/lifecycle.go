@@ -1,0 +1,191 @@
+package state
+
+import (
+	"cmp"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// addSession enters a new or restored session in every index, by its phase.
+func (s *State) addSession(session *Session) {
+	s.sessions[session.ID] = session
+	s.all.add(session)
+	if session.key != nil {
+		session.key.kept++
+	}
+	if session.Ended() {
+		s.ended = append(s.ended, session)
+		return
+	}
+	count(s.livePerPool, session.Spec.GetPool(), +1)
+	if session.Pending() {
+		s.pending.add(session)
+		s.backlogs[session.Tenant()] = s.backlogs[session.Tenant()].plus(session.Spec, +1)
+	} else {
+		s.enterNode(session)
+	}
+}
+
+func (s *State) enterNode(session *Session) {
+	node := s.nodes[session.Placement.Node]
+	node.sessions[session.ID] = session
+	count(node.perPool, session.Spec.GetPool(), +1)
+}
+
+// leaveQueue is called once the session's phase has moved on.
+func (s *State) leaveQueue(session *Session) {
+	s.pending.left()
+	tenant := session.Tenant()
+	if s.backlogs[tenant] = s.backlogs[tenant].plus(session.Spec, -1); s.backlogs[tenant].sessions == 0 {
+		delete(s.backlogs, tenant)
+	}
+}
+
+func count(counts map[string]int, key string, change int) {
+	if counts[key] += change; counts[key] == 0 {
+		delete(counts, key)
+	}
+}
+
+func (s *State) touchSession(session *Session) {
+	session.changedIndex = s.index
+	s.changes.sessions = append(s.changes.sessions, session.ID)
+	if node := s.nodes[session.Placement.Node]; node != nil {
+		s.touchNode(node)
+	}
+}
+
+// placeSessions trusts nothing in the plan, which was made on an older state. It returns the ids
+// that it accepted; the others stay pending for the next plan.
+func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
+	for _, planned := range command.GetSessions() {
+		session, place := s.sessions[planned.GetSession()], planned.GetPlacement().Decode()
+		node := s.nodes[place.Node]
+		if session == nil || !session.Pending() || s.Held(session) || node == nil || node.Revoked || node.Problem != "" || s.NodeHeld(node) {
+			continue
+		}
+		if s.placer.Assign(s.Request(session), place) != nil {
+			continue
+		}
+		session.phase, session.Pool, session.Placement = wire.Phase_PHASE_PLACED, s.fleet.Pools[session.Spec.GetPool()], place
+		s.leaveQueue(session)
+		s.enterNode(session)
+		s.touchSession(session)
+		placed = append(placed, session.ID)
+	}
+	return placed
+}
+
+// IsNews reports whether a status would change anything. A node speaks only for its own sessions.
+func (s *State) IsNews(node string, status *wire.SessionStatus) bool {
+	session := s.sessions[status.GetSession()]
+	if session == nil || session.phase != wire.Phase_PHASE_PLACED || session.Placement.Node != node {
+		return false
+	}
+	return status.GetOutcome() != nil || status.GetStarted() && !session.Started()
+}
+
+func (s *State) reportSessions(report *wire.ReportSessions) {
+	for _, status := range report.GetSessions() {
+		if !s.IsNews(report.GetNode(), status) {
+			continue
+		}
+		session := s.sessions[status.GetSession()]
+		if status.GetStarted() && !session.Started() {
+			session.started, session.Isolation = s.now, status.GetIsolation()
+			s.touchSession(session)
+		}
+		if outcome := status.GetOutcome(); outcome != nil {
+			s.conclude(session, outcome)
+		}
+	}
+}
+
+// conclude lets an order outrank the node's account: a revoked session is revoked, however it ended.
+func (s *State) conclude(session *Session, outcome *wire.Outcome) {
+	if session.Termination.GetRevoke() {
+		s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason)
+		return
+	}
+	session.ExitCode = outcome.ExitCode
+	if session.Termination != nil || outcome.ExitCode != nil {
+		s.endSession(session, wire.Phase_PHASE_EXITED, session.Reason)
+		return
+	}
+	s.endSession(session, wire.Phase_PHASE_FAILED, cmp.Or(outcome.GetFailure(), "its node gave no reason"))
+}
+
+func (s *State) stopSession(command *wire.StopSession) error {
+	session, err := s.Session(command.GetSession())
+	if err != nil {
+		return err
+	}
+	s.terminate(session, &wire.Termination{Grace: command.GetGrace()}, "stopped by "+command.GetWho())
+	return nil
+}
+
+// terminate ends a pending session. A placed one keeps its cores until its node confirms.
+func (s *State) terminate(session *Session, order *wire.Termination, reason string) {
+	switch {
+	case session.Pending() && order.GetRevoke():
+		s.endSession(session, wire.Phase_PHASE_REVOKED, reason)
+	case session.Pending():
+		s.endSession(session, wire.Phase_PHASE_EXITED, reason+" before it was placed")
+	case !session.Ended() && outranks(order, session.Termination):
+		session.Termination, session.Reason = order, reason
+		s.touchSession(session)
+	}
+}
+
+// outranks lets an order be made harsher, never milder.
+func outranks(order, standing *wire.Termination) bool {
+	if standing == nil {
+		return true
+	}
+	return !standing.GetRevoke() && (order.GetRevoke() || order.GetGrace().AsDuration() < standing.GetGrace().AsDuration())
+}
+
+func (s *State) endSession(session *Session, phase wire.Phase, reason string) {
+	wasPending := session.Pending()
+	session.phase, session.Reason, session.Termination = phase, reason, nil
+	session.ended, session.endedSequence = s.now, s.nextSequence()
+	if wasPending {
+		s.leaveQueue(session)
+	} else {
+		node := s.nodes[session.Placement.Node]
+		delete(node.sessions, session.ID)
+		count(node.perPool, session.Spec.GetPool(), -1)
+		s.placer.Release(session.ID)
+	}
+	count(s.livePerPool, session.Spec.GetPool(), -1)
+	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
+	s.ended = append(s.ended, session)
+	s.touchSession(session)
+
+	// These may be private and large, and nothing reads them again.
+	if len(session.Spec.GetEnv()) > 0 || len(session.Spec.GetFiles()) > 0 {
+		session.Spec = proto.CloneOf(session.Spec)
+		session.Spec.Env, session.Spec.Files = nil, nil
+	}
+}
+
+// pruneEnded goes by count, not by age, so that a step of the clock removes nothing. It spares
+// those that ended in this batch, however many, so that watchers can see how they ended.
+func (s *State) pruneEnded() {
+	for len(s.ended) > int(s.cluster.GetLimits().GetEndedSessions()) && s.ended[0].changedIndex != s.index {
+		session := s.ended[0]
+		s.ended[0], s.ended = nil, s.ended[1:]
+		session.pruned = true
+		delete(s.sessions, session.ID)
+		s.all.left()
+		if key := session.key; key != nil {
+			if key.kept--; key.kept == 0 {
+				delete(s.createKeys, key.record.GetKey())
+			}
+		}
+	}
+}

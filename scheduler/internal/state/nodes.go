@@ -1,0 +1,233 @@
+package state
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+const maxJoinGrants = 100_000
+
+// Node is a host that has joined.
+type Node struct {
+	Name    string
+	KeyHash []byte
+	Grant   *wire.JoinGrant
+	Joined  int64
+	// Offer is nil until the node has registered. Its capacity is the last one that was accepted.
+	Offer *wire.RegisterRequest
+	// Problem says why the latest capacity was not.
+	Problem string
+	Revoked bool
+
+	// changedIndex is when what the node must enforce last changed.
+	changedIndex uint64
+	sessions     map[string]*Session
+	perPool      map[string]int
+}
+
+// Sessions counts those that the node has yet to confirm gone.
+func (n *Node) Sessions() int { return len(n.sessions) }
+
+// Node returns the node of this name, or an error for the caller.
+func (s *State) Node(name string) (*Node, error) {
+	if node := s.nodes[name]; node != nil {
+		return node, nil
+	}
+	return nil, notFound("node", name, "`bulkhead node list` shows the nodes")
+}
+
+// Nodes returns the nodes by name.
+func (s *State) Nodes() []*Node {
+	return slices.SortedFunc(maps.Values(s.nodes), func(a, b *Node) int { return cmp.Compare(a.Name, b.Name) })
+}
+
+// JoinGrant returns what the unused join token with this hash allows, or nil.
+func (s *State) JoinGrant(hash []byte) *wire.JoinGrant { return s.joinGrants[string(hash)] }
+
+func (s *State) addNode(node *Node) {
+	node.sessions, node.perPool = map[string]*Session{}, map[string]int{}
+	s.nodes[node.Name] = node
+}
+
+func (s *State) touchNode(node *Node) {
+	if node.changedIndex != s.index {
+		node.changedIndex = s.index
+		s.changes.nodes = append(s.changes.nodes, node.Name)
+	}
+}
+
+func (s *State) claimOf(node *Node) string {
+	capacity, _ := s.placer.Capacity(node.Name)
+	return capacity.ClaimedBy
+}
+
+// ownerOf returns the node's one tenant, or a tenancy that is no tenant's name.
+func (s *State) ownerOf(node *Node) string {
+	return cmp.Or(s.claimOf(node), node.Grant.GetPartition().GetTenancy())
+}
+
+func (s *State) addJoinGrant(grant *wire.JoinGrant) error {
+	if len(s.joinGrants) >= maxJoinGrants {
+		maps.DeleteFunc(s.joinGrants, func(_ string, g *wire.JoinGrant) bool { return g.GetExpiresUnixNano() <= s.now })
+	}
+	if len(s.joinGrants) >= maxJoinGrants {
+		return transport.Errorf(connect.CodeResourceExhausted, "%d join tokens are unused, which is the limit; wait for some to expire", maxJoinGrants)
+	}
+	s.joinGrants[string(grant.GetTokenHash())] = grant
+	return nil
+}
+
+// CheckJoin says whether a join may go ahead, and whether it only repeats one that did.
+func (s *State) CheckJoin(join *wire.JoinNode, now int64) (repeat bool, err error) {
+	existing := s.nodes[join.GetName()]
+	if existing != nil && !existing.Revoked && bytes.Equal(existing.KeyHash, join.GetKeyHash()) &&
+		bytes.Equal(existing.Grant.GetTokenHash(), join.GetTokenHash()) {
+		return true, nil
+	}
+	if grant := s.JoinGrant(join.GetTokenHash()); grant == nil || grant.GetExpiresUnixNano() <= now {
+		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is unknown, used or expired; make another with `bulkhead node token`")
+	}
+	if existing != nil {
+		return false, transport.Errorf(connect.CodeAlreadyExists, "a node named %s has already joined; choose another name, or run `bulkhead node remove %[1]s`", join.GetName())
+	}
+	return false, nil
+}
+
+func (s *State) joinNode(join *wire.JoinNode) error {
+	if repeat, err := s.CheckJoin(join, s.now); repeat || err != nil {
+		return err
+	}
+	node := &Node{Name: join.GetName(), KeyHash: join.GetKeyHash(), Grant: s.JoinGrant(join.GetTokenHash()), Joined: s.now}
+	delete(s.joinGrants, string(join.GetTokenHash()))
+	s.addNode(node)
+	s.touchNode(node)
+	return nil
+}
+
+// registerNode records a capacity that it cannot accept as the node's problem, not as a failure:
+// the node must still be able to report the sessions that stand in the way.
+func (s *State) registerNode(command *wire.RegisterNode) error {
+	node, err := s.Node(command.GetName())
+	if err != nil {
+		return err
+	}
+	offer := command.GetOffer()
+	node.Problem = ""
+	if err := s.offerCapacity(node, offer.GetCapacity(), s.claimOf(node)); err != nil {
+		node.Problem = err.Error()
+		offer = proto.CloneOf(offer)
+		offer.Capacity = node.Offer.GetCapacity()
+	}
+	node.Offer = offer
+	return nil
+}
+
+func (s *State) offerCapacity(node *Node, capacity *wire.Capacity, claimedBy string) error {
+	if capacity == nil {
+		return errors.New("it offers no capacity")
+	}
+	var memoryMiB uint64
+	for _, memory := range capacity.GetMemory() {
+		memoryMiB += uint64(memory.GetMib())
+	}
+	if cpus, limit := len(capacity.GetCpus()), int(node.Grant.GetMaxCpus()); cpus > limit {
+		return fmt.Errorf("it offers %d CPUs and its join token allows %d; restart it with fewer --cpus", cpus, limit)
+	}
+	if limit := uint64(node.Grant.GetMaxMemoryMib()); memoryMiB > limit {
+		return fmt.Errorf("it offers %d MiB and its join token allows %d; restart it with less --memory", memoryMiB, limit)
+	}
+	return s.placer.SetNode(capacity.Decode(node.Name, node.Grant.GetPartition(), claimedBy))
+}
+
+func (s *State) removeNode(name string) error {
+	node, err := s.Node(name)
+	if err != nil {
+		return err
+	}
+	if !node.Revoked && len(node.sessions) > 0 {
+		return refuse(api.RefusalInUse, "cannot remove node %s: it has %d sessions; stop them, or run `bulkhead node revoke %[1]s`", name, len(node.sessions))
+	}
+	for _, session := range node.sortedSessions() {
+		s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason+"; its node was removed before confirming")
+	}
+	s.touchNode(node)
+	s.placer.RemoveNode(name)
+	delete(s.nodes, name)
+	delete(s.holds, fleet.Scope{Kind: api.ScopeNode, Name: name})
+	return nil
+}
+
+func (n *Node) sortedSessions() []*Session {
+	return slices.SortedFunc(maps.Values(n.sessions), bySequence)
+}
+
+// LeasePosition is what a node must have applied for a lease to count: it covers every hold so far.
+func (s *State) LeasePosition(node *Node) *wire.Position { return s.positionAt(node.changedIndex) }
+
+// View remembers what one stream has told its node. The zero View has told it nothing.
+type View struct {
+	index    uint64
+	sessions map[string]bool
+}
+
+// Next returns what the node has yet to be told, or nil.
+func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
+	update := &wire.FollowResponse{Position: s.Position(), Snapshot: v.sessions == nil}
+	if !update.Snapshot && node.changedIndex <= v.index {
+		return nil
+	}
+	present := make(map[string]bool, len(node.sessions))
+	held := map[fleet.Scope]bool{}
+	for _, session := range node.sortedSessions() {
+		present[session.ID] = true
+		if update.Snapshot || session.changedIndex > v.index {
+			update.Assignments = append(update.Assignments, session.assignment())
+		}
+		for _, scope := range session.scopes() {
+			if len(s.holds[scope]) > 0 && !held[scope] {
+				held[scope] = true
+				update.Held = append(update.Held, scope.Proto())
+			}
+		}
+	}
+	for id := range v.sessions {
+		if !present[id] {
+			update.RemovedSessions = append(update.RemovedSessions, id)
+		}
+	}
+	v.index, v.sessions = s.index, present
+	return update
+}
+
+// DescribeNode returns what the log knows of a node. Its state and problem are left for the caller,
+// which also knows whether the node is in touch.
+func (s *State) DescribeNode(node *Node) *pb.Node {
+	capacity, _ := s.placer.Capacity(node.Name)
+	return &pb.Node{
+		Name:          node.Name,
+		Partition:     node.Grant.GetPartition(),
+		ClaimedBy:     capacity.ClaimedBy,
+		Address:       node.Offer.GetAddress(),
+		Runtime:       node.Offer.GetRuntime(),
+		Isolation:     node.Offer.GetIsolation(),
+		Cores:         uint32(capacity.Cores),
+		FreeCores:     uint32(capacity.FreeCores),
+		MemoryMib:     uint32(capacity.MemoryMiB),
+		FreeMemoryMib: uint32(capacity.FreeMemoryMiB),
+		Sessions:      uint32(len(node.sessions)),
+		JoinedAt:      timestamp(node.Joined),
+	}
+}

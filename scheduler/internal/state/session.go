@@ -1,0 +1,252 @@
+package state
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/identity"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/placement"
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
+)
+
+// Session is one VM's record, from its creation until it is pruned.
+type Session struct {
+	ID       string
+	Sequence uint64
+	Spec     *pb.SessionSpec
+	// Pool is the pool as it was when the session was placed, and nil until then.
+	Pool        *fleet.Pool
+	Placement   placement.Placement
+	Termination *wire.Termination
+	Isolation   string
+	ExitCode    *int32
+	Reason      string
+
+	created, started, ended int64
+	endedSequence           uint64
+	changedIndex            uint64
+	key                     *createKey
+	phase                   wire.Phase
+	pruned                  bool
+}
+
+// Pending reports whether the session waits for a node.
+func (s *Session) Pending() bool { return s.phase == wire.Phase_PHASE_PENDING }
+
+// Started reports whether the session's command was ever started.
+func (s *Session) Started() bool { return s.started != 0 }
+
+// Ended reports whether the session is over, and holds nothing.
+func (s *Session) Ended() bool { return !s.Pending() && s.phase != wire.Phase_PHASE_PLACED }
+
+// Tenant returns the name of the session's tenant.
+func (s *Session) Tenant() string { return fleet.TenantOf(s.Spec.GetPool()) }
+
+func (s *Session) scopes() [5]fleet.Scope {
+	return fleet.ScopesOver(s.ID, s.Spec.GetPool(), s.Placement.Node)
+}
+
+func (s *Session) assignment() *wire.Assignment {
+	return &wire.Assignment{
+		Session:     s.ID,
+		Spec:        s.Spec,
+		Pool:        s.Pool.Spec,
+		Placement:   wire.NewPlacement(s.Placement),
+		Started:     s.Started(),
+		Termination: s.Termination,
+	}
+}
+
+func bySequence(a, b *Session) int { return cmp.Compare(a.Sequence, b.Sequence) }
+
+// Session returns the session with this id, or an error for the caller.
+func (s *State) Session(id string) (*Session, error) {
+	if session := s.sessions[id]; session != nil {
+		return session, nil
+	}
+	return nil, notFound("session", id, "`bulkhead session list` shows those that are live or ended lately")
+}
+
+// Sessions yields, oldest first, those created after a sequence number.
+func (s *State) Sessions(after uint64) iter.Seq[*Session] { return s.all.after(after) }
+
+// SessionCount counts the sessions that have not been pruned.
+func (s *State) SessionCount() int { return len(s.sessions) }
+
+// Pending yields the sessions that wait for a node, oldest first.
+func (s *State) Pending() iter.Seq[*Session] { return s.pending.after(0) }
+
+// Request says what a pending session needs of a node, by its pool as it is now.
+func (s *State) Request(session *Session) placement.Request {
+	return s.fleet.Pools[session.Spec.GetPool()].Request(session.ID, session.Spec)
+}
+
+// StateOf returns the word for a session's state. "paused" is not stored: it follows from the holds.
+func (s *State) StateOf(session *Session) string {
+	switch session.phase {
+	case wire.Phase_PHASE_PENDING:
+		return api.SessionPending
+	case wire.Phase_PHASE_EXITED:
+		return api.SessionExited
+	case wire.Phase_PHASE_FAILED:
+		return api.SessionFailed
+	case wire.Phase_PHASE_REVOKED:
+		return api.SessionRevoked
+	case wire.Phase_PHASE_LOST:
+		return api.SessionLost
+	}
+	switch {
+	case session.Termination != nil:
+		return api.SessionStopping
+	case s.Held(session):
+		return api.SessionPaused
+	case session.Started():
+		return api.SessionRunning
+	}
+	return api.SessionStarting
+}
+
+// CheckLive refuses an action on a session unless it is starting or running.
+func (s *State) CheckLive(session *Session, action string) error {
+	action += " session " + session.ID
+	switch word := s.StateOf(session); {
+	case word == api.SessionStarting || word == api.SessionRunning:
+		return nil
+	case s.Held(session) && session.Termination == nil:
+		return refuseHeld(action, s.HoldsOver(session))
+	case session.Pending():
+		return refuse(api.RefusalNotRunning, "cannot %s: it is pending; `bulkhead session explain %s` says why", action, session.ID)
+	}
+	return refuse(api.RefusalNotRunning, "cannot %s: %s", action, s.Fate(session))
+}
+
+// Fate says how a session has ended, or is ending.
+func (s *State) Fate(session *Session) string {
+	verb := "it is "
+	if word := s.StateOf(session); word == api.SessionExited || word == api.SessionFailed {
+		verb = "it has "
+	}
+	if session.Reason == "" {
+		return verb + s.StateOf(session)
+	}
+	return verb + s.StateOf(session) + ": " + session.Reason
+}
+
+// Version differs whenever a session, or the set of holds over it, does.
+type Version struct {
+	changedIndex, newestHold uint64
+	holds                    int
+}
+
+// VersionOf returns a session's present version.
+func (s *State) VersionOf(session *Session) Version {
+	version := Version{changedIndex: session.changedIndex}
+	if !s.Held(session) {
+		return version
+	}
+	for _, scope := range session.scopes() {
+		for _, record := range s.holds[scope] {
+			version.newestHold, version.holds = max(version.newestHold, record.GetSequence()), version.holds+1
+		}
+	}
+	return version
+}
+
+// IdentityOf returns the session's SPIFFE ID.
+func (s *State) IdentityOf(session *Session) (identity.ID, error) {
+	domain, err := spiffeid.TrustDomainFromString(s.cluster.GetTrustDomain())
+	if err != nil {
+		return identity.ID{}, err
+	}
+	tenant, pool, err := fleet.SplitPool(session.Spec.GetPool())
+	if err != nil {
+		return identity.ID{}, err
+	}
+	return identity.NewID(domain, tenant, pool, session.ID)
+}
+
+// Describe returns a session as the API shows it.
+func (s *State) Describe(session *Session) *pb.Session {
+	spec := session.Spec
+	described := &pb.Session{
+		Id:        session.ID,
+		State:     s.StateOf(session),
+		Pool:      spec.GetPool(),
+		Tenant:    session.Tenant(),
+		Node:      session.Placement.Node,
+		Cpus:      wire.Convert[uint32](session.Placement.CPUs),
+		Isolation: session.Isolation,
+		Command:   spec.GetCommand(),
+		Group:     spec.GetGroup(),
+		User:      spec.GetUser(),
+		Params:    spec.GetParams(),
+		Labels:    spec.GetLabels(),
+		ExitCode:  session.ExitCode,
+		Reason:    session.Reason,
+		Holds:     s.HoldsOver(session),
+		CreatedAt: timestamp(session.created),
+		StartedAt: timestamp(session.started),
+		EndedAt:   timestamp(session.ended),
+	}
+	if id, err := s.IdentityOf(session); err == nil {
+		described.SpiffeId = id.String()
+	}
+	pool := session.Pool
+	if session.Pending() {
+		pool = s.fleet.Pools[spec.GetPool()]
+	}
+	if pool != nil {
+		described.Image, described.Sensitivity = pool.Spec.GetImage(), string(pool.Sensitivity)
+		described.Vcpus, described.MemoryMib = uint32(pool.VCPUs), uint32(pool.MemoryMiB)
+	}
+	return described
+}
+
+func timestamp(unixNano int64) *timestamppb.Timestamp {
+	if unixNano == 0 {
+		return nil
+	}
+	return timestamppb.New(time.Unix(0, unixNano))
+}
+
+// sessionList keeps sessions in sequence order. One that stops being a member stays in the slice
+// until half have, which makes leaving cheap wherever it stood.
+type sessionList struct {
+	member func(*Session) bool
+	items  []*Session
+	gone   int
+}
+
+func (l *sessionList) add(session *Session) { l.items = append(l.items, session) }
+
+func (l *sessionList) len() int { return len(l.items) - l.gone }
+
+// left must be called once for each session that has stopped being a member, and not while iterating.
+func (l *sessionList) left() {
+	if l.gone++; l.gone > len(l.items)/2 {
+		l.items = slices.DeleteFunc(l.items, func(s *Session) bool { return !l.member(s) })
+		l.gone = 0
+	}
+}
+
+func (l *sessionList) after(sequence uint64) iter.Seq[*Session] {
+	return func(yield func(*Session) bool) {
+		from, found := slices.BinarySearchFunc(l.items, &Session{Sequence: sequence}, bySequence)
+		if found {
+			from++
+		}
+		for _, session := range l.items[from:] {
+			if l.member(session) && !yield(session) {
+				return
+			}
+		}
+	}
+}

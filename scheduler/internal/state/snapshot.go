@@ -1,0 +1,131 @@
+package state
+
+import (
+	"bufio"
+	"crypto/sha256"
+	"io"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/encoding/protodelim"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// snapshotVersion is the version of the snapshots that this release writes, and the newest that it reads.
+const snapshotVersion = 1
+
+// Snapshot is the state at one moment. Equal states are written as equal bytes.
+type Snapshot struct {
+	// leading are the records that come before the sessions.
+	leading  []*wire.SnapshotRecord
+	keys     map[string]*createKey
+	sessions []Session
+	holds    []*wire.HoldRecord
+}
+
+// Snapshot copies the state, and leaves encoding it until the lock is released.
+func (st *Store) Snapshot() *Snapshot {
+	st.mu.RLock()
+	defer st.mu.RUnlock()
+	s := st.state
+
+	snapshot := &Snapshot{keys: maps.Clone(s.createKeys), holds: s.Holds(), sessions: make([]Session, 0, s.all.len())}
+	add := func(record *wire.SnapshotRecord) { snapshot.leading = append(snapshot.leading, record) }
+	add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Header{Header: &wire.SnapshotHeader{
+		Version: snapshotVersion, Index: s.index, Sequence: s.sequence,
+		Cluster: s.cluster, Fleet: s.fleet.Spec, FleetRevision: s.fleetRevision,
+	}}})
+	for _, hash := range slices.Sorted(maps.Keys(s.tokens)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Token{Token: s.tokens[hash]}})
+	}
+	for _, hash := range slices.Sorted(maps.Keys(s.joinGrants)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_JoinGrant{JoinGrant: s.joinGrants[hash]}})
+	}
+	for _, node := range s.Nodes() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Node{Node: &wire.NodeRecord{
+			Name: node.Name, KeyHash: node.KeyHash, Grant: node.Grant, JoinedUnixNano: node.Joined, Offer: node.Offer,
+			Problem: node.Problem, ClaimedBy: s.claimOf(node), Revoked: node.Revoked, ChangedIndex: node.changedIndex,
+		}}})
+	}
+	for session := range s.Sessions(0) {
+		snapshot.sessions = append(snapshot.sessions, *session)
+	}
+	return snapshot
+}
+
+// Encode writes the snapshot in the form that Store.Restore reads.
+func (sn *Snapshot) Encode(w io.Writer) error {
+	checksum := sha256.New()
+	e := encoder{w: bufio.NewWriter(io.MultiWriter(w, checksum)), poolNumbers: map[*fleet.Pool]uint32{}, poolsByContent: map[string]uint32{}}
+	for _, record := range sn.leading {
+		e.write(record)
+	}
+	for _, key := range slices.Sorted(maps.Keys(sn.keys)) {
+		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_CreateKey{CreateKey: sn.keys[key].record}})
+	}
+	for i := range sn.sessions {
+		e.writeSession(&sn.sessions[i])
+	}
+	for _, hold := range sn.holds {
+		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Hold{Hold: hold}})
+	}
+	e.flush()
+	e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Checksum{Checksum: checksum.Sum(nil)}})
+	e.flush()
+	return e.err
+}
+
+var deterministic = proto.MarshalOptions{Deterministic: true}
+
+// encoder keeps its first error, and does nothing after it.
+type encoder struct {
+	w              *bufio.Writer
+	err            error
+	poolNumbers    map[*fleet.Pool]uint32
+	poolsByContent map[string]uint32
+}
+
+func (e *encoder) write(record *wire.SnapshotRecord) {
+	if e.err == nil {
+		_, e.err = protodelim.MarshalOptions{MarshalOptions: deterministic}.MarshalTo(e.w, record)
+	}
+}
+
+func (e *encoder) flush() {
+	if e.err == nil {
+		e.err = e.w.Flush()
+	}
+}
+
+func (e *encoder) writeSession(s *Session) {
+	record := &wire.SessionRecord{
+		Id: s.ID, Sequence: s.Sequence, Spec: s.Spec, Phase: s.phase,
+		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason,
+		CreatedUnixNano: s.created, StartedUnixNano: s.started, EndedUnixNano: s.ended,
+		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex,
+	}
+	if s.Pool != nil {
+		record.Pool, record.Placement = e.poolNumber(s.Pool), wire.NewPlacement(s.Placement)
+	}
+	e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Session{Session: record}})
+}
+
+// poolNumber writes each distinct pool once, however many sessions and copies it has.
+func (e *encoder) poolNumber(pool *fleet.Pool) uint32 {
+	if number, ok := e.poolNumbers[pool]; ok || e.err != nil {
+		return number
+	}
+	var content []byte
+	content, e.err = deterministic.Marshal(pool.Spec)
+	number, ok := e.poolsByContent[string(content)]
+	if !ok {
+		number = uint32(len(e.poolsByContent) + 1)
+		e.poolsByContent[string(content)] = number
+		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Pool{Pool: pool.Spec}})
+	}
+	e.poolNumbers[pool] = number
+	return number
+}

@@ -1,0 +1,150 @@
+// Package state is the replicated state machine. Applying a batch is deterministic: time and ids
+// arrive in the batch, nothing depends on map order, and a bad command is refused, never a panic.
+//
+// Protobuf messages that the state holds are never modified, so readers and snapshots may keep them.
+package state
+
+import (
+	"connectrpc.com/connect"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/placement"
+	"google.golang.org/protobuf/proto"
+)
+
+// LogVersion is the version of the batches that this release writes, and the newest that it reads.
+const LogVersion = 1
+
+// State is everything that the servers agree on. It is reached through a Store.
+type State struct {
+	index uint64
+	// sequence orders creations, endings and holds.
+	sequence uint64
+	cluster  *wire.Cluster
+
+	fleet         *fleet.Compiled
+	fleetRevision uint64
+
+	tokens     map[string]*wire.Token     // by hash
+	joinGrants map[string]*wire.JoinGrant // by hash
+	nodes      map[string]*Node
+	holds      map[fleet.Scope][]*wire.HoldRecord
+	sessions   map[string]*Session
+	createKeys map[string]*createKey
+
+	// The rest is derived, and rebuilt on restore.
+	all, pending sessionList
+	ended        []*Session // in the order that they ended
+	backlogs     map[string]backlog
+	livePerPool  map[string]int
+	placer       *placement.Cluster
+
+	// now is the time of the batch being applied, and changes is what it has touched.
+	now     int64
+	changes changes
+}
+
+func newState() *State {
+	return &State{
+		fleet:       &fleet.Compiled{Spec: &pb.Fleet{}},
+		tokens:      map[string]*wire.Token{},
+		joinGrants:  map[string]*wire.JoinGrant{},
+		nodes:       map[string]*Node{},
+		holds:       map[fleet.Scope][]*wire.HoldRecord{},
+		sessions:    map[string]*Session{},
+		createKeys:  map[string]*createKey{},
+		all:         sessionList{member: func(s *Session) bool { return !s.pruned }},
+		pending:     sessionList{member: (*Session).Pending},
+		backlogs:    map[string]backlog{},
+		livePerPool: map[string]int{},
+		placer:      placement.NewCluster(),
+	}
+}
+
+// Result is what became of one command. A command with an error has changed nothing.
+type Result struct {
+	Err error
+	// Sessions are the ids that a create stands for.
+	Sessions []string
+	// Stop is set for a hold that was added or lifted.
+	Stop *Stop
+}
+
+func (s *State) apply(command *wire.Command) Result {
+	if bootstrap := command.GetBootstrap(); bootstrap != nil {
+		return Result{Err: s.bootstrap(bootstrap)}
+	}
+	if s.cluster == nil {
+		return Result{Err: transport.Errorf(connect.CodeUnavailable, "the fleet is not set up yet")}
+	}
+	var result Result
+	switch kind := command.GetKind().(type) {
+	case *wire.Command_SetLease:
+		s.cluster = proto.CloneOf(s.cluster)
+		s.cluster.Lease = kind.SetLease.GetLease()
+	case *wire.Command_SetFleet:
+		result.Err = s.setFleet(kind.SetFleet)
+	case *wire.Command_AddJoinGrant:
+		result.Err = s.addJoinGrant(kind.AddJoinGrant)
+	case *wire.Command_JoinNode:
+		result.Err = s.joinNode(kind.JoinNode)
+	case *wire.Command_RegisterNode:
+		result.Err = s.registerNode(kind.RegisterNode)
+	case *wire.Command_RemoveNode:
+		result.Err = s.removeNode(kind.RemoveNode.GetName())
+	case *wire.Command_CreateSessions:
+		result.Sessions, result.Err = s.createSessions(kind.CreateSessions)
+	case *wire.Command_PlaceSessions:
+		result.Sessions = s.placeSessions(kind.PlaceSessions)
+	case *wire.Command_ReportSessions:
+		s.reportSessions(kind.ReportSessions)
+	case *wire.Command_StopSession:
+		result.Err = s.stopSession(kind.StopSession)
+	case *wire.Command_AddHold:
+		result.Stop, result.Err = s.addHold(kind.AddHold)
+	case *wire.Command_LiftHolds:
+		result.Stop, result.Err = s.liftHolds(fleet.ScopeOf(kind.LiftHolds.GetScope()))
+	}
+	return result
+}
+
+func (s *State) bootstrap(command *wire.Bootstrap) error {
+	if s.cluster != nil {
+		return transport.Errorf(connect.CodeAlreadyExists, "the fleet is already set up")
+	}
+	s.cluster = command.GetCluster()
+	s.tokens[string(command.GetOperator().GetHash())] = command.GetOperator()
+	return nil
+}
+
+func (s *State) nextSequence() uint64 {
+	s.sequence++
+	return s.sequence
+}
+
+// Position is that of the last batch applied.
+func (s *State) Position() *wire.Position { return s.positionAt(s.index) }
+
+func (s *State) positionAt(index uint64) *wire.Position {
+	return &wire.Position{Epoch: s.cluster.GetEpoch(), Index: index}
+}
+
+// Cluster is nil until the fleet has been bootstrapped.
+func (s *State) Cluster() *wire.Cluster { return s.cluster }
+
+// Token returns the API token with this hash, or nil.
+func (s *State) Token(hash []byte) *wire.Token { return s.tokens[string(hash)] }
+
+// Placer knows which cores and memory are taken. Only the planner may change it, inside a trial.
+func (s *State) Placer() *placement.Cluster { return s.placer }
+
+func notFound(what, name, fix string) error {
+	return transport.Errorf(connect.CodeNotFound, "there is no %s %q; %s", what, name, fix)
+}
+
+func refuse(reason, format string, args ...any) error {
+	return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: reason}, format, args...)
+}

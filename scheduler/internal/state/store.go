@@ -1,0 +1,152 @@
+package state
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// recentChanges is how far a watcher may fall behind before it has to look at every session again.
+const recentChanges = 1 << 14
+
+// changes is what one batch touched.
+type changes struct {
+	nodes    []string
+	sessions []string
+	// holds is set when the derived state of any number of sessions may have changed.
+	holds bool
+}
+
+// Store guards a State, and wakes those who wait for it to change.
+type Store struct {
+	mu    sync.RWMutex
+	state *State
+
+	changed     chan struct{}
+	nodeChanged map[string]chan struct{}
+	// recent holds the ids of changed sessions; the first is change number recentFrom.
+	recent     []string
+	recentFrom Cursor
+}
+
+// NewStore returns the store of a fleet that has not been bootstrapped.
+func NewStore() *Store {
+	return &Store{
+		state:       newState(),
+		changed:     make(chan struct{}),
+		nodeChanged: map[string]chan struct{}{},
+		recentFrom:  1,
+	}
+}
+
+// Apply applies one entry of the log. It fails, having applied nothing, only if a newer release
+// wrote the entry. The caller must then stop: skipping an entry would fork the state.
+func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
+	if batch.GetVersion() != LogVersion {
+		return nil, fmt.Errorf("log entry %d has version %d and this release reads %d; run the release that wrote it", index, batch.GetVersion(), LogVersion)
+	}
+	for _, command := range batch.GetCommands() {
+		if command.GetKind() == nil {
+			return nil, fmt.Errorf("log entry %d holds a command that this release does not know; run the release that wrote it", index)
+		}
+	}
+
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	s := st.state
+	s.index, s.now = index, batch.GetUnixNano()
+	results := make([]Result, len(batch.GetCommands()))
+	for i, command := range batch.GetCommands() {
+		results[i] = s.apply(command)
+	}
+	s.pruneEnded()
+	st.announce(s.changes)
+	s.changes = changes{}
+	return results, nil
+}
+
+func (st *Store) announce(c changes) {
+	for _, name := range c.nodes {
+		if changed, ok := st.nodeChanged[name]; ok {
+			close(changed)
+			delete(st.nodeChanged, name)
+		}
+	}
+	st.recent = append(st.recent, c.sessions...)
+	if c.holds {
+		st.recentFrom += Cursor(len(st.recent)) + 1
+		st.recent = nil
+	} else if excess := len(st.recent) - recentChanges; excess > 0 {
+		st.recentFrom += Cursor(excess)
+		st.recent = st.recent[excess:]
+	}
+	close(st.changed)
+	st.changed = make(chan struct{})
+}
+
+// Read calls view, which must not block or keep a *Session or *Node. The channel closes at the next change.
+func (st *Store) Read(view func(*State)) <-chan struct{} {
+	st.mu.RLock()
+	defer st.mu.RUnlock()
+	view(st.state)
+	return st.changed
+}
+
+// Query is Read for a view that computes a value.
+func Query[T any](st *Store, view func(*State) (T, error)) (value T, err error) {
+	st.Read(func(s *State) { value, err = view(s) })
+	return value, err
+}
+
+// Await calls view after each change, until it returns true or an error.
+func (st *Store) Await(ctx context.Context, view func(*State) (bool, error)) error {
+	for {
+		var done bool
+		var err error
+		changed := st.Read(func(s *State) { done, err = view(s) })
+		if done || err != nil {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// Exclusive is Read with no other reader present, for trials on the placer.
+func (st *Store) Exclusive(view func(*State)) <-chan struct{} {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	view(st.state)
+	return st.changed
+}
+
+// NodeChanged returns a channel that closes when what this node must enforce next changes.
+func (st *Store) NodeChanged(name string) <-chan struct{} {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	if st.nodeChanged[name] == nil {
+		st.nodeChanged[name] = make(chan struct{})
+	}
+	return st.nodeChanged[name]
+}
+
+// Cursor marks how much of the changes to sessions a watcher has seen. Zero has seen nothing.
+type Cursor uint64
+
+// ReadSince is Read for a watcher, and advances its cursor. Unless all is set, only the sessions
+// with the given ids have changed.
+func (st *Store) ReadSince(cursor *Cursor, view func(s *State, ids []string, all bool)) <-chan struct{} {
+	return st.Read(func(s *State) {
+		if *cursor < st.recentFrom {
+			view(s, nil, true)
+		} else {
+			view(s, st.recent[*cursor-st.recentFrom:], false)
+		}
+		*cursor = st.recentFrom + Cursor(len(st.recent))
+	})
+}
