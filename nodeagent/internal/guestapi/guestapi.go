@@ -1,0 +1,129 @@
+// Package guestapi serves the guest API to the servers, from this node's VMs and logs.
+package guestapi
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"math"
+
+	"connectrpc.com/connect"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
+)
+
+// Service implements bulkheadv1connect.GuestServiceHandler.
+type Service struct {
+	Sessions *reconcile.Reconciler
+	Logs     *spool.Store
+}
+
+var codes = map[guestclient.Code]connect.Code{
+	guestclient.CodeNotFound: connect.CodeNotFound,
+	guestclient.CodeInvalid:  connect.CodeInvalidArgument,
+	guestclient.CodeLimit:    connect.CodeResourceExhausted,
+}
+
+// call runs one operation on a session's guest, and gives its failure a code.
+func (v *Service) call(ctx context.Context, session string, operation func(*guestclient.Client) error) error {
+	guest, err := v.Sessions.Guest(ctx, session)
+	if err == nil {
+		err = operation(guest)
+	}
+	if refusal, ok := errors.AsType[*guestclient.Error](err); ok {
+		if code, ok := codes[refusal.Code]; ok {
+			return connect.NewError(code, refusal)
+		}
+		return connect.NewError(connect.CodeFailedPrecondition, refusal)
+	}
+	switch {
+	case err == nil || connect.CodeOf(err) != connect.CodeUnknown:
+		return err
+	case !v.Sessions.HasGuest(session):
+		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalNotRunning}, "%w", reconcile.ErrNoGuest)
+	}
+	return connect.NewError(connect.CodeUnavailable, err)
+}
+
+func invalid(format string, args ...any) error {
+	return transport.Errorf(connect.CodeInvalidArgument, format, args...)
+}
+
+// StartProcess leaves the command, its id and its user for the guest to judge.
+func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
+	if request.GetProcess() == api.MainProcess {
+		return nil, invalid("%q is the session's own command; choose another process id", api.MainProcess)
+	}
+	if err := fleet.ValidateEnv(request.GetEnv()); err != nil {
+		return nil, invalid("%w", err)
+	}
+	process := guestclient.Process{
+		ID: request.GetProcess(), Argv: request.GetCommand(), Env: reconcile.Environ(request.GetEnv()),
+		User: request.GetUnixUser(), Workdir: request.GetWorkdir(), Stdin: request.GetStdin(),
+	}
+	if request.GetTerminal() != nil {
+		process.Terminal = new(sizeOf(request.GetTerminal()))
+	}
+	return &pb.StartProcessResponse{Process: process.ID}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		return guest.Start(ctx, process)
+	})
+}
+
+func sizeOf(size *pb.TerminalSize) guestclient.Size {
+	return guestclient.Size{Rows: uint16(min(size.GetRows(), math.MaxUint16)), Columns: uint16(min(size.GetColumns(), math.MaxUint16))}
+}
+
+// AttachProcess reads the main process from the log, and ends without an exit code: the servers have that.
+func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRequest, stream *connect.ServerStream[pb.ProcessEvent]) error {
+	send := func(offset uint64, stderr bool, data []byte) error {
+		return stream.Send(&pb.ProcessEvent{Event: &pb.ProcessEvent_Output{Output: &pb.Output{Offset: offset, Stderr: stderr, Data: data}}})
+	}
+	if request.GetProcess() == api.MainProcess {
+		err := v.Logs.Read(ctx, request.GetSession(), request.GetOffset(), !request.GetNoFollow(), func(c spool.Chunk) error {
+			return send(c.Offset, c.Stderr, c.Data)
+		})
+		if errors.Is(err, fs.ErrNotExist) {
+			return transport.Errorf(connect.CodeNotFound, "the node no longer has the log of session %s; it keeps only the latest", request.GetSession())
+		}
+		return err
+	}
+	return v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		code, err := guest.Attach(ctx, request.GetProcess(), request.GetOffset(), func(o guestclient.Output) error {
+			return send(o.Offset, o.Stderr, o.Data)
+		})
+		if err != nil {
+			return err
+		}
+		return stream.Send(&pb.ProcessEvent{Event: &pb.ProcessEvent_ExitCode{ExitCode: int32(code)}})
+	})
+}
+
+// WriteStdin returns once the guest has taken the data.
+func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest) (*pb.WriteStdinResponse, error) {
+	if len(request.GetData()) > api.MaxChunkBytes {
+		return nil, invalid("one write takes at most %d bytes; split it", api.MaxChunkBytes)
+	}
+	return &pb.WriteStdinResponse{}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		return guest.WriteStdin(ctx, request.GetProcess(), request.GetOffset(), request.GetData(), request.GetClose())
+	})
+}
+
+// SignalProcess signals the process's group.
+func (v *Service) SignalProcess(ctx context.Context, request *pb.SignalProcessRequest) (*pb.SignalProcessResponse, error) {
+	return &pb.SignalProcessResponse{}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		return guest.Signal(ctx, request.GetProcess(), int(request.GetSignal()))
+	})
+}
+
+// ResizeTerminal changes the size of the process's terminal.
+func (v *Service) ResizeTerminal(ctx context.Context, request *pb.ResizeTerminalRequest) (*pb.ResizeTerminalResponse, error) {
+	return &pb.ResizeTerminalResponse{}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		return guest.Resize(ctx, request.GetProcess(), sizeOf(request.GetTerminal()))
+	})
+}

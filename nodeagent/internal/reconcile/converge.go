@@ -1,0 +1,121 @@
+package reconcile
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// freezeTimeout bounds one pass. A freeze that takes longer stays in force, and unconfirmed.
+const freezeTimeout = time.Second
+
+// converge freezes what may not run and thaws what may. It asks the kernel each time, since the
+// watchdog freezes too. The caller holds the lock.
+func (r *Reconciler) converge() {
+	ctx, cancel := context.WithTimeout(context.Background(), freezeTimeout)
+	defer cancel()
+	leased, destroying := r.leased(), r.destroying()
+	var unfrozen, unthawed atomic.Bool
+	var pass sync.WaitGroup
+	for _, s := range r.sessions {
+		if s.vm == nil {
+			continue
+		}
+		stopped := s.doomed || r.isHeld(s)
+		pass.Go(func() {
+			if !stopped && leased {
+				if !r.thaw(s, destroying) {
+					unthawed.Store(true)
+				}
+				return
+			}
+			if !r.freeze(ctx, s) {
+				unfrozen.Store(true)
+			}
+			if !stopped {
+				unthawed.Store(true)
+			}
+		})
+	}
+	pass.Wait()
+
+	r.advance(&r.progress.frozen, !unfrozen.Load())
+	r.advance(&r.progress.destroyed, !destroying)
+	r.advance(&r.progress.thawed, !unthawed.Load())
+	close(r.converged)
+	r.converged = make(chan struct{})
+}
+
+func (r *Reconciler) advance(progress **wire.Position, reached bool) {
+	if reached && *progress != r.applied {
+		*progress = r.applied
+		r.announce()
+	}
+}
+
+// freeze also cancels a boot, which starts afresh later: a kernel frozen while it boots may not finish.
+func (r *Reconciler) freeze(ctx context.Context, s *session) bool {
+	err := s.vm.Freeze(ctx)
+	if s.cancelBoot != nil {
+		s.cancelBoot()
+	}
+	if err != nil {
+		r.Log.Error().Err(err).Str("session", s.assignment.GetSession()).Msg("cannot freeze; trying again")
+	} else if !s.frozen {
+		r.Log.Info().Str("session", s.assignment.GetSession()).Bool("leased", r.leased()).Msg("frozen")
+	}
+	s.frozen = true
+	return err == nil
+}
+
+// thaw waits while condemned VMs are being destroyed, so that nothing runs beside what must be gone.
+func (r *Reconciler) thaw(s *session, destroying bool) bool {
+	frozen, err := s.vm.Frozen()
+	if err == nil && frozen && !destroying {
+		if err = s.vm.Thaw(); err == nil {
+			frozen, s.thaws = false, s.thaws+1
+			r.Log.Info().Str("session", s.assignment.GetSession()).Msg("thawed")
+		}
+	}
+	if err != nil {
+		r.Log.Error().Err(err).Str("session", s.assignment.GetSession()).Msg("cannot thaw; trying again")
+		return false
+	}
+	s.frozen = frozen
+	return !frozen
+}
+
+func (r *Reconciler) leased() bool { return host.Uptime() < r.leaseEnd }
+
+func (r *Reconciler) isHeld(s *session) bool {
+	scopes := fleet.ScopesOver(s.assignment.GetSession(), s.assignment.GetSpec().GetPool(), r.Node.Name)
+	return slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return r.held[scope] })
+}
+
+func (r *Reconciler) destroying() bool {
+	for _, s := range r.sessions {
+		if s.doomed && s.outcome == nil {
+			return true
+		}
+	}
+	return false
+}
+
+// account charges running sessions for the time since it was last called. Past the lease's end the
+// watchdog had them frozen, even if this process was not there to see it.
+func (r *Reconciler) account() {
+	now := host.Uptime()
+	ran := max(0, min(now, r.leaseEnd)-r.accounted)
+	r.accounted = now
+	for _, s := range r.sessions {
+		if s.vm != nil && s.cancelBoot == nil && !s.frozen {
+			s.elapsed += ran
+		}
+	}
+}

@@ -1,0 +1,34 @@
+package reconcile
+
+import "github.com/bulkhead-fleet/bulkhead/internal/wire"
+
+// maxStatuses bounds one report. The rest follow once the servers have taken these.
+const maxStatuses = 1000
+
+// News has a value whenever Report may have something new to say.
+func (r *Reconciler) News() <-chan struct{} { return r.news }
+
+func (r *Reconciler) announce() {
+	select {
+	case r.news <- struct{}{}:
+	default:
+	}
+}
+
+// Report returns all that the servers have not yet shown that they know, so losing one is harmless.
+func (r *Reconciler) Report() *wire.ReportRequest {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	report := &wire.ReportRequest{Progress: &wire.Progress{Frozen: r.progress.frozen, Destroyed: r.progress.destroyed, Thawed: r.progress.thawed}}
+	for id, s := range r.sessions {
+		if s.outcome == nil && (!s.started || s.assignment.GetStarted()) {
+			continue
+		}
+		if len(report.Sessions) == maxStatuses {
+			report.Progress.Destroyed = nil
+			break
+		}
+		report.Sessions = append(report.Sessions, &wire.SessionStatus{Session: id, Started: s.started, Isolation: s.isolation, Outcome: s.outcome})
+	}
+	return report
+}

@@ -1,0 +1,197 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/lease"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+)
+
+const maxFailureBytes = 2048
+
+// worker takes one session from its assignment to its end.
+type worker struct {
+	r   *Reconciler
+	s   *session
+	log zerolog.Logger
+
+	// assignment is the first one seen. Later ones differ only in their orders, which are read from s.
+	assignment *wire.Assignment
+	pool       *fleet.Pool
+	// vmID names whatever must be destroyed, and machine is that VM once it has booted.
+	vmID    string
+	machine *vm.VM
+	// run is on disk before the command starts, so that no restart can start it again.
+	run    *wire.Run
+	output *spool.Writer
+	// fault ends the session before it begins.
+	fault error
+}
+
+// launch is called under the lock.
+func (r *Reconciler) launch(s *session, w *worker) {
+	w.r, w.s, w.assignment = r, s, s.assignment
+	w.log = r.Log.With().Str("session", s.assignment.GetSession()).Logger()
+	ctx, doom := context.WithCancelCause(r.lifetime)
+	s.doom = doom
+	r.sessions[s.assignment.GetSession()] = s
+	r.workers.Go(func() {
+		defer doom(nil)
+		w.work(ctx)
+	})
+}
+
+// adopt is called under the lock, and before anything is served, so that the first pass sees the VM.
+func (r *Reconciler) adopt(run *wire.Run) {
+	w := &worker{r: r, assignment: run.GetAssignment(), run: run, vmID: run.GetVm()}
+	if run.GetOutcome() == nil {
+		w.fault = w.readopt()
+	}
+	r.launch(&session{
+		assignment: run.GetAssignment(), vm: w.machine, elapsed: run.GetElapsed().AsDuration(),
+		started: w.machine == nil, isolation: run.GetIsolation(),
+	}, w)
+}
+
+func (w *worker) readopt() (err error) {
+	if err := w.admit(); err != nil {
+		return err
+	}
+	if w.output, err = w.r.Logs.Append(w.assignment.GetSession()); err != nil {
+		return err
+	}
+	if w.machine, err = w.r.Host.Adopt(w.vmSpec(nil)); errors.Is(err, vm.ErrGone) {
+		return errors.New("its VM was gone when the node agent restarted")
+	}
+	return err
+}
+
+func (w *worker) admit() (err error) {
+	if w.pool, err = fleet.CompilePool(w.assignment.GetPool()); err != nil {
+		return err
+	}
+	return w.r.admission.admit(w.pool.Request(w.assignment.GetSession(), w.assignment.GetSpec()), w.assignment.GetPlacement().Decode())
+}
+
+func (w *worker) work(ctx context.Context) {
+	outcome := w.run.GetOutcome()
+	if outcome == nil {
+		outcome = w.live(ctx)
+	}
+	if w.r.lifetime.Err() != nil {
+		w.detach()
+		return
+	}
+	if w.finish(outcome) != nil {
+		return
+	}
+	if w.r.await(w.r.lifetime, func() bool { return w.s.unlisted }) == nil {
+		w.forget()
+	}
+}
+
+func (w *worker) live(ctx context.Context) *wire.Outcome {
+	err := w.fault
+	if err == nil && w.run == nil {
+		err = w.start(ctx)
+	}
+	var code int
+	if err == nil {
+		code, err = w.supervise(ctx)
+	}
+	if err != nil {
+		return &wire.Outcome{Failure: transport.Clip(err.Error(), maxFailureBytes)}
+	}
+	return &wire.Outcome{ExitCode: new(int32(code))}
+}
+
+// detach leaves the VM for the next process to adopt.
+func (w *worker) detach() {
+	if w.run != nil {
+		w.note(w.save(), "record the session")
+	}
+	if w.output != nil {
+		w.note(w.output.Close(), "close the log")
+	}
+}
+
+// finish tells the servers only when nothing is left, since that is when they give the cores away.
+// It fails only if the process is shutting down.
+func (w *worker) finish(outcome *wire.Outcome) error {
+	w.halt()
+	if w.run != nil {
+		w.run.Outcome = outcome
+		w.note(w.save(), "record the outcome")
+	}
+	if err := w.destroy(); err != nil {
+		return err
+	}
+	if w.output != nil {
+		w.note(w.output.Finish(), "finish the log")
+	}
+	w.r.admission.release(w.assignment.GetSession())
+	w.log.Info().Any("exit_code", outcome.ExitCode).Str("failure", outcome.GetFailure()).Msg("ended")
+	w.r.update(func() {
+		w.s.outcome = outcome
+		w.r.announce()
+	})
+	w.note(w.r.Logs.Prune(), "prune logs")
+	return nil
+}
+
+// halt takes the VM out of converge's hands frozen, so that no pause is confirmed while it still runs.
+func (w *worker) halt() {
+	ctx, cancel := context.WithTimeout(context.Background(), freezeTimeout)
+	defer cancel()
+	w.r.mu.Lock()
+	defer w.r.mu.Unlock()
+	if w.s.vm != nil {
+		w.note(w.s.vm.Freeze(ctx), "freeze the VM before destroying it")
+	}
+	w.s.vm, w.s.cancelBoot, w.s.frozen, w.machine = nil, nil, false, nil
+}
+
+func (w *worker) destroy() error {
+	if w.vmID == "" {
+		return nil
+	}
+	return lease.Retry(w.r.lifetime, w.log, "destroy the VM", func(ctx context.Context) error { return w.r.Host.Destroy(ctx, w.vmID) })
+}
+
+func (w *worker) forget() {
+	if w.run != nil {
+		w.note(w.r.records.removeRun(w.assignment.GetSession()), "remove the session's record")
+	}
+	w.r.mu.Lock()
+	defer w.r.mu.Unlock()
+	delete(w.r.sessions, w.assignment.GetSession())
+}
+
+func (w *worker) save() error {
+	w.r.mu.Lock()
+	w.run.Elapsed = durationpb.New(w.s.elapsed)
+	if w.r.applied != nil {
+		w.run.Position = w.r.applied
+	}
+	w.r.mu.Unlock()
+	if err := w.r.records.saveRun(w.run); err != nil {
+		return fmt.Errorf("its node cannot record it: %w", err)
+	}
+	return nil
+}
+
+// note logs a failure that must not keep a session from running or ending, such as a full disk.
+func (w *worker) note(err error, action string) {
+	if err != nil {
+		w.log.Warn().Err(err).Msgf("cannot %s", action)
+	}
+}

@@ -1,0 +1,98 @@
+package spool
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+)
+
+type reader struct {
+	dir     string
+	writer  *Writer // nil if the log was finished when reading began
+	segment *segment
+	offset  uint64
+	emit    func(Chunk) error
+}
+
+// Read emits a session's log from offset on, and with follow goes on until the log is finished.
+// If the node does not have the log, the error wraps fs.ErrNotExist.
+func (s *Store) Read(ctx context.Context, session string, offset uint64, follow bool, emit func(Chunk) error) error {
+	dir, err := s.dirOf(session)
+	if err != nil {
+		return err
+	}
+	r := &reader{dir: dir, writer: s.writer(session), offset: offset, emit: emit}
+	defer r.use(nil)
+	for {
+		// Asked before reading, so that whatever is written meanwhile brings another turn.
+		finished, changed := r.status()
+		if err := r.drain(); err != nil || finished || !follow {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (r *reader) status() (finished bool, changed <-chan struct{}) {
+	if r.writer == nil {
+		return true, nil
+	}
+	r.writer.mu.Lock()
+	defer r.writer.mu.Unlock()
+	return r.writer.finished, r.writer.changed
+}
+
+// drain lists before it scans: a segment is complete only once a later one exists.
+func (r *reader) drain() error {
+	for {
+		numbers, err := listSegments(r.dir)
+		if err != nil {
+			return err
+		}
+		if r.segment != nil {
+			if err := r.segment.scan(r.emitUnseen); err != nil {
+				return err
+			}
+			numbers = slices.DeleteFunc(numbers, func(number int) bool { return number <= r.segment.number })
+		}
+		if len(numbers) == 0 {
+			return nil
+		}
+		next, err := openSegment(r.dir, numbers[0], os.O_RDONLY)
+		if err == nil {
+			r.use(next)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+}
+
+func (r *reader) emitUnseen(chunk Chunk) error {
+	if chunk.Offset+uint64(len(chunk.Data)) <= r.offset {
+		return nil
+	}
+	if chunk.Offset < r.offset {
+		chunk.Data, chunk.Offset = chunk.Data[r.offset-chunk.Offset:], r.offset
+	}
+	return r.emit(chunk)
+}
+
+func (r *reader) use(next *segment) {
+	if r.segment != nil {
+		_ = r.segment.Close() // Only read from.
+	}
+	r.segment = next
+	if r.writer != nil {
+		r.writer.notify(func() {
+			if delete(r.writer.readers, r); next != nil {
+				r.writer.readers[r] = next.number
+			}
+		})
+	}
+}
