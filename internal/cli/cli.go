@@ -95,13 +95,12 @@ func (a *app) rootCommand() *cobra.Command {
 	flags.StringVar(&a.tokenFile, "token-file", "", "`file` that holds the API token (default: the token in $BULKHEAD_TOKEN)")
 	flags.StringVar(&a.caFile, "cacert", "", "`file` that holds the fleet's CA certificate (default $BULKHEAD_CACERT)")
 
-	node := a.nodeCommand()
 	root.AddCommand(
 		a.validateCommand(), a.applyCommand(), a.runCommand(),
-		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), node, a.fleetCommand(),
+		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
 		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.versionCommand(),
+		a.devCommand(), a.serverCommand(),
 	)
-	addDaemonCommands(root, node)
 	root.InitDefaultCompletionCmd()
 	refuseUnknownCommands(root)
 	return root

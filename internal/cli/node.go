@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -11,12 +12,15 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
 func (a *app) nodeCommand() *cobra.Command {
-	return noun("node", "Admit, list and stop the hosts that run sessions", append([]*cobra.Command{
+	return noun("node", "Run, admit, list and stop the hosts that run sessions", append([]*cobra.Command{
 		a.nodeListCommand(), a.nodeShowCommand(), a.nodeTokenCommand(), a.nodeRemoveCommand(), a.topologyCommand(),
+		a.nodeRunCommand(), a.nodeWatchdogCommand(), a.nodeWipeCommand(),
 	}, a.holdVerbs(api.ScopeNode, "NAME", "node-1")...)...)
 }
 
@@ -40,12 +44,7 @@ func (a *app) nodeListCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListNodesResponse{Nodes: nodes, NextPageToken: next}, func(p *page) {
-				p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PROBLEM")
-				for _, node := range nodes {
-					p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, node.Problem)
-				}
-			})
+			return a.print(&pb.ListNodesResponse{Nodes: nodes, NextPageToken: next}, func(p *page) { nodeTable(p, nodes) })
 		}),
 	}
 	cmd.Flags().StringVar(&partition.Sensitivity, "sensitivity", "", "only nodes of this sensitivity")
@@ -53,6 +52,13 @@ func (a *app) nodeListCommand() *cobra.Command {
 	cmd.Flags().StringVar(&state, "state", "", "only nodes in this state")
 	addLimitFlag(cmd, &limit)
 	return cmd
+}
+
+func nodeTable(p *page, nodes []*pb.Node) {
+	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PROBLEM")
+	for _, node := range nodes {
+		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, node.Problem)
+	}
 }
 
 func (a *app) nodeShowCommand() *cobra.Command {
@@ -81,6 +87,18 @@ func (a *app) nodeShowCommand() *cobra.Command {
 			})
 		}),
 	}
+}
+
+func parsePartition(text string) (*pb.Partition, error) {
+	sensitivity, tenancy, _ := strings.Cut(strings.ToLower(text), ":")
+	if sensitivity == "" || tenancy == "" {
+		return nil, usagef("cannot use --partition %q: write it as SENSITIVITY:TENANCY, such as internal:shared", text)
+	}
+	partition := &pb.Partition{Sensitivity: sensitivity, Tenancy: tenancy}
+	if err := cmp.Or(wire.DecodePartition(partition).Validate(), fleet.ValidateName(tenancy)); err != nil {
+		return nil, usagef("cannot use --partition %s: %w", text, err)
+	}
+	return partition, nil
 }
 
 func formatPartition(node *pb.Node) string {
@@ -132,11 +150,11 @@ func (a *app) nodeTokenCommand() *cobra.Command {
 		Args:    takes(),
 		PreRunE: requires("partition"),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			sensitivity, tenancy, _ := strings.Cut(partition, ":")
-			if sensitivity == "" || tenancy == "" {
-				return usagef("cannot use --partition %q: write it as SENSITIVITY:TENANCY, such as internal:shared", partition)
+			parsed, err := parsePartition(partition)
+			if err != nil {
+				return err
 			}
-			request.Partition, request.Ttl = &pb.Partition{Sensitivity: sensitivity, Tenancy: tenancy}, durationpb.New(ttl)
+			request.Partition, request.Ttl = parsed, durationpb.New(ttl)
 			token, err := a.client.Nodes.CreateJoinToken(ctx, request)
 			if err != nil {
 				return err

@@ -20,7 +20,7 @@ import (
 // These only bound what is read and sent. The server has limits of its own.
 const (
 	maxCount           = 10_000
-	maxInlineFileBytes = 1 << 20
+	maxInlineFileBytes = 256 << 10
 )
 
 // stopRequestGrace keeps a second interrupt from overtaking the stop that the first one asked for.

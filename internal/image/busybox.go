@@ -14,6 +14,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -21,11 +22,13 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
 const (
 	busyboxVariable = "BULKHEAD_BUSYBOX"
-	busyboxFix      = "install Debian's busybox-static, or set " + busyboxVariable + " to a static busybox"
+	busyboxFix      = "run `make setup`, install Debian's busybox-static, or set " + busyboxVariable + " to a static busybox"
 
 	busyboxPasswd = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n"
 	busyboxGroup  = "root:x:0:\nnobody:x:65534:\n"
@@ -71,7 +74,8 @@ func buildBusybox(ctx context.Context) (*memoryStore, error) {
 }
 
 func readBusybox(ctx context.Context) (binary []byte, applets []string, err error) {
-	path, err := exec.LookPath(cmp.Or(os.Getenv(busyboxVariable), "busybox"))
+	shipped, _ := exec.LookPath(filepath.Join(host.AssetDir(), "busybox")) // Empty if there is none.
+	path, err := exec.LookPath(cmp.Or(os.Getenv(busyboxVariable), shipped, "busybox"))
 	if err != nil {
 		return nil, nil, err
 	}

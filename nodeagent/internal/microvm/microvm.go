@@ -18,6 +18,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/microvm/bootspec"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
@@ -125,9 +126,8 @@ func (c *Config) setDefaultPaths() error {
 	if err != nil {
 		return err
 	}
-	bin := filepath.Dir(self)
-	c.AssetDir = cmp.Or(c.AssetDir, os.Getenv("BULKHEAD_ASSETS"), filepath.Join(bin, "..", "lib", "bulkhead"))
-	c.GuestBinary = cmp.Or(c.GuestBinary, filepath.Join(bin, "bulkhead-guest"))
+	c.AssetDir = cmp.Or(c.AssetDir, host.AssetDir())
+	c.GuestBinary = cmp.Or(c.GuestBinary, filepath.Join(filepath.Dir(self), "bulkhead-guest"))
 	return nil
 }
 

@@ -11,7 +11,7 @@ import (
 // newLogger sends Raft's log to zerolog.
 func newLogger(log zerolog.Logger) hclog.Logger {
 	logger := hclog.NewInterceptLogger(&hclog.LoggerOptions{Output: io.Discard, Level: hclog.Off})
-	logger.RegisterSink(sink{log.With().Str("part", "raft").Logger()})
+	logger.RegisterSink(&sink{log.With().Str("part", "raft").Logger()})
 	return logger
 }
 

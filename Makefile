@@ -1,0 +1,48 @@
+PREFIX ?= /usr/local
+GO ?= go
+TESTFLAGS ?=
+
+export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin
+
+.PHONY: build setup demo test lint generate bench install clean
+
+build:
+	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
+
+setup:
+	@scripts/setup run
+
+demo: setup build
+	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
+
+test:
+	@scripts/setup test
+	$(GO) mod download
+	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 1 -timeout 20m $(TESTFLAGS) ./...
+
+lint:
+	@scripts/setup lint
+	$(GO) vet ./...
+	golangci-lint run
+	shellcheck scripts/* .ci/run
+	buf lint
+	buf format --diff --exit-code
+	$(GO) mod tidy -diff
+	scripts/check-generated
+
+generate:
+	@scripts/setup lint
+	buf generate
+
+bench:
+	$(GO) test -run '^$$' -bench . ./placement/... ./scheduler/...
+
+install: setup build
+	install -D -t $(DESTDIR)$(PREFIX)/bin bin/bulkhead bin/bulkhead-guest
+	install -d $(DESTDIR)$(PREFIX)/lib
+	rm -rf $(DESTDIR)$(PREFIX)/lib/bulkhead
+	cp -R --preserve=mode lib/bulkhead $(DESTDIR)$(PREFIX)/lib/
+
+clean:
+	rm -rf bin lib .cache

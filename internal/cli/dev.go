@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/dev"
+)
+
+func (a *app) devCommand() *cobra.Command {
+	var (
+		config     = dev.Config{Notify: a.notef, Ready: a.printDevFleet}
+		partitions []string
+		servers    int
+	)
+	cmd := &cobra.Command{
+		Use:   "dev",
+		Short: "Run a whole fleet on this machine, until interrupted; it needs root",
+		Example: `  sudo bulkhead dev
+  sudo bulkhead dev --partition internal:shared --partition restricted:acme`,
+		Args: takes(),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if servers != 1 {
+				return usagef("cannot run %d servers: a fleet has exactly one; leave out --servers", servers)
+			}
+			for _, text := range partitions {
+				partition, err := parsePartition(text)
+				if err != nil {
+					return err
+				}
+				config.Partitions = append(config.Partitions, partition)
+			}
+			// A closed terminal or pipe must not end this process before its children.
+			signal.Ignore(syscall.SIGPIPE)
+			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+			defer stop()
+			return dev.Run(ctx, config)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&config.Dir, "data-dir", dev.DefaultDir, "`directory` of the fleet's state and logs")
+	flags.IntVar(&servers, "servers", 1, "how many servers to run")
+	flags.StringSliceVar(&partitions, "partition", []string{"internal:shared"}, "`SENSITIVITY:TENANCY` of a node; repeat it for more nodes")
+	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
+	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")
+	flags.StringVar(&config.Accel, "accel", "auto", accelUsage)
+	return cmd
+}
+
+func (a *app) printDevFleet(env dev.Env, nodes []*pb.Node) {
+	err := a.printItem(&pb.ListNodesResponse{Nodes: nodes}, func(p *page) {
+		p.linef("The dev fleet is ready at %s. Ctrl-C ends it and its sessions.", env.Addr)
+		p.gap()
+		nodeTable(p, nodes)
+		p.gap()
+		p.linef("In another terminal:")
+		if dir := filepath.Dir(env.CACert); dir != a.devDir {
+			p.linef("  . %s", filepath.Join(dir, "env"))
+		}
+		p.linef("  bulkhead run --pool demo/default -- echo hello")
+	})
+	if err != nil {
+		a.report(err)
+	}
+	if slices.ContainsFunc(nodes, func(node *pb.Node) bool { return node.GetIsolation() != api.IsolationKVM }) {
+		a.notef("the VMs are emulated in software, which is slow and is not a security boundary")
+	}
+}

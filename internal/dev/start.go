@@ -1,0 +1,146 @@
+package dev
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/placement"
+)
+
+const demoTenant = "demo"
+
+func (f *fleet) startServer(ctx context.Context) (Env, error) {
+	address, err := f.serverAddress()
+	if err != nil {
+		return Env{}, err
+	}
+	err = f.children.start(serverName, "server", "run", "--data-dir", f.path(serverName), "--listen", address,
+		"--lease", f.Lease.String(), "--min-isolation", api.IsolationEmulated)
+	if err != nil {
+		return Env{}, err
+	}
+
+	env := Env{Addr: "https://" + address, CACert: f.path("ca.pem")}
+	var ca []byte
+	// The server writes the CA certificate after the token.
+	if err := f.await(ctx, serverName, func() (err error) { ca, err = os.ReadFile(f.path(serverName, "ca.pem")); return err }); err != nil {
+		return Env{}, err
+	}
+	token, err := os.ReadFile(f.path(serverName, "operator.token"))
+	if err != nil {
+		return Env{}, err
+	}
+	env.Token = strings.TrimSpace(string(token))
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(ca)
+	if f.client, err = api.NewClient(api.Config{Addrs: []string{env.Addr}, Token: env.Token, RootCAs: roots, RetryFor: -1}); err != nil {
+		return Env{}, err
+	}
+	err = f.await(ctx, serverName, func() error {
+		_, err := f.client.Fleet.GetFleet(ctx, &pb.GetFleetRequest{})
+		return err
+	})
+	return env, errors.Join(err, durable.WriteFile(env.CACert, ca, 0o644))
+}
+
+// seed adds pool demo/default once: if the user changes or deletes it, that stands.
+func (f *fleet) seed(ctx context.Context) error {
+	marker := f.path("seeded")
+	if _, err := os.Stat(marker); err == nil {
+		return nil
+	}
+	pool := &pb.Pool{Name: "default", Tenant: demoTenant, Sensitivity: string(placement.Internal), Image: "builtin:busybox", Memory: "256MiB", Overcommit: 4}
+	admitsDemo := func(p *pb.Partition) bool {
+		return slices.Contains([]string{placement.Shared, placement.Claimable, demoTenant}, p.GetTenancy())
+	}
+	if at := slices.IndexFunc(f.Partitions, admitsDemo); at >= 0 {
+		pool.Sensitivity = f.Partitions[at].GetSensitivity()
+	}
+	demo := &pb.Fleet{Tenants: []*pb.Tenant{{Name: demoTenant}}, Pools: []*pb.Pool{pool}}
+	if _, err := f.client.Fleet.Apply(ctx, &pb.ApplyRequest{Fleet: demo}); err != nil {
+		return err
+	}
+	return durable.WriteFile(marker, nil, 0o600)
+}
+
+func (f *fleet) startNodes(ctx context.Context, env Env, shares []share) ([]*pb.Node, error) {
+	var names, dirs []string
+	for i := range shares {
+		names = append(names, "node-"+strconv.Itoa(i+1))
+		dirs = append(dirs, f.path(names[i]))
+	}
+	// The cores of a node that this run does without now belong to the others.
+	if err := f.destroyVMs(func(dir string) bool { return !slices.Contains(dirs, dir) }); err != nil {
+		return nil, err
+	}
+	for i, name := range names {
+		if err := f.startNode(ctx, env, name, f.Partitions[i], shares[i]); err != nil {
+			return nil, err
+		}
+	}
+	nodes := make([]*pb.Node, len(names))
+	for i, name := range names {
+		err := f.await(ctx, name, func() (err error) {
+			if nodes[i], err = f.client.Nodes.GetNode(ctx, &pb.GetNodeRequest{Name: name}); err != nil {
+				return err
+			}
+			if state := nodes[i].GetState(); state == api.NodeUnreachable || state == api.NodeUnfit {
+				return fmt.Errorf("it is %s %s", state, nodes[i].GetProblem())
+			}
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return nodes, nil
+}
+
+func (f *fleet) startNode(ctx context.Context, env Env, name string, partition *pb.Partition, share share) error {
+	dir, tokenFile := f.path(name), f.path(name+".token")
+	node, err := f.client.Nodes.GetNode(ctx, &pb.GetNodeRequest{Name: name})
+	switch {
+	case connect.CodeOf(err) == connect.CodeNotFound:
+		err = f.prepareToJoin(ctx, dir, tokenFile, partition)
+	case err != nil:
+	case node.GetState() == api.NodeRevoked:
+		f.Notify("%s is revoked and stays down; to replace it, run `bulkhead node remove %[1]s` and start again", name)
+		return f.destroyVMs(func(other string) bool { return other == dir })
+	case !proto.Equal(node.GetPartition(), partition):
+		err = fmt.Errorf("%s joined as %s:%s and a node never changes its partition; pass the same --partition as before, or another --data-dir",
+			name, node.GetPartition().GetSensitivity(), node.GetPartition().GetTenancy())
+	}
+	if err != nil {
+		return err
+	}
+	if err := f.children.start(strings.Replace(name, "node", "watchdog", 1), "node", "watchdog", "--data-dir", dir); err != nil {
+		return err
+	}
+	return f.children.start(name, "node", "run", "--data-dir", dir, "--name", name, "--addr", env.Addr, "--cacert", env.CACert,
+		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0", "--accel", f.Accel,
+		"--cpus", share.cpus.String(), "--reserved-cpus", "none", "--memory", strconv.Itoa(share.memoryMiB)+"MiB")
+}
+
+// prepareToJoin also clears what a removed node of the same name left.
+func (f *fleet) prepareToJoin(ctx context.Context, dir, tokenFile string, partition *pb.Partition) error {
+	token, err := f.client.Nodes.CreateJoinToken(ctx, &pb.CreateJoinTokenRequest{Partition: partition})
+	if err != nil {
+		return err
+	}
+	if err := f.destroyVMs(func(other string) bool { return other == dir }); err != nil {
+		return err
+	}
+	return errors.Join(os.RemoveAll(dir), durable.WriteFile(tokenFile, []byte(token.GetToken()+"\n"), 0o600))
+}
