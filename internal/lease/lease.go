@@ -23,9 +23,16 @@ import (
 const (
 	// firstTimeout bounds a renewal until the length of a lease is known.
 	firstTimeout = 5 * time.Second
-	minRetry     = 50 * time.Millisecond
-	maxRetry     = time.Second
+	// minLease leaves a renewal, which is given half a lease, time to finish.
+	minLease = 100 * time.Millisecond
+	minRetry = 50 * time.Millisecond
+	maxRetry = time.Second
+	// freshOutage is how long a stream must have lasted for its end to count as a new failure.
+	freshOutage = 30 * time.Second
 )
+
+// startingUp keeps work away from a holder until it has shown that it can enforce a lease.
+const startingUp = "it has not taken up its first lease yet"
 
 // Holder is whatever enforces the state: a node, or a gateway.
 type Holder interface {
@@ -71,9 +78,13 @@ func Revoked(err error) bool { return api.RefusalOf(err).GetReason() == api.Refu
 func Retry(ctx context.Context, log zerolog.Logger, action string, attempt func(context.Context) error) error {
 	var logged string
 	for pause := minRetry; ; pause = min(2*pause, maxRetry) {
+		began := time.Now()
 		err := attempt(ctx)
 		if err == nil || Revoked(err) {
 			return err
+		}
+		if time.Since(began) > freshOutage {
+			pause, logged = minRetry, ""
 		}
 		if ctx.Err() == nil && err.Error() != logged {
 			logged = err.Error()
@@ -141,7 +152,7 @@ func (c *client) awaitApplied(ctx context.Context, position *wire.Position) erro
 }
 
 func (c *client) keepRenewing(ctx context.Context) error {
-	lease, problem := firstTimeout, "it has not taken up its first lease yet"
+	lease, problem := firstTimeout, startingUp
 	for {
 		var sent time.Duration
 		err := Retry(ctx, c.Log, "renew the lease", func(ctx context.Context) error {
@@ -153,7 +164,10 @@ func (c *client) keepRenewing(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			lease = max(grant.GetLease().AsDuration(), minRetry)
+			if granted := grant.GetLease().AsDuration(); granted < minLease || grant.GetPosition() == nil {
+				return fmt.Errorf("the server's grant of %s at %v is not a usable lease", granted, grant.GetPosition())
+			}
+			lease = grant.GetLease().AsDuration()
 			return c.awaitApplied(ctx, grant.GetPosition())
 		})
 		if err != nil {
@@ -165,11 +179,13 @@ func (c *client) keepRenewing(ctx context.Context) error {
 		if err := c.Holder.Extend(ctx, sent+lease); err != nil {
 			problem = err.Error()
 		}
-		if (problem == "") != (told == "") {
+		period := lease / 4
+		if told == startingUp || (problem == "") != (told == "") {
 			c.Log.Info().Str("problem", problem).Bool("ready", problem == "").Msg("readiness changed")
-			continue
+			// The servers should hear soon, but a holder that flaps must not flood them.
+			period = min(period, minRetry)
 		}
-		if err := sleep(ctx, sent+lease/4-host.Uptime()); err != nil {
+		if err := sleep(ctx, sent+period-host.Uptime()); err != nil {
 			return err
 		}
 	}
