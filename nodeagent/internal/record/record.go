@@ -2,6 +2,7 @@
 package record
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -21,6 +22,9 @@ type Record interface {
 
 // Save replaces the file at path whole, or not at all.
 func Save(path string, record Record) error {
+	if record.GetVersion() != Version {
+		return fmt.Errorf("cannot write %s: a record of version %d could not be read back", path, record.GetVersion())
+	}
 	content, err := proto.Marshal(record)
 	if err != nil {
 		return err
@@ -34,7 +38,10 @@ func Load(path string, record Record) error {
 	if err != nil {
 		return err
 	}
-	if err := proto.Unmarshal(content, record); err != nil {
+	if err = proto.Unmarshal(content, record); err == nil && record.GetVersion() == 0 {
+		err = errors.New("it has no version")
+	}
+	if err != nil {
 		return fmt.Errorf("cannot read %s: it is corrupt (%w); move it away to go on without it", path, err)
 	}
 	if record.GetVersion() != Version {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"math"
 	"os"
 	"slices"
 )
@@ -12,23 +13,33 @@ type reader struct {
 	dir     string
 	writer  *Writer // nil if the log was finished when reading began
 	segment *segment
-	offset  uint64
-	emit    func(Chunk) error
+	// Only output from offset up to limit is emitted.
+	offset, limit uint64
+	emit          func(Chunk) error
 }
 
-// Read emits a session's log from offset on, and with follow goes on until the log is finished.
+var errLimit = errors.New("the reader has reached its limit")
+
+// Read emits a session's log from offset up to where it ends now, or with follow until it is finished.
 // If the node does not have the log, the error wraps fs.ErrNotExist.
 func (s *Store) Read(ctx context.Context, session string, offset uint64, follow bool, emit func(Chunk) error) error {
 	dir, err := s.dirOf(session)
 	if err != nil {
 		return err
 	}
-	r := &reader{dir: dir, writer: s.writer(session), offset: offset, emit: emit}
+	r := &reader{dir: dir, writer: s.writer(session), offset: offset, limit: math.MaxUint64, emit: emit}
 	defer r.use(nil)
 	for {
 		// Asked before reading, so that whatever is written meanwhile brings another turn.
-		finished, changed := r.status()
-		if err := r.drain(); err != nil || finished || !follow {
+		end, finished, changed := r.status()
+		if !follow {
+			r.limit = end // Or a command that writes faster than this reads would keep it going for ever.
+		}
+		err := r.drain()
+		if errors.Is(err, errLimit) {
+			return nil
+		}
+		if err != nil || finished || !follow {
 			return err
 		}
 		select {
@@ -39,13 +50,13 @@ func (s *Store) Read(ctx context.Context, session string, offset uint64, follow 
 	}
 }
 
-func (r *reader) status() (finished bool, changed <-chan struct{}) {
+func (r *reader) status() (end uint64, finished bool, changed <-chan struct{}) {
 	if r.writer == nil {
-		return true, nil
+		return math.MaxUint64, true, nil
 	}
 	r.writer.mu.Lock()
 	defer r.writer.mu.Unlock()
-	return r.writer.finished, r.writer.changed
+	return r.writer.offset, r.writer.finished, r.writer.changed
 }
 
 // drain lists before it scans: a segment is complete only once a later one exists.
@@ -74,11 +85,11 @@ func (r *reader) drain() error {
 }
 
 func (r *reader) emitUnseen(chunk Chunk) error {
-	if chunk.Offset+uint64(len(chunk.Data)) <= r.offset {
-		return nil
+	if chunk.Offset >= r.limit {
+		return errLimit
 	}
-	if chunk.Offset < r.offset {
-		chunk.Data, chunk.Offset = chunk.Data[r.offset-chunk.Offset:], r.offset
+	if chunk = chunk.from(r.offset); len(chunk.Data) == 0 {
+		return nil
 	}
 	return r.emit(chunk)
 }

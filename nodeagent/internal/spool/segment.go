@@ -27,7 +27,7 @@ func listSegments(dir string) ([]int, error) {
 	entries, err := os.ReadDir(dir)
 	var numbers []int
 	for _, entry := range entries {
-		if number, err := strconv.Atoi(strings.TrimSuffix(entry.Name(), ".log")); err == nil {
+		if number, err := strconv.Atoi(strings.TrimSuffix(entry.Name(), ".log")); err == nil && entry.Name() == segmentPath("", number) {
 			numbers = append(numbers, number)
 		}
 	}
@@ -71,6 +71,9 @@ func (s *segment) next() (Chunk, error) {
 		start := make([]byte, len(magic))
 		if _, err := s.ReadAt(start, 0); err != nil {
 			return Chunk{}, err
+		}
+		if slices.Max(start) == 0 {
+			return Chunk{}, io.EOF // A power cut kept the file's size but not its content.
 		}
 		if string(start) != magic {
 			return Chunk{}, fmt.Errorf("%s is not a log that this release reads", s.Name())

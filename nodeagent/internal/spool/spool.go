@@ -38,6 +38,16 @@ type Chunk struct {
 	Data   []byte
 }
 
+func (c Chunk) end() uint64 { return c.Offset + uint64(len(c.Data)) }
+
+// from returns the part of the chunk that is at or after offset.
+func (c Chunk) from(offset uint64) Chunk {
+	if c.Offset < offset {
+		c.Data, c.Offset = c.Data[min(offset-c.Offset, uint64(len(c.Data))):], offset
+	}
+	return c
+}
+
 // Store holds the logs in one directory.
 type Store struct {
 	dir    string

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 	"sync"
 	"time"
 )
@@ -14,9 +15,9 @@ type Writer struct {
 	store        *Store
 	session, dir string
 	segment      *segment
-	offset       uint64
 
 	mu       sync.Mutex
+	offset   uint64
 	changed  chan struct{}
 	finished bool
 	// readers holds the segment that each live reader has open.
@@ -30,11 +31,15 @@ func (s *Store) Append(session string) (*Writer, error) {
 		return nil, err
 	}
 	w := &Writer{store: s, session: session, dir: dir, changed: make(chan struct{}), readers: map[*reader]int{}}
-	// Registered first, so that Prune never takes the new directory for a finished log.
+	// Registered first, so that Prune never takes the new directory for a finished log. Readers wait
+	// at the lock until there is a directory, and its end is known.
+	w.mu.Lock()
 	s.mu.Lock()
 	s.writers[session] = w
 	s.mu.Unlock()
-	if err := w.recover(); err != nil {
+	err = w.recover()
+	w.mu.Unlock()
+	if err != nil {
 		return nil, errors.Join(err, w.Finish())
 	}
 	return w, nil
@@ -64,7 +69,7 @@ func (w *Writer) recover() error {
 }
 
 func (w *Writer) advance(chunk Chunk) error {
-	w.offset = chunk.Offset + uint64(len(chunk.Data))
+	w.offset = chunk.end()
 	return nil
 }
 
@@ -81,20 +86,25 @@ func (w *Writer) open(number int) error {
 // Offset is where the next chunk is expected to begin.
 func (w *Writer) Offset() uint64 { return w.offset }
 
-// Write adds a chunk. After an error the chunk is lost, and readers see a jump in the offsets.
+// Write adds the part of a chunk that is new. After an error that is lost, and readers see a jump in the offsets.
 func (w *Writer) Write(ctx context.Context, chunk Chunk) error {
-	if len(chunk.Data) == 0 {
+	if chunk = chunk.from(w.offset); len(chunk.Data) == 0 {
 		return nil
 	}
-	defer w.notify(func() {})
-	err := w.advance(chunk)
-	if w.segment.position >= w.store.limits.SegmentBytes {
-		err = w.rotate(ctx)
+	defer w.notify(func() { w.offset = chunk.end() })
+	offset := chunk.Offset
+	for data := range slices.Chunk(chunk.Data, maxChunkBytes) {
+		if w.segment.position >= w.store.limits.SegmentBytes {
+			if err := w.rotate(ctx); err != nil {
+				return err
+			}
+		}
+		if err := w.segment.append(Chunk{offset, chunk.Stderr, data}); err != nil {
+			return err
+		}
+		offset += uint64(len(data))
 	}
-	if err != nil {
-		return err
-	}
-	return w.segment.append(chunk)
+	return nil
 }
 
 func (w *Writer) rotate(ctx context.Context) error {
@@ -139,7 +149,10 @@ func (w *Writer) Close() error {
 	if w.segment == nil {
 		return nil
 	}
-	return w.segment.Close()
+	if err := w.segment.Close(); !errors.Is(err, fs.ErrClosed) {
+		return err
+	}
+	return nil
 }
 
 // Finish closes the log for good, and lets its followers end.
