@@ -9,6 +9,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"net/http"
+	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -28,6 +29,7 @@ const (
 type Config struct {
 	// Addrs are the servers, as https://HOST:PORT. The client uses whichever answers.
 	Addrs []string
+	// Token may end in a newline, as it does in a file.
 	Token string
 	// RootCAs holds the fleet's CA certificate.
 	RootCAs *x509.CertPool
@@ -58,7 +60,7 @@ func NewClient(config Config) (*Client, error) {
 		config.RetryFor = defaultRetryFor
 	}
 	servers := transport.NewClient(addrs, &tls.Config{RootCAs: config.RootCAs, MinVersion: tls.VersionTLS13})
-	caller := bearer{servers, config.Token}
+	caller := bearer{servers, strings.TrimSpace(config.Token)}
 	options := connect.WithClientOptions(
 		connect.WithReadMaxBytes(maxResponseBytes),
 		connect.WithInterceptors(retry(servers, config.RetryFor)),

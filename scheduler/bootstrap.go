@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"time"
 
@@ -80,6 +81,10 @@ func (s *server) loadKeys(ctx context.Context) (signingKeys, error) {
 }
 
 func (s *server) bootstrap(ctx context.Context, ring *keyring.Keyring) error {
+	// ca.pem is written only once a fleet is in the log. A new fleet in its place would pass for the old one.
+	if _, err := os.Stat(filepath.Join(s.DataDir, caFile)); err == nil {
+		return fmt.Errorf("cannot set up a fleet in %s: it has an earlier one's %s but not its log; restore raft.db from a backup, or use an empty directory", s.DataDir, caFile)
+	}
 	domain, now := spiffeid.RequireTrustDomainFromString(cmp.Or(s.TrustDomain, defaultTrustDomain)), time.Now()
 	caCertificate, caKey, caErr := pki.NewCA(domain, now)
 	x509Key, x509Err := issuer.NewX509Key(domain, now)

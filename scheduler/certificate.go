@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -65,9 +66,13 @@ func (c *certificate) toNode(node string, keyHash []byte) *tls.Config {
 	return config
 }
 
+var dnsName = regexp.MustCompile(`^(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*$`)
+
+func isHost(host string) bool { return net.ParseIP(host) != nil || dnsName.MatchString(host) }
+
 func (s *server) hosts() []string {
 	hosts := append([]string{"localhost", "127.0.0.1", "::1"}, s.Hosts...)
-	if name, err := os.Hostname(); err == nil {
+	if name, err := os.Hostname(); err == nil && isHost(name) {
 		hosts = append(hosts, name)
 	}
 	if address, ok := s.Listener.Addr().(*net.TCPAddr); ok && !address.IP.IsUnspecified() {

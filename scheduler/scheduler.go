@@ -5,6 +5,7 @@ package scheduler
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -59,6 +60,30 @@ type Config struct {
 	Log          zerolog.Logger
 }
 
+// complete fills in the defaults, and refuses what is wrong before anything is written.
+func (c *Config) complete() error {
+	if c.DataDir == "" {
+		return errors.New("cannot start the server: it has no data directory; name one with --data-dir")
+	}
+	c.Lease, c.MinIsolation = cmp.Or(c.Lease, defaultLease), cmp.Or(c.MinIsolation, api.IsolationKVM)
+	if c.Lease < minLease || c.Lease > maxLease {
+		return fmt.Errorf("cannot use a lease of %s: it must be from %s to %s", c.Lease, minLease, maxLease)
+	}
+	for _, host := range c.Hosts {
+		if !isHost(host) {
+			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
+		}
+	}
+	if c.TrustDomain != "" {
+		domain, err := spiffeid.TrustDomainFromString(c.TrustDomain)
+		if err != nil {
+			return fmt.Errorf("cannot use trust domain %q: %w", c.TrustDomain, err)
+		}
+		c.TrustDomain = domain.Name()
+	}
+	return nil
+}
+
 type server struct {
 	Config
 	state      *state.Store
@@ -69,15 +94,15 @@ type server struct {
 
 // Run serves until ctx ends, and then returns nil.
 func Run(ctx context.Context, config Config) (err error) {
+	if config.Listener == nil {
+		return errors.New("cannot start the server: it has no listener")
+	}
 	defer config.Listener.Close()
+	if err := config.complete(); err != nil {
+		return err
+	}
 	s := &server{Config: config, state: state.NewStore()}
-	if s.Lease = cmp.Or(s.Lease, defaultLease); s.Lease < minLease || s.Lease > maxLease {
-		return fmt.Errorf("cannot use a lease of %s: it must be from %s to %s", s.Lease, minLease, maxLease)
-	}
-	if _, err := spiffeid.TrustDomainFromString(cmp.Or(s.TrustDomain, defaultTrustDomain)); err != nil {
-		return fmt.Errorf("cannot use trust domain %q: %w", s.TrustDomain, err)
-	}
-	if s.presence, err = nodesync.NewPresence(s.Lease, cmp.Or(s.MinIsolation, api.IsolationKVM)); err != nil {
+	if s.presence, err = nodesync.NewPresence(s.Lease, s.MinIsolation); err != nil {
 		return err
 	}
 	unlock, err := durable.LockDir(s.DataDir)

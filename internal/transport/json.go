@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"errors"
 	"fmt"
 	"math"
 
@@ -36,6 +37,9 @@ func (jsonCodec) Unmarshal(data []byte, value any) error {
 	message, ok := value.(proto.Message)
 	if !ok {
 		return fmt.Errorf("%T is not a protobuf message", value)
+	}
+	if len(data) == 0 {
+		return errors.New("the body is empty; send {} for a request with no fields")
 	}
 	return protojson.Unmarshal(data, message)
 }

@@ -9,6 +9,7 @@ import (
 	stdlog "log"
 	"net"
 	"net/http"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -97,7 +98,8 @@ func ParseAddrs(addrs []string) ([]string, error) {
 	for i, addr := range addrs {
 		parsed[i] = strings.TrimSuffix(strings.TrimPrefix(strings.TrimSpace(addr), "https://"), "/")
 		host, port, err := net.SplitHostPort(parsed[i])
-		if err != nil || host == "" || port == "" || strings.Contains(parsed[i], "/") {
+		number, portErr := strconv.ParseUint(port, 10, 16)
+		if err != nil || host == "" || portErr != nil || number == 0 || strings.Contains(parsed[i], "/") {
 			return nil, fmt.Errorf("cannot use server address %q: write it as https://HOST:PORT", addr)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"connectrpc.com/connect"
 
@@ -28,13 +29,26 @@ type Caller struct {
 	keyHash []byte
 }
 
-type callerKey struct{}
+// maxAnonymousBytes is ample for a join, and keeps what a stranger can make the server hold small.
+const maxAnonymousBytes = 64 << 10
+
+// call is what Guard and Observe share about one request.
+type call struct {
+	caller   Caller
+	observed bool
+}
+
+type callKey struct{}
+
+func callOf(ctx context.Context) *call {
+	if c, ok := ctx.Value(callKey{}).(*call); ok {
+		return c
+	}
+	return &call{}
+}
 
 // CallerOf returns the caller of the request that ctx belongs to.
-func CallerOf(ctx context.Context) Caller {
-	caller, _ := ctx.Value(callerKey{}).(Caller)
-	return caller
-}
+func CallerOf(ctx context.Context) Caller { return callOf(ctx).caller }
 
 // Node returns the calling node, if it is still in good standing. A stream asks again at each turn.
 func (c Caller) Node(s *state.State) (*state.Node, error) {
@@ -83,7 +97,16 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 			_ = errorWriter.Write(w, r, err) // The caller has hung up if this fails.
 			return
 		}
-		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, caller)))
+		c := &call{caller: caller}
+		r = r.WithContext(context.WithValue(r.Context(), callKey{}, c))
+		if caller.Role == Anonymous {
+			r.Body = http.MaxBytesReader(w, r.Body, maxAnonymousBytes)
+		}
+		next.ServeHTTP(w, r)
+		// A request that cannot be decoded never reaches an interceptor.
+		if !c.observed {
+			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: transport.Errorf(connect.CodeInvalidArgument, "cannot read the request")})
+		}
 	})
 }
 
@@ -108,6 +131,11 @@ func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
 	keyHash, err := pki.KeyHash(leaf.PublicKey)
 	if !isNode || err != nil {
 		return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the client certificate is not a node's")
+	}
+	// The handshake checked this too, but a connection can outlive its certificate.
+	if time.Now().After(leaf.NotAfter) {
+		return Caller{Role: Anonymous, Name: name}, transport.Errorf(connect.CodeUnauthenticated,
+			"the certificate of node %s has expired; remove the node, and join it again with a new token", name)
 	}
 	caller := Caller{Role: revokedNode, Name: name, keyHash: keyHash}
 	switch node := caller.record(s); {

@@ -2,6 +2,7 @@ package authz
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"connectrpc.com/connect"
@@ -34,15 +35,34 @@ type Event struct {
 func LogTo(log zerolog.Logger) func(Event) {
 	return func(e Event) {
 		outcome, level := "ok", zerolog.InfoLevel
-		if e.Err != nil {
-			outcome = connect.CodeOf(e.Err).String()
-		} else if e.Routine {
+		var cause error
+		switch code := codeOf(e.Err); {
+		case e.Err == nil && e.Routine:
 			level = zerolog.DebugLevel
+		case e.Err == nil:
+		case code == connect.CodeUnknown || code == connect.CodeInternal:
+			// Other errors are the caller's, and may quote its request.
+			outcome, level, cause = code.String(), zerolog.ErrorLevel, errors.New(transport.Clip(e.Err.Error(), maxLoggedText))
+		default:
+			outcome = code.String()
 		}
-		log.WithLevel(level).
+		log.WithLevel(level).Err(cause).
 			Str("procedure", transport.Clip(e.Procedure, maxLoggedText)).Str("role", string(e.Caller.Role)).Str("caller", e.Caller.Name).Str("peer", e.Peer).
 			Str("subject", transport.Clip(e.Subject, maxLoggedText)).Str("outcome", outcome).Dur("took_ms", e.Took).Msg("call")
 	}
+}
+
+// codeOf gives a caller that hung up the code that Connect would, so that it does not read as a fault.
+func codeOf(err error) connect.Code {
+	switch code := connect.CodeOf(err); {
+	case code != connect.CodeUnknown:
+		return code
+	case errors.Is(err, context.Canceled):
+		return connect.CodeCanceled
+	case errors.Is(err, context.DeadlineExceeded):
+		return connect.CodeDeadlineExceeded
+	}
+	return connect.CodeUnknown
 }
 
 // Observe returns the interceptor that emits an event for each call that Guard let through.
@@ -51,6 +71,7 @@ func Observe(emit func(Event)) connect.Interceptor { return observer(emit) }
 type observer func(Event)
 
 func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) {
+	callOf(ctx).observed = true
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
 		Routine: routine(spec), Took: time.Since(began), Err: err,

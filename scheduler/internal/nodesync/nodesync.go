@@ -175,8 +175,9 @@ func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wir
 		}
 	}
 
-	progress := request.GetProgress()
+	var progress *wire.Progress
 	v.State.Read(func(s *state.State) {
+		progress = plausible(request.GetProgress(), s.Position())
 		// A revoked node is told no positions. With no session left, it has nothing more to stop.
 		if node, err := s.Node(caller.Name); err == nil && node.Sessions() == 0 {
 			progress = &wire.Progress{Frozen: s.Position(), Destroyed: s.Position(), Thawed: s.Position()}
@@ -184,6 +185,17 @@ func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wir
 	})
 	v.Receipts.Advance(caller.Name, progress)
 	return &wire.ReportResponse{}, nil
+}
+
+// plausible drops any position that is yet to come, which would confirm stops before they are made.
+func plausible(claimed *wire.Progress, now *wire.Position) *wire.Progress {
+	past := func(position *wire.Position) *wire.Position {
+		if position.Compare(now) > 0 {
+			return nil
+		}
+		return &wire.Position{Epoch: position.GetEpoch(), Index: position.GetIndex()}
+	}
+	return &wire.Progress{Frozen: past(claimed.GetFrozen()), Destroyed: past(claimed.GetDestroyed()), Thawed: past(claimed.GetThawed())}
 }
 
 func bounded(status *wire.SessionStatus) *wire.SessionStatus {

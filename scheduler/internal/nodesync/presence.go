@@ -32,7 +32,7 @@ type heartbeat struct {
 // NewPresence counts as unfit any node whose isolation is weaker than minIsolation.
 func NewPresence(lease time.Duration, minIsolation string) (*Presence, error) {
 	if !slices.Contains(isolations, minIsolation) {
-		return nil, fmt.Errorf("%q is no isolation; use kvm, emulated or process", minIsolation)
+		return nil, fmt.Errorf("cannot demand isolation %q: use kvm, emulated or process", minIsolation)
 	}
 	return &Presence{lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), heard: map[string]heartbeat{}}, nil
 }

@@ -37,6 +37,9 @@ func (v nodeService) CreateJoinToken(ctx context.Context, request *pb.CreateJoin
 	if err != nil {
 		return nil, err
 	}
+	if ttl == 0 {
+		return nil, invalid("a token with a ttl of 0s could never be used; leave ttl out for %s", defaultJoinTTL)
+	}
 	token, hash := authz.NewToken("bhj_")
 	expires := time.Now().Add(ttl)
 	grant := &wire.JoinGrant{
@@ -71,6 +74,9 @@ func (v nodeService) ListNodes(_ context.Context, request *pb.ListNodesRequest) 
 		return nil, invalid("%.64q is no state; use one of %s", word, strings.Join(nodeStates, ", "))
 	}
 	page, want, after := &pb.ListNodesResponse{}, request.GetPartition(), request.GetPageToken()
+	if err := wire.DecodePartition(want).Sensitivity.Validate(); err != nil && want.GetSensitivity() != "" {
+		return nil, invalid("%w", err)
+	}
 	v.State.Read(func(s *state.State) {
 		for _, node := range s.Nodes() {
 			got := node.Grant.GetPartition()

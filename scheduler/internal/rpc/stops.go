@@ -2,8 +2,10 @@ package rpc
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
+	"unicode"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -22,6 +24,8 @@ const (
 	operatorHold   = "operator"
 )
 
+var scopeKinds = []string{api.ScopeSession, api.ScopePool, api.ScopeTenant, api.ScopeNode, api.ScopeFleet}
+
 type stopService struct{ *Backend }
 
 func (v stopService) Pause(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
@@ -38,7 +42,7 @@ func (v stopService) Resume(ctx context.Context, request *pb.StopRequest) (*pb.R
 
 // holdCommand tidies the reason and does not refuse it: a stop must not fail over its wording.
 func holdCommand(ctx context.Context, action string, request *pb.StopRequest) *wire.Command {
-	reason := strings.Join(strings.Fields(request.GetReason()), " ")
+	reason := strings.Join(strings.FieldsFunc(request.GetReason(), func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }), " ")
 	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &pb.Hold{
 		Id: newID("h-"), Scope: fleet.ScopeOf(request.GetScope()).Proto(), Action: action, Kind: operatorHold,
 		Who: authz.CallerOf(ctx).Name, Reason: transport.Clip(reason, maxReasonBytes),
@@ -75,6 +79,10 @@ func (v stopService) await(ctx context.Context, id string, wait *durationpb.Dura
 }
 
 func (v stopService) ListHolds(_ context.Context, request *pb.ListHoldsRequest) (*pb.ListHoldsResponse, error) {
+	// An empty list for a misspelt scope would say that nothing is held.
+	if scope := request.GetScope(); scope != nil && (!slices.Contains(scopeKinds, scope.GetKind()) || (scope.GetKind() == api.ScopeFleet) != (scope.GetName() == "")) {
+		return nil, invalid("a scope's kind is one of %s, and all but the fleet need a name", strings.Join(scopeKinds, ", "))
+	}
 	after, err := parsePageToken(request.GetPageToken())
 	if err != nil {
 		return nil, err
