@@ -44,23 +44,37 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 		return nil, err
 	}
 
-	var key *createKey
 	if command.GetKey() != "" {
-		key = &createKey{record: &wire.CreateKey{Key: command.GetKey(), Digest: command.GetDigest(), Sessions: ids}}
-		s.createKeys[command.GetKey()] = key
+		s.addCreateKey(&wire.CreateKey{Key: command.GetKey(), Digest: command.GetDigest(), Sessions: ids})
 	}
 	for i, spec := range specs {
-		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, key: key, phase: wire.Phase_PHASE_PENDING}
+		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
 		s.addSession(session)
 		s.touchSession(session)
 	}
 	return ids, nil
 }
 
+func (s *State) addCreateKey(record *wire.CreateKey) {
+	key := &createKey{record: record}
+	s.createKeys[record.GetKey()] = key
+	for _, id := range record.GetSessions() {
+		s.keysBySession[id] = key
+	}
+}
+
+func (s *State) dropCreateKey(key *createKey) {
+	delete(s.createKeys, key.record.GetKey())
+	for _, id := range key.record.GetSessions() {
+		delete(s.keysBySession, id)
+	}
+}
+
+// checkIDs also refuses a pruned session's id while a key lists it: a repeat would return a stranger.
 func (s *State) checkIDs(ids []string, want int) error {
 	fresh := make(map[string]bool, len(ids))
 	for _, id := range ids {
-		if id != "" && s.sessions[id] == nil {
+		if id != "" && s.sessions[id] == nil && s.keysBySession[id] == nil {
 			fresh[id] = true
 		}
 	}

@@ -172,7 +172,7 @@ func (s *State) liftHolds(scope fleet.Scope) (*Stop, error) {
 		return nil, err
 	}
 	if scope.Kind == api.ScopeNode && s.nodes[scope.Name].Revoked {
-		return nil, refuse(api.RefusalNodeRevoked, "node %s is revoked, and nothing undoes that; run `bulkhead node remove %[1]s`, wipe the host and join it again", scope.Name)
+		return nil, refuseRevoked(s.nodes[scope.Name])
 	}
 	if session := s.sessions[scope.Name]; scope.Kind == api.ScopeSession && (session.Ended() || session.Termination.GetRevoke()) {
 		return nil, refuse(api.RefusalNotRunning, "cannot resume session %s: it is %s, and nothing undoes that; create a new one", session.ID, s.StateOf(session))
@@ -211,6 +211,12 @@ func (s *Session) in(scope fleet.Scope) bool {
 }
 
 func (s *State) pendingIn(scope fleet.Scope) (sessions []*Session) {
+	if scope.Kind == api.ScopeSession { // The commonest stop must not cost the length of the queue.
+		if session := s.sessions[scope.Name]; session.Pending() {
+			sessions = append(sessions, session)
+		}
+		return sessions
+	}
 	for session := range s.Pending() {
 		if session.in(scope) {
 			sessions = append(sessions, session)
@@ -229,13 +235,21 @@ func (s *State) reach(scope fleet.Scope) map[string]int {
 		return reach
 	}
 	for _, node := range s.nodes {
-		for pool, sessions := range node.perPool {
-			if scopes := fleet.ScopesOver("", pool, node.Name); slices.Contains(scopes[:], scope) {
-				reach[node.Name] += sessions
-			}
+		if sessions := node.sessionsIn(scope); sessions > 0 {
+			reach[node.Name] = sessions
 		}
 	}
 	return reach
+}
+
+// sessionsIn counts the node's sessions in a scope that is wider than one session.
+func (n *Node) sessionsIn(scope fleet.Scope) (total int) {
+	for pool, sessions := range n.perPool {
+		if scopes := fleet.ScopesOver("", pool, n.Name); slices.Contains(scopes[:], scope) {
+			total += sessions
+		}
+	}
+	return total
 }
 
 // overlap reports whether a hold on one scope covers all or part of the other.
@@ -249,7 +263,7 @@ func (s *State) overlap(a, b fleet.Scope) bool {
 	case a.Kind == api.ScopeSession:
 		return s.sessions[a.Name].in(b)
 	case a.Kind == api.ScopeNode:
-		return s.reach(b)[a.Name] > 0
+		return s.nodes[a.Name].sessionsIn(b) > 0
 	}
 	return a.Kind != b.Kind && fleet.TenantOf(a.Name) == fleet.TenantOf(b.Name)
 }

@@ -14,8 +14,8 @@ import (
 func (s *State) addSession(session *Session) {
 	s.sessions[session.ID] = session
 	s.all.add(session)
-	if session.key != nil {
-		session.key.kept++
+	if key := s.keysBySession[session.ID]; key != nil {
+		key.kept++
 	}
 	if session.Ended() {
 		s.ended = append(s.ended, session)
@@ -182,9 +182,9 @@ func (s *State) pruneEnded() {
 		session.pruned = true
 		delete(s.sessions, session.ID)
 		s.all.left()
-		if key := session.key; key != nil {
+		if key := s.keysBySession[session.ID]; key != nil {
 			if key.kept--; key.kept == 0 {
-				delete(s.createKeys, key.record.GetKey())
+				s.dropCreateKey(key)
 			}
 		}
 	}

@@ -92,6 +92,9 @@ func (s *State) addJoinGrant(grant *wire.JoinGrant) error {
 
 // CheckJoin says whether a join may go ahead, and whether it only repeats one that did.
 func (s *State) CheckJoin(join *wire.JoinNode, now int64) (repeat bool, err error) {
+	if join.GetName() == "" { // Every pending session would count as being on it.
+		return false, transport.Errorf(connect.CodeInvalidArgument, "cannot join a node without a name")
+	}
 	existing := s.nodes[join.GetName()]
 	if existing != nil && !existing.Revoked && bytes.Equal(existing.KeyHash, join.GetKeyHash()) &&
 		bytes.Equal(existing.Grant.GetTokenHash(), join.GetTokenHash()) {
@@ -124,7 +127,10 @@ func (s *State) registerNode(command *wire.RegisterNode) error {
 	if err != nil {
 		return err
 	}
-	offer := command.GetOffer()
+	if node.Revoked {
+		return refuseRevoked(node)
+	}
+	offer := cmp.Or(command.GetOffer(), &wire.RegisterRequest{})
 	node.Problem = ""
 	if err := s.offerCapacity(node, offer.GetCapacity(), s.claimOf(node)); err != nil {
 		node.Problem = err.Error()
@@ -133,6 +139,10 @@ func (s *State) registerNode(command *wire.RegisterNode) error {
 	}
 	node.Offer = offer
 	return nil
+}
+
+func refuseRevoked(node *Node) error {
+	return refuse(api.RefusalNodeRevoked, "node %s is revoked, and nothing undoes that; run `bulkhead node remove %[1]s`, wipe the host and join it again", node.Name)
 }
 
 func (s *State) offerCapacity(node *Node, capacity *wire.Capacity, claimedBy string) error {
@@ -208,6 +218,7 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 			update.RemovedSessions = append(update.RemovedSessions, id)
 		}
 	}
+	slices.Sort(update.RemovedSessions)
 	v.index, v.sessions = s.index, present
 	return update
 }

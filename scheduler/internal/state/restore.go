@@ -23,7 +23,7 @@ const maxRecordBytes = 64 << 20
 
 // Restore replaces the state with a snapshot's. If the snapshot is not whole, nothing changes.
 func (st *Store) Restore(r io.Reader) error {
-	d := decoder{state: newState(), keysBySession: map[string]*createKey{}}
+	d := decoder{state: newState()}
 	if err := d.decode(&summingReader{bufio.NewReader(r), sha256.New()}); err != nil {
 		return fmt.Errorf("cannot restore the snapshot: %w", err)
 	}
@@ -52,9 +52,8 @@ func (s *summingReader) ReadByte() (byte, error) {
 }
 
 type decoder struct {
-	state         *State
-	pools         []*fleet.Pool
-	keysBySession map[string]*createKey
+	state *State
+	pools []*fleet.Pool
 }
 
 func (d *decoder) decode(r *summingReader) error {
@@ -102,25 +101,21 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		d.pools = append(d.pools, pool)
 		return err
 	case *wire.SnapshotRecord_CreateKey:
-		key := &createKey{record: kind.CreateKey}
-		s.createKeys[key.record.GetKey()] = key
-		for _, id := range key.record.GetSessions() {
-			d.keysBySession[id] = key
-		}
+		s.addCreateKey(kind.CreateKey)
 	case *wire.SnapshotRecord_Session:
 		return d.addSession(kind.Session)
 	case *wire.SnapshotRecord_Hold:
 		scope := fleet.ScopeOf(kind.Hold.GetHold().GetScope())
 		s.holds[scope] = append(s.holds[scope], kind.Hold)
 	default:
-		return errors.New("this release does not know its kind; run the release that wrote it")
+		return fmt.Errorf("this release does not know its kind; %w", ErrOtherRelease)
 	}
 	return nil
 }
 
 func (d *decoder) addHeader(header *wire.SnapshotHeader) error {
 	if header.GetVersion() != snapshotVersion {
-		return fmt.Errorf("it has version %d and this release reads %d; run the release that wrote it", header.GetVersion(), snapshotVersion)
+		return fmt.Errorf("it has version %d and this release reads %d; %w", header.GetVersion(), snapshotVersion, ErrOtherRelease)
 	}
 	compiled, err := fleet.Compile(header.GetFleet())
 	if err != nil {
@@ -149,7 +144,7 @@ func (d *decoder) addSession(r *wire.SessionRecord) error {
 		ID: r.GetId(), Sequence: r.GetSequence(), Spec: r.GetSpec(), phase: r.GetPhase(), Placement: r.GetPlacement().Decode(),
 		Termination: r.GetTermination(), Isolation: r.GetIsolation(), ExitCode: r.ExitCode, Reason: r.GetReason(),
 		created: r.GetCreatedUnixNano(), started: r.GetStartedUnixNano(), ended: r.GetEndedUnixNano(),
-		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), key: d.keysBySession[r.GetId()],
+		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(),
 	}
 	if number := int(r.GetPool()); number > 0 && number <= len(d.pools) {
 		session.Pool = d.pools[number-1]

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -14,7 +15,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/placement"
-	"github.com/spiffe/go-spiffe/v2/spiffeid"
 )
 
 // Session is one VM's record, from its creation until it is pruned.
@@ -33,7 +33,6 @@ type Session struct {
 	created, started, ended int64
 	endedSequence           uint64
 	changedIndex            uint64
-	key                     *createKey
 	phase                   wire.Phase
 	pruned                  bool
 }

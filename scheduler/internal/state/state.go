@@ -5,18 +5,23 @@
 package state
 
 import (
+	"errors"
+
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/placement"
-	"google.golang.org/protobuf/proto"
 )
 
 // LogVersion is the version of the batches that this release writes, and the newest that it reads.
 const LogVersion = 1
+
+// ErrOtherRelease is in the error for an entry or a snapshot that this release must not interpret.
+var ErrOtherRelease = errors.New("run the release that wrote it")
 
 // State is everything that the servers agree on. It is reached through a Store.
 type State struct {
@@ -36,11 +41,12 @@ type State struct {
 	createKeys map[string]*createKey
 
 	// The rest is derived, and rebuilt on restore.
-	all, pending sessionList
-	ended        []*Session // in the order that they ended
-	backlogs     map[string]backlog
-	livePerPool  map[string]int
-	placer       *placement.Cluster
+	all, pending  sessionList
+	ended         []*Session            // in the order that they ended
+	keysBySession map[string]*createKey // until the key goes, so also for sessions that were pruned
+	backlogs      map[string]backlog
+	livePerPool   map[string]int
+	placer        *placement.Cluster
 
 	// now is the time of the batch being applied, and changes is what it has touched.
 	now     int64
@@ -49,25 +55,26 @@ type State struct {
 
 func newState() *State {
 	return &State{
-		fleet:       &fleet.Compiled{Spec: &pb.Fleet{}},
-		tokens:      map[string]*wire.Token{},
-		joinGrants:  map[string]*wire.JoinGrant{},
-		nodes:       map[string]*Node{},
-		holds:       map[fleet.Scope][]*wire.HoldRecord{},
-		sessions:    map[string]*Session{},
-		createKeys:  map[string]*createKey{},
-		all:         sessionList{member: func(s *Session) bool { return !s.pruned }},
-		pending:     sessionList{member: (*Session).Pending},
-		backlogs:    map[string]backlog{},
-		livePerPool: map[string]int{},
-		placer:      placement.NewCluster(),
+		fleet:         &fleet.Compiled{Spec: &pb.Fleet{}},
+		tokens:        map[string]*wire.Token{},
+		joinGrants:    map[string]*wire.JoinGrant{},
+		nodes:         map[string]*Node{},
+		holds:         map[fleet.Scope][]*wire.HoldRecord{},
+		sessions:      map[string]*Session{},
+		createKeys:    map[string]*createKey{},
+		all:           sessionList{member: func(s *Session) bool { return !s.pruned }},
+		pending:       sessionList{member: (*Session).Pending},
+		keysBySession: map[string]*createKey{},
+		backlogs:      map[string]backlog{},
+		livePerPool:   map[string]int{},
+		placer:        placement.NewCluster(),
 	}
 }
 
 // Result is what became of one command. A command with an error has changed nothing.
 type Result struct {
 	Err error
-	// Sessions are the ids that a create stands for.
+	// Sessions are the ids that a create stands for, or those of a plan that were placed.
 	Sessions []string
 	// Stop is set for a hold that was added or lifted.
 	Stop *Stop
@@ -83,8 +90,7 @@ func (s *State) apply(command *wire.Command) Result {
 	var result Result
 	switch kind := command.GetKind().(type) {
 	case *wire.Command_SetLease:
-		s.cluster = proto.CloneOf(s.cluster)
-		s.cluster.Lease = kind.SetLease.GetLease()
+		result.Err = s.setLease(kind.SetLease)
 	case *wire.Command_SetFleet:
 		result.Err = s.setFleet(kind.SetFleet)
 	case *wire.Command_AddJoinGrant:
@@ -115,8 +121,20 @@ func (s *State) bootstrap(command *wire.Bootstrap) error {
 	if s.cluster != nil {
 		return transport.Errorf(connect.CodeAlreadyExists, "the fleet is already set up")
 	}
+	if command.GetCluster() == nil || len(command.GetOperator().GetHash()) == 0 {
+		return transport.Errorf(connect.CodeInvalidArgument, "cannot set up the fleet without its settings and an operator's token")
+	}
 	s.cluster = command.GetCluster()
 	s.tokens[string(command.GetOperator().GetHash())] = command.GetOperator()
+	return nil
+}
+
+func (s *State) setLease(command *wire.SetLease) error {
+	if command.GetLease().AsDuration() <= 0 {
+		return transport.Errorf(connect.CodeInvalidArgument, "cannot record a lease that is not positive: the deadlines of receipts count on it")
+	}
+	s.cluster = proto.CloneOf(s.cluster)
+	s.cluster.Lease = command.GetLease()
 	return nil
 }
 

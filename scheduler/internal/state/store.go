@@ -45,11 +45,11 @@ func NewStore() *Store {
 // wrote the entry. The caller must then stop: skipping an entry would fork the state.
 func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	if batch.GetVersion() != LogVersion {
-		return nil, fmt.Errorf("log entry %d has version %d and this release reads %d; run the release that wrote it", index, batch.GetVersion(), LogVersion)
+		return nil, fmt.Errorf("log entry %d has version %d and this release reads %d; %w", index, batch.GetVersion(), LogVersion, ErrOtherRelease)
 	}
 	for _, command := range batch.GetCommands() {
 		if command.GetKind() == nil {
-			return nil, fmt.Errorf("log entry %d holds a command that this release does not know; run the release that wrote it", index)
+			return nil, fmt.Errorf("log entry %d holds a command that this release does not know; %w", index, ErrOtherRelease)
 		}
 	}
 

@@ -1,0 +1,264 @@
+package state_test
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+// model follows the commands that the state accepted, and judges each by the promises. It shares no
+// code with the state or the placer, and recounts everything from its list of sessions.
+type model struct {
+	t        tester
+	limits   *wire.Limits
+	fleet    *pb.Fleet
+	grants   map[string]*pb.Partition
+	nodes    map[string]*modelNode
+	live     map[string]*modelSession
+	endings  map[string]string
+	held     map[string]bool
+	seen     map[string]int // how often each interesting thing happened
+	keyedIDs map[string][]string
+}
+
+type modelNode struct {
+	partition *pb.Partition
+	capacity  *wire.Capacity
+	claimedBy string
+	unfit     bool
+	revoked   bool
+}
+
+type modelSession struct {
+	id                        string
+	spec                      *pb.SessionSpec
+	pool                      *pb.Pool // nil until it is placed
+	place                     *wire.Placement
+	started, stopped, revoked bool
+}
+
+func newModel(t tester, seen map[string]int) *model {
+	return &model{
+		t: t, seen: seen, grants: map[string]*pb.Partition{}, nodes: map[string]*modelNode{}, live: map[string]*modelSession{},
+		endings: map[string]string{}, held: map[string]bool{}, keyedIDs: map[string][]string{},
+	}
+}
+
+func (m *model) require(ok bool, format string, args ...any) {
+	if !ok {
+		m.t.Helper()
+		m.t.Fatalf(format, args...)
+	}
+}
+
+func (s *modelSession) tenant() string { return strings.Split(s.spec.Pool, "/")[0] }
+
+func (s *modelSession) scopes() []string {
+	return []string{"fleet", "tenant " + s.tenant(), "pool " + s.spec.Pool, "node " + s.place.GetNode(), "session " + s.id}
+}
+
+func (m *model) holdsOver(s *modelSession) []string {
+	return slices.DeleteFunc(s.scopes(), func(scope string) bool { return !m.held[scope] })
+}
+
+func (m *model) pool(name string) *pb.Pool {
+	for _, pool := range m.fleet.GetPools() {
+		if pool.Tenant+"/"+pool.Name == name {
+			return pool
+		}
+	}
+	return nil
+}
+
+func (m *model) on(node string) (sessions []*modelSession) {
+	for _, id := range slices.Sorted(maps.Keys(m.live)) {
+		if s := m.live[id]; s.place != nil && s.place.Node == node {
+			sessions = append(sessions, s)
+		}
+	}
+	return sessions
+}
+
+func (m *model) word(s *modelSession) string {
+	switch {
+	case s.place == nil:
+		return api.SessionPending
+	case s.stopped || s.revoked:
+		return api.SessionStopping
+	case len(m.holdsOver(s)) > 0:
+		return api.SessionPaused
+	case s.started:
+		return api.SessionRunning
+	}
+	return api.SessionStarting
+}
+
+// accept follows one command that was not refused. after is the state at the end of its batch.
+func (m *model) accept(command *wire.Command, result state.Result, after *state.State) {
+	switch kind := command.GetKind().(type) {
+	case *wire.Command_Bootstrap:
+		m.require(m.limits == nil, "the fleet was set up twice")
+		m.limits = kind.Bootstrap.Cluster.Limits
+	case *wire.Command_SetFleet:
+		m.fleet = kind.SetFleet.Fleet
+	case *wire.Command_AddJoinGrant:
+		m.grants[string(kind.AddJoinGrant.TokenHash)] = kind.AddJoinGrant.Partition
+	case *wire.Command_JoinNode:
+		if token, name := string(kind.JoinNode.TokenHash), kind.JoinNode.Name; m.nodes[name] == nil {
+			m.require(m.grants[token] != nil, "node %s joined with a used token", name)
+			m.nodes[name] = &modelNode{partition: m.grants[token]}
+			delete(m.grants, token)
+		}
+	case *wire.Command_RegisterNode:
+		actual, _ := after.Node(kind.RegisterNode.Name)
+		if node := m.nodes[actual.Name]; actual.Problem == "" {
+			node.capacity, node.unfit = kind.RegisterNode.Offer.Capacity, false
+		} else {
+			node.unfit = true
+			m.seen["capacity refused"]++
+		}
+	case *wire.Command_RemoveNode:
+		m.removeNode(kind.RemoveNode.Name)
+	case *wire.Command_CreateSessions:
+		m.create(kind.CreateSessions, result.Sessions)
+	case *wire.Command_PlaceSessions:
+		m.place(kind.PlaceSessions, result.Sessions)
+	case *wire.Command_ReportSessions:
+		m.report(kind.ReportSessions)
+	case *wire.Command_StopSession:
+		if s := m.live[kind.StopSession.Session]; s != nil {
+			if s.stopped = true; s.place == nil {
+				m.end(s, api.SessionExited)
+			}
+		}
+	case *wire.Command_AddHold:
+		m.addHold(kind.AddHold, result.Stop)
+	case *wire.Command_LiftHolds:
+		over := kind.LiftHolds.Scope
+		m.require(over.Kind != api.ScopeNode || !m.nodes[over.Name].revoked, "revoked node %s was resumed", over.Name)
+		m.cover(over, result.Stop)
+		delete(m.held, scopeText(over))
+	}
+}
+
+func (m *model) end(s *modelSession, word string) {
+	if s.revoked {
+		word = api.SessionRevoked
+	}
+	m.endings[s.id] = word
+	m.seen[word]++
+	delete(m.live, s.id)
+	delete(m.held, "session "+s.id)
+}
+
+func (m *model) removeNode(name string) {
+	for _, s := range m.on(name) {
+		m.require(m.nodes[name].revoked, "node %s was removed from under session %s", name, s.id)
+		m.end(s, api.SessionRevoked)
+	}
+	delete(m.nodes, name)
+	delete(m.held, "node "+name)
+}
+
+func (m *model) create(command *wire.CreateSessions, ids []string) {
+	if first := m.keyedIDs[command.Key]; first != nil {
+		m.require(slices.Equal(ids, first), "key %s stands for %v, and gave %v", command.Key, first, ids)
+		m.seen["create repeated"]++
+		return
+	}
+	if command.Key != "" {
+		m.keyedIDs[command.Key] = ids
+	}
+	for i, id := range ids {
+		s := &modelSession{id: id, spec: command.Specs[i]}
+		m.require(m.live[id] == nil && len(m.holdsOver(s)) == 0, "session %s was created twice, or under a hold", id)
+		m.live[id] = s
+		delete(m.endings, id)
+	}
+	total, count, size := 0, map[string]uint32{}, map[string]uint64{}
+	for _, s := range m.live {
+		if tenant := s.tenant(); s.place == nil {
+			total, count[tenant], size[tenant] = total+1, count[tenant]+1, size[tenant]+uint64(proto.Size(s.spec))
+			m.require(total <= int(m.limits.Pending) && count[tenant] <= m.limits.PendingPerTenant && size[tenant] <= m.limits.PendingBytesPerTenant,
+				"the queue is over its limits %v", m.limits)
+		}
+	}
+}
+
+func (m *model) place(plan *wire.PlaceSessions, accepted []string) {
+	m.seen["placement refused"] += len(plan.Sessions) - len(accepted)
+	for _, id := range accepted {
+		s := m.live[id]
+		m.require(s != nil && s.place == nil, "session %s was placed though it was not pending", id)
+		at := slices.IndexFunc(plan.Sessions, func(p *wire.PlacedSession) bool { return p.Session == id })
+		s.pool, s.place = m.pool(s.spec.Pool), plan.Sessions[at].Placement
+		node := m.nodes[s.place.Node]
+		m.require(len(m.holdsOver(s)) == 0, "session %s was placed while %v held", id, m.holdsOver(s))
+		m.require(node != nil && !node.revoked && !node.unfit, "session %s was placed on a node that takes no work", id)
+		claims := node.partition.Tenancy == "claimable" && node.claimedBy == ""
+		if claims {
+			node.claimedBy = s.tenant()
+			m.seen["node claimed"]++
+		}
+		m.checkNode(s.place.Node)
+		m.checkBudget(s, claims)
+		m.seen["placed"]++
+	}
+}
+
+func (m *model) report(report *wire.ReportSessions) {
+	for _, status := range report.Sessions {
+		s := m.live[status.GetSession()]
+		if s == nil || s.place == nil || s.place.Node != report.Node {
+			continue
+		}
+		s.started = s.started || status.Started
+		switch {
+		case status.Outcome == nil:
+		case s.stopped || status.Outcome.ExitCode != nil:
+			m.end(s, api.SessionExited)
+		default:
+			m.end(s, api.SessionFailed)
+		}
+	}
+}
+
+// cover returns the live sessions in a scope, and checks that the receipt will wait for all their nodes.
+func (m *model) cover(over *pb.Scope, stop *state.Stop) (covered []*modelSession) {
+	nodes := map[string]int{}
+	for _, s := range m.live {
+		if slices.Contains(s.scopes(), scopeText(over)) {
+			if covered = append(covered, s); s.place != nil {
+				nodes[s.place.Node]++
+			}
+		}
+	}
+	m.require(maps.Equal(nodes, stop.Nodes) && stop.Sessions == len(covered), "the stop of %v is %+v, want %d sessions and nodes %v", over, stop, len(covered), nodes)
+	return covered
+}
+
+func (m *model) addHold(hold *pb.Hold, stop *state.Stop) {
+	covered := m.cover(hold.Scope, stop)
+	if hold.Scope.Kind == api.ScopeSession && len(covered) == 0 {
+		return
+	}
+	m.held[scopeText(hold.Scope)] = true
+	if hold.Action != api.ActionRevoke {
+		return
+	}
+	for _, s := range covered {
+		if s.revoked = true; s.place == nil {
+			m.end(s, api.SessionRevoked)
+		}
+	}
+	if hold.Scope.Kind == api.ScopeNode {
+		m.nodes[hold.Scope.Name].revoked = true
+	}
+}
