@@ -2,8 +2,11 @@ package raftstore
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"time"
 
+	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -17,20 +20,32 @@ const (
 )
 
 type proposal struct {
-	command *wire.Command
+	// encoded is a wire.Batch of one command. Encoded messages merge when they are concatenated.
+	encoded []byte
 	result  chan state.Result
 }
 
 // Propose commits a command and returns what applying it did. Concurrent proposals share one entry
 // and one fsync. If ctx ends or leadership is lost first, the command may or may not have been applied.
 func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Result, error) {
+	if command.GetKind() == nil { // It would halt every member, at every start.
+		return state.Result{}, errors.New("cannot commit an empty command")
+	}
+	// Encoding here makes a command that cannot be encoded fail alone, and not with its batch.
+	encoded, err := proto.Marshal(&wire.Batch{Commands: []*wire.Command{command}})
+	if err != nil {
+		return state.Result{}, fmt.Errorf("cannot encode the command: %w", err)
+	}
 	lane := s.ordinary
-	if command.GetAddHold() != nil {
+	// Resumes share the stops' lane, or one could be overtaken by a later pause and then lift it.
+	if command.GetAddHold() != nil || command.GetLiftHolds() != nil {
 		lane = s.urgent
 	}
-	p := &proposal{command, make(chan state.Result, 1)}
+	p := &proposal{encoded, make(chan state.Result, 1)}
 	select {
 	case lane <- p:
+	case <-s.stopped:
+		return state.Result{}, unavailable(raft.ErrRaftShutdown)
 	case <-ctx.Done():
 		return state.Result{}, ctx.Err()
 	}
@@ -45,7 +60,8 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 // commit keeps one entry in flight, and looks at the urgent lane before each, so a stop waits
 // behind at most one batch.
 func (s *Store) commit(ctx context.Context) {
-	for {
+	defer close(s.stopped)
+	for ctx.Err() == nil {
 		batch := gather(nil, s.urgent)
 		if len(batch) == 0 {
 			select {
@@ -73,7 +89,7 @@ func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
 	size := 0
 	for next := first; ; {
 		if next != nil {
-			batch, size = append(batch, next), size+proto.Size(next.command)
+			batch, size = append(batch, next), size+len(next.encoded)
 		}
 		if len(batch) == maxBatchCommands || size >= maxBatchBytes {
 			return batch
@@ -87,16 +103,15 @@ func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
 }
 
 func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.Result, error) {
-	batch := &wire.Batch{Version: state.LogVersion, UnixNano: time.Now().UnixNano()}
-	for _, p := range proposals {
-		batch.Commands = append(batch.Commands, p.command)
-	}
-	entry, err := proto.Marshal(batch)
+	entry, err := proto.Marshal(&wire.Batch{Version: state.LogVersion, UnixNano: time.Now().UnixNano()})
 	if err != nil {
 		return nil, err
 	}
+	for _, p := range proposals {
+		entry = append(entry, p.encoded...)
+	}
 	future := s.raft.Apply(entry, 0)
-	if err := await(ctx, future); err != nil {
+	if err := s.await(ctx, future); err != nil {
 		return nil, err
 	}
 	if results, ok := future.Response().([]state.Result); ok {

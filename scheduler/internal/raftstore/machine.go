@@ -61,9 +61,18 @@ func (m *machine) Snapshot() (raft.FSMSnapshot, error) {
 	return snapshot{m.store.Snapshot()}, nil
 }
 
+// Restore halts at another release's snapshot, which Raft would otherwise retry for ever. After a
+// damaged one, Raft may still succeed with an older snapshot or a fresh copy.
 func (m *machine) Restore(r io.ReadCloser) error {
 	defer r.Close()
-	return m.store.Restore(r)
+	if err := m.failure(); err != nil {
+		return err
+	}
+	err := m.store.Restore(r)
+	if errors.Is(err, state.ErrOtherRelease) {
+		m.halt(err)
+	}
+	return err
 }
 
 type snapshot struct{ *state.Snapshot }

@@ -2,6 +2,7 @@
 package raftstore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ import (
 
 const (
 	electionTimeout  = 500 * time.Millisecond
+	barrierRetry     = 50 * time.Millisecond
 	snapshotsKept    = 2
 	snapshotInterval = 10 * time.Second
 	snapshotEntries  = 2048
@@ -46,6 +48,8 @@ type Store struct {
 	machine *machine
 
 	urgent, ordinary chan *proposal
+	// stopped is closed once nothing reads the lanes.
+	stopped chan struct{}
 	// caughtUpTerm is the last term in which this member led and had applied every earlier entry.
 	caughtUpTerm atomic.Uint64
 }
@@ -79,11 +83,29 @@ func open(config Config, target *state.Store) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	store := &Store{logs: logs, machine: newMachine(target), urgent: make(chan *proposal), ordinary: make(chan *proposal)}
-	if store.raft, err = raft.NewRaft(settings, store.machine, logs, logs, snapshots, config.Transport); err != nil {
-		return nil, errors.Join(err, logs.Close())
+	store := &Store{
+		logs: logs, machine: newMachine(target),
+		urgent: make(chan *proposal), ordinary: make(chan *proposal), stopped: make(chan struct{}),
+	}
+	if err := store.start(settings, snapshots, config.Transport); err != nil {
+		return nil, errors.Join(cmp.Or(store.machine.failure(), err), logs.Close())
 	}
 	return store, nil
+}
+
+func (s *Store) start(settings *raft.Config, snapshots raft.SnapshotStore, peers raft.Transport) (err error) {
+	// NewRaft panics, before it has started anything, if the log does not reach back to the snapshot that it loaded.
+	defer func() {
+		switch cause := recover(); cause {
+		case nil:
+		case raft.ErrLogNotFound:
+			err = errors.New("the latest snapshot is missing or damaged, and the log does not reach back far enough to do without it; restore the directory from a backup")
+		default:
+			panic(cause)
+		}
+	}()
+	s.raft, err = raft.NewRaft(settings, s.machine, s.logs, s.logs, snapshots, peers)
+	return err
 }
 
 // found writes the first log under another name: a crash half way would leave a term and no members.
@@ -149,9 +171,7 @@ func (s *Store) beginTerm(ctx context.Context, lead func(context.Context)) (end 
 	ctx, cancel := context.WithCancel(ctx)
 	var leading sync.WaitGroup
 	leading.Go(func() {
-		term := s.raft.CurrentTerm()
-		if await(ctx, s.raft.Barrier(0)) == nil && s.machine.failure() == nil {
-			s.caughtUpTerm.Store(term)
+		if s.catchUp(ctx) {
 			lead(ctx)
 		}
 	})
@@ -161,11 +181,31 @@ func (s *Store) beginTerm(ctx context.Context, lead func(context.Context)) (end 
 	}
 }
 
+// catchUp keeps trying, because a barrier can fail in a term that goes on, as during a transfer of
+// leadership that comes to nothing.
+func (s *Store) catchUp(ctx context.Context) bool {
+	for {
+		term := s.raft.CurrentTerm()
+		if s.await(ctx, s.raft.Barrier(0)) == nil && s.machine.failure() == nil {
+			s.caughtUpTerm.Store(term)
+			return true
+		}
+		select {
+		case <-time.After(barrierRetry):
+		case <-ctx.Done():
+			return false
+		}
+	}
+}
+
 // ConfirmLeader returns nil only if the state now holds every write that was acknowledged before
 // the call: this member has caught up in its term, and a quorum still follows it.
 func (s *Store) ConfirmLeader(ctx context.Context) error {
 	term := s.caughtUpTerm.Load()
-	if err := await(ctx, s.raft.VerifyLeader()); err != nil {
+	if err := s.await(ctx, s.raft.VerifyLeader()); err != nil {
+		return unavailable(err)
+	}
+	if err := s.machine.failure(); err != nil {
 		return unavailable(err)
 	}
 	if s.raft.CurrentTerm() != term {
@@ -175,12 +215,14 @@ func (s *Store) ConfirmLeader(ctx context.Context) error {
 }
 
 // await exists because a future that races with shutdown may never be answered.
-func await(ctx context.Context, future raft.Future) error {
+func (s *Store) await(ctx context.Context, future raft.Future) error {
 	done := make(chan error, 1)
 	go func() { done <- future.Error() }()
 	select {
 	case err := <-done:
 		return err
+	case <-s.stopped:
+		return raft.ErrRaftShutdown
 	case <-ctx.Done():
 		return ctx.Err()
 	}
