@@ -74,25 +74,42 @@ func (b *Book) Open(id, action string, scope *pb.Scope, stop *state.Stop, lease 
 		b.settle(node) // A quick node reports before the receipt is opened.
 	}
 	if len(b.order) > kept {
-		b.dropOldest()
+		b.dropOne(now)
 	}
 }
 
-func (b *Book) dropOldest() {
-	oldest := b.entries[b.order[0]]
-	delete(b.entries, b.order[0])
-	b.order = b.order[1:]
-	for _, party := range oldest.receipt.GetParties() {
-		delete(b.owed[party.GetName()], oldest)
+// dropOne makes room, if it can by an old receipt that nobody waits for any more.
+func (b *Book) dropOne(now time.Time) {
+	at := max(0, slices.IndexFunc(b.order[:kept/2], func(id string) bool {
+		return b.entries[id].unconfirmed == 0 || now.After(b.entries[id].deadline)
+	}))
+	dropped := b.entries[b.order[at]]
+	delete(b.entries, b.order[at])
+	b.order = slices.Delete(b.order, at, at+1)
+	for _, party := range dropped.receipt.GetParties() {
+		delete(b.owed[party.GetName()], dropped)
 	}
 }
 
-// Advance records how far a node has carried out its stops.
+// Advance records how far a node has carried out its stops. A report that comes late, or says less
+// than an earlier one, takes nothing back.
 func (b *Book) Advance(node string, progress *wire.Progress) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.progress[node] = progress
+	known := b.progress[node]
+	b.progress[node] = &wire.Progress{
+		Frozen:    later(known.GetFrozen(), progress.GetFrozen()),
+		Destroyed: later(known.GetDestroyed(), progress.GetDestroyed()),
+		Thawed:    later(known.GetThawed(), progress.GetThawed()),
+	}
 	b.settle(node)
+}
+
+func later(a, b *wire.Position) *wire.Position {
+	if a.Compare(b) >= 0 {
+		return a
+	}
+	return b
 }
 
 // Forget drops a removed node, so that another of its name confirms nothing in its place.
