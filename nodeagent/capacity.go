@@ -33,7 +33,9 @@ func readCapacity(sysroot string, config Config) (*wire.Capacity, error) {
 
 	capacity := &wire.Capacity{Reserved: wire.Convert[uint32](reserved)}
 	for _, cpu := range cpus {
-		capacity.Cpus = append(capacity.Cpus, &wire.CPU{Id: uint32(cpu.ID), Core: uint32(cpu.Core), Cache: uint32(cpu.CacheDomain()), Numa: int32(cpu.NUMA)})
+		// A kernel without NUMA names no node, and ReadMemory then counts all memory as node 0.
+		numa := max(cpu.NUMA, 0)
+		capacity.Cpus = append(capacity.Cpus, &wire.CPU{Id: uint32(cpu.ID), Core: uint32(cpu.Core), Cache: uint32(cpu.CacheDomain()), Numa: int32(numa)})
 	}
 	for _, m := range memory {
 		capacity.Memory = append(capacity.Memory, &wire.Memory{Numa: int32(m.NUMA), Mib: uint32(m.MiB)})
