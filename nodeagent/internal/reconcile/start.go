@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
@@ -48,6 +49,7 @@ func (w *worker) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	crashpoint.Reach("create: booted")
 	if w.output, err = w.r.Logs.Append(w.assignment.GetSession()); err != nil {
 		return fmt.Errorf("its node cannot keep its log: %w", err)
 	}

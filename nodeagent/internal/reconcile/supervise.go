@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
@@ -41,6 +42,7 @@ func (w *worker) supervise(ctx context.Context) (exitCode int, err error) {
 
 // runCommand is the same for an adopted VM: the guest ignores a repeated Bind or Start.
 func (w *worker) runCommand(ctx context.Context) (exitCode int, err error) {
+	crashpoint.Reach("create: recorded")
 	guest := w.machine.Guest()
 	err = w.callGuest(ctx, "start the command", func(ctx context.Context) error {
 		if err := guest.SetClock(ctx, time.Now()); err != nil {
@@ -54,6 +56,7 @@ func (w *worker) runCommand(ctx context.Context) (exitCode int, err error) {
 	if err != nil {
 		return 0, err
 	}
+	crashpoint.Reach("create: started")
 	w.r.update(func() {
 		w.s.started = true
 		w.r.announce()

@@ -8,6 +8,7 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -128,13 +129,16 @@ func (w *worker) detach() {
 // It fails only if the process is shutting down.
 func (w *worker) finish(outcome *wire.Outcome) error {
 	w.halt()
+	crashpoint.Reach("destroy: frozen")
 	if w.run != nil {
 		w.run.Outcome = outcome
 		w.note(w.save(), "record the outcome")
 	}
+	crashpoint.Reach("destroy: recorded")
 	if err := w.destroy(); err != nil {
 		return err
 	}
+	crashpoint.Reach("destroy: files")
 	if w.output != nil {
 		w.note(w.output.Finish(), "finish the log")
 	}

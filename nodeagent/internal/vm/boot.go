@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
 )
 
@@ -44,6 +45,7 @@ func (v *VM) boot(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	crashpoint.Reach("create: vmm")
 	v.watch(vmm)
 	if err := v.awaitGuest(ctx); err != nil {
 		if ended := v.Err(); ended != nil {
@@ -79,6 +81,7 @@ func (v *VM) start(ctx context.Context) (Monitor, error) {
 	if machine.Gate, err = gate.Create(v.host.netns(v.ID())); err != nil {
 		return nil, err
 	}
+	crashpoint.Reach("create: gate")
 	v.setGate(machine.Gate)
 	return v.host.config.Runtime.Start(ctx, machine)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
 )
@@ -145,6 +146,7 @@ func (h *Host) Create(spec Spec) (*VM, error) {
 	if err != nil {
 		return nil, err
 	}
+	crashpoint.Reach("create: cgroup")
 	v := newVM(h, spec, group)
 	h.open[spec.ID] = v
 	return v, nil
@@ -218,6 +220,7 @@ func (h *Host) destroy(ctx context.Context, id string) error {
 	if err := group.Destroy(ctx); err != nil {
 		return err
 	}
+	crashpoint.Reach("destroy: cgroup")
 	if v != nil {
 		v.finish(errDestroyed)
 		h.forget(v)
@@ -227,9 +230,11 @@ func (h *Host) destroy(ctx context.Context, id string) error {
 			return err
 		}
 	}
+	crashpoint.Reach("destroy: runtime")
 	if err := gate.Destroy(h.netns(id)); err != nil {
 		return err
 	}
+	crashpoint.Reach("destroy: gate")
 	return errors.Join(os.RemoveAll(h.runDir(id)), os.RemoveAll(h.stateDir(id)))
 }
 

@@ -1,0 +1,126 @@
+package e2e
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+)
+
+func TestWorkingInASession(t *testing.T) {
+	f := startFleet(t)
+	id := f.detach("demo/default", `trap 'echo bye; exit 3' TERM; echo hello; echo oops >&2; while :; do sleep 1; done`,
+		"-e", "GREETING=a,b=c", "--file", f.write("note", "from the host")+":/work/in/note", "--label", "job=7")
+	session := f.await(id, api.SessionRunning)
+	equal(t, "isolation", session.GetIsolation(), api.IsolationEmulated)
+	equal(t, "SPIFFE ID", session.GetSpiffeId(), "spiffe://bulkhead.internal/tenant/demo/pool/default/session/"+id)
+
+	f.run("it is another machine, with the env and files asked for", func(t *testing.T, f *fleet) {
+		equal(t, "output", f.exec(id, `echo $GREETING; cat in/note; echo; hostname`), "a,b=c\nfrom the host\n"+id+"\n")
+		if bootID := "/proc/sys/kernel/random/boot_id"; f.exec(id, "cat "+bootID) == f.read(bootID) {
+			t.Error("the guest runs on the host's kernel")
+		}
+	})
+
+	f.run("exit codes", func(_ *testing.T, f *fleet) {
+		f.start("", "session", "exec", id, "--", "sh", "-c", "exit 42").exits(42)
+		f.start("", "session", "exec", id, "--", "sh", "-c", "kill -9 $$").exits(137)
+		f.start("", "session", "exec", id, "--", "no-such-program").exits(127).says("no-such-program")
+		f.refused("there is no session", "session", "exec", "s-none", "--", "true")
+	})
+
+	f.run("delayed output arrives whole, with and without stdin", func(t *testing.T, f *fleet) {
+		for stdin, want := range map[string]string{"": "a\nb\n", "typed\n": "a\ntyped\nb\n"} {
+			c := f.start(stdin, "session", "exec", id, "--", "sh", "-c", "echo a; cat; sleep 1; echo late >&2; echo b").exits(0)
+			equal(t, "stdout", c.stdout.String(), want)
+			equal(t, "stderr", c.stderr.String(), "late\n")
+		}
+	})
+
+	f.run("binary data goes through unchanged", func(t *testing.T, f *fleet) {
+		data := randomBytes(3 << 20)
+		if f.start(data, "session", "exec", id, "--", "cat").exits(0).stdout.String() != data {
+			t.Error("cat changed its input")
+		}
+		f.start(data, "session", "exec", id, "--", "head", "-c", "1").exits(0)
+	})
+
+	f.run("terminal", func(t *testing.T, f *fleet) {
+		equal(t, "size", strings.TrimSpace(f.ok("session", "exec", id, "-t", "-n", "--", "stty", "size")), "24 80")
+		f.start("", "session", "exec", id, "--", "test", "-t", "1").exits(1)
+	})
+
+	f.run("copying in and out", func(t *testing.T, f *fleet) {
+		data := randomBytes(1 << 20)
+		tree := filepath.Dir(f.write("blob", data))
+		f.ok("session", "cp", tree, id+":/work/tree")
+		equal(t, "digest", f.exec(id, "sha256sum <tree/blob; echo made >tree/new"), fmt.Sprintf("%x  -\n", sha256.Sum256([]byte(data))))
+		out := filepath.Join(t.TempDir(), "out")
+		f.ok("session", "cp", id+":/work/tree", out)
+		equal(t, "new file", f.read(filepath.Join(out, "new")), "made\n")
+		equal(t, "the blob is the same", f.read(filepath.Join(out, "blob")) == data, true)
+		f.refused("/no/such", "session", "cp", id+":/no/such", out)
+	})
+
+	f.run("port forwarding", func(t *testing.T, f *fleet) {
+		f.exec(id, "httpd -p 127.0.0.1:8080 -h /work/in")
+		forward, address := f.start("", "session", "forward", id, "0:8080"), ""
+		f.until("it listens", func() bool {
+			address = regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(forward.stdout.String() + forward.stderr.String())
+			return address != ""
+		})
+		response, err := http.Get("http://" + address + "/note")
+		check(t, err)
+		defer response.Body.Close()
+		body, err := io.ReadAll(response.Body)
+		check(t, err)
+		equal(t, "body", string(body), "from the host")
+		check(t, forward.cmd.Process.Signal(os.Interrupt))
+		forward.exits(0)
+	})
+
+	f.run("the gate refuses everything", func(_ *testing.T, f *fleet) {
+		// Both addresses exist only inside the session's own namespace.
+		for _, address := range []string{"198.18.0.1", "198.19.0.9"} {
+			f.start("", "session", "exec", id, "--", "nc", address, "443").exits(1).says("refused")
+		}
+	})
+
+	f.run("run streams, takes stdin and passes on the exit code", func(t *testing.T, f *fleet) {
+		c := f.start("shout\n", "run", "--pool", "demo/default", "--", "sh", "-c", "tr a-z A-Z; seq 100000 >&2; exit 9").exits(9).says("\n99999\n100000\n")
+		equal(t, "stdout", c.stdout.String(), "SHOUT\n")
+		equal(t, "free cores once run has returned", f.node("node-1").GetFreeCores(), 1)
+		f.refused("there is no pool", "run", "--pool", "demo/nope", "--", "true")
+	})
+
+	f.run("run says why it waits, and an interrupt takes it out of the queue", func(t *testing.T, f *fleet) {
+		c := f.start("", "run", "--pool", "globex/payroll", "--", "true")
+		c.awaitSaying("sensitivity")
+		check(t, c.cmd.Process.Signal(syscall.SIGINT))
+		c.exits(130)
+		equal(t, "pending sessions", strings.Contains(f.ok("session", "list", "--state", "pending", "--json"), `"id"`), false)
+	})
+
+	f.run("stop gives the command its grace, and the log outlives the VM", func(t *testing.T, f *fleet) {
+		f.ok("session", "stop", id, "--grace", "5m")
+		equal(t, "exit code", f.await(id, api.SessionExited).GetExitCode(), 3)
+		f.wantNoVMs("node-1")
+		logs := f.start("", "session", "logs", id).exits(0).says("oops")
+		equal(t, "log", logs.stdout.String(), "hello\nbye\n")
+	})
+}
+
+func randomBytes(size int) string {
+	data := make([]byte, size)
+	_, _ = rand.Read(data) // It never fails.
+	return string(data)
+}
