@@ -72,6 +72,9 @@ type observer func(Event)
 
 func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) {
 	callOf(ctx).observed = true
+	if err != nil && ctx.Err() != nil && connect.CodeOf(err) == connect.CodeUnknown {
+		err = ctx.Err() // A write to a caller that has hung up fails in many ways.
+	}
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
 		Routine: routine(spec), Took: time.Since(began), Err: err,
