@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -66,7 +67,7 @@ func Open(dir string, limits Limits) (*Store, error) {
 }
 
 func (s *Store) dirOf(session string) (string, error) {
-	if session == "" || session[0] == '.' || filepath.Base(session) != session {
+	if session == "" || session[0] == '.' || strings.ContainsRune(session, '/') {
 		return "", fmt.Errorf("%q is no session's id: %w", session, fs.ErrNotExist)
 	}
 	return filepath.Join(s.dir, session), nil
