@@ -69,5 +69,6 @@ func DestroyVMs(ctx context.Context, dataDir string, log zerolog.Logger) error {
 		return fmt.Errorf("%w; stop the node agent first", err)
 	}
 	defer unlock()
+	watchdog.RemoveStale(l.watchdogSocket())
 	return errors.Join(vm.Wipe(ctx, l.vmConfig(nil, log)), reconcile.FailAll(l.sessions(), "its node was shut down"))
 }

@@ -130,3 +130,11 @@ func control(conn net.Conn, use func(fd int)) {
 		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
 	}
 }
+
+// RemoveStale removes what a watchdog that was killed has left at path. A live one is left alone.
+func RemoveStale(path string) {
+	if s, err := listen(path); err == nil {
+		_ = s.Close() // This unlinks the socket.
+		s.unlock()
+	}
+}
