@@ -70,7 +70,9 @@ func (g *generator) commands() []*wire.Command {
 	var command *wire.Command
 	switch roll := g.below(100); {
 	case roll < 22:
-		command = g.placements()
+		if command = g.placements(); g.oneIn(5) {
+			return []*wire.Command{g.fleet(), command} // Quotas and sizes change under the plan.
+		}
 	case roll < 42:
 		command = g.create()
 	case roll < 58:
@@ -114,7 +116,7 @@ func (g *generator) fleet() *wire.Command {
 	g.store.Read(func(s *state.State) { _, revision = s.Fleet() })
 	command := setFleet(revision, slices.DeleteFunc(slices.Clone(poolNames), func(string) bool { return g.oneIn(10) })...)
 	limit := func(most int) *uint32 {
-		if g.oneIn(6) {
+		if g.oneIn(5) {
 			return new(g.between(0, most))
 		}
 		return nil

@@ -33,7 +33,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		followers, wakeUps := map[string]*follower{}, map[string]<-chan struct{}{}
 		// The twin is spared every command that was refused, so the two differ if one left a trace.
 		twin := state.NewStore()
-		r := play(t, 45, func(r *rig, batch *wire.Batch, results []state.Result) {
+		r := play(t, 35, func(r *rig, batch *wire.Batch, results []state.Result) {
 			accepted := &wire.Batch{Version: batch.Version, UnixNano: batch.UnixNano}
 			skip := rapid.Bool().Draw(t, "streams lag")
 			r.store.Read(func(s *state.State) {

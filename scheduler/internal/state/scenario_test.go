@@ -50,6 +50,27 @@ func TestCoresStayHeldUntilTheNodeConfirms(t *testing.T) {
 	r.expect("old:exited other:stopping next:starting late:pending")
 }
 
+func TestPlanIsCheckedAgainWhenItIsApplied(t *testing.T) {
+	oneSession := setFleet(1, "a/x")
+	oneSession.GetSetFleet().Fleet.Tenants[0].Quota = &pb.Quota{Sessions: new(uint32(1))}
+	for name, test := range map[string]struct {
+		meanwhile *wire.Command
+		placed    []string
+	}{
+		"nothing changed": {setLease(time.Minute), []string{"s1", "s2"}},
+		"quota lowered":   {oneSession, []string{"s1"}},
+		"session stopped": {stop("s1", 0), []string{"s2"}},
+		"tenant paused":   {pause("tenant a"), nil},
+		"node paused":     {pause("node n1"), nil},
+		"node unfit":      {register("n1", nil), nil},
+		"node removed":    {removeNode("n1"), nil},
+	} {
+		r := newFleet(t, roomy())
+		r.must(create("", "a/x", "s1", "s2"))
+		expectList(t, name, r.must(test.meanwhile, r.plan()).Sessions, test.placed...)
+	}
+}
+
 func TestHoldsStackAndResumeListsWhatRemains(t *testing.T) {
 	r := newFleet(t, roomy())
 	r.run("s1", "a/x")
