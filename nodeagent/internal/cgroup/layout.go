@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -60,13 +61,24 @@ func (l layout) pick(v1, v2 string) string {
 	return v1
 }
 
-func findLayout() (layout, error) {
-	mountinfo, err := os.ReadFile("/proc/self/mountinfo")
+// Version returns 1 or 2: the cgroups that a Tree would use on the host under sysroot. It only reads.
+func Version(sysroot string) (int, error) {
+	l, err := findLayoutUnder(sysroot)
+	if l.unified {
+		return 2, err
+	}
+	return 1, err
+}
+
+func findLayout() (layout, error) { return findLayoutUnder("/") }
+
+func findLayoutUnder(sysroot string) (layout, error) {
+	mountinfo, err := os.ReadFile(filepath.Join(sysroot, "proc/self/mountinfo"))
 	if err != nil {
 		return layout{}, err
 	}
 	return chooseLayout(string(mountinfo), func(mount string) (string, error) {
-		return read(mount, "cgroup.controllers")
+		return read(filepath.Join(sysroot, mount), "cgroup.controllers")
 	})
 }
 
