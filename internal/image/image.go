@@ -78,7 +78,7 @@ func Pin(ctx context.Context, reference string) (string, error) {
 }
 
 func resolve(ctx context.Context, r ref.Ref) (v1.Hash, error) {
-	source, err := newStore(ctx, r)
+	source, err := newStore(ctx, r, Credentials{})
 	if err != nil {
 		return v1.Hash{}, err
 	}
@@ -94,23 +94,29 @@ func resolve(ctx context.Context, r ref.Ref) (v1.Hash, error) {
 }
 
 // Open reads and verifies the manifest and config of a pinned image. It fetches no layer.
+// Registries see the caller's Docker credentials.
 func Open(ctx context.Context, reference string) (*Image, error) {
+	return OpenWith(ctx, reference, Credentials{})
+}
+
+// OpenWith is Open with other credentials, which Flatten then uses too.
+func OpenWith(ctx context.Context, reference string, credentials Credentials) (*Image, error) {
 	r, err := ref.Parse(reference)
 	if err != nil {
 		return nil, err
 	}
-	img, err := open(ctx, r)
+	img, err := open(ctx, r, credentials)
 	if err != nil {
 		return nil, fmt.Errorf("cannot open image %s: %w", r, err)
 	}
 	return img, nil
 }
 
-func open(ctx context.Context, r ref.Ref) (*Image, error) {
+func open(ctx context.Context, r ref.Ref, credentials Credentials) (*Image, error) {
 	if !r.Pinned() {
 		return nil, errors.New("it is not pinned by digest; `bulkhead apply` pins it")
 	}
-	source, err := newStore(ctx, r)
+	source, err := newStore(ctx, r, credentials)
 	if err != nil {
 		return nil, err
 	}

@@ -8,9 +8,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"regexp"
+	"strings"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
@@ -20,25 +21,36 @@ import (
 // stallTimeout ends a request that makes no progress. A slow download may take as long as it needs.
 const stallTimeout = 2 * time.Minute
 
-var errStalled = errors.New("the registry stopped answering")
+var (
+	errStalled = errors.New("the registry stopped answering")
+
+	errorCode = regexp.MustCompile(`^[A-Z_]{1,32}$`)
+	// urlQuery is where a redirect to a blob carries its signature.
+	urlQuery = regexp.MustCompile(`\?[^\s"]+`)
+)
 
 // registryStore is one repository of a registry.
 type registryStore struct {
 	repository   name.Repository
+	login        login
 	puller       *remote.Puller
 	stallTimeout time.Duration
 }
 
-func newRegistryStore(repository string) (*registryStore, error) {
+func newRegistryStore(repository string, credentials Credentials) (*registryStore, error) {
 	parsed, err := name.NewRepository(repository)
 	if err != nil {
 		return nil, err
 	}
-	puller, err := remote.NewPuller(remote.WithAuthFromKeychain(authn.DefaultKeychain), remote.WithUserAgent("bulkhead"))
+	login, err := credentials.loginFor(parsed)
 	if err != nil {
 		return nil, err
 	}
-	return &registryStore{repository: parsed, puller: puller, stallTimeout: stallTimeout}, nil
+	puller, err := remote.NewPuller(remote.WithAuthFromKeychain(login.keychain), remote.WithUserAgent("bulkhead"))
+	if err != nil {
+		return nil, err
+	}
+	return &registryStore{repository: parsed, login: login, puller: puller, stallTimeout: stallTimeout}, nil
 }
 
 func (r *registryStore) resolve(ctx context.Context, tag string) (v1.Hash, error) {
@@ -85,15 +97,28 @@ func (r *registryStore) openBlob(ctx context.Context, digest v1.Hash) (io.ReadCl
 	return &download{body: body, progress: func() { watchdog.Reset(r.stallTimeout) }, stop: stop}, nil
 }
 
+// explain drops the body of a registry's answer, which may repeat a password or a token: the error
+// goes to logs and to whoever can see the session.
 func (r *registryStore) explain(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
+	if err == nil {
+		return nil
+	} else if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	refusal, ok := errors.AsType[*transport.Error](err)
-	if ok && (refusal.StatusCode == http.StatusUnauthorized || refusal.StatusCode == http.StatusForbidden) {
-		return fmt.Errorf("%w; check the name, or log in with `docker login %s`", err, r.repository.RegistryStr())
+	answer, ok := errors.AsType[*transport.Error](err)
+	if !ok {
+		// A token service's answer that makes no sense is quoted after the first line.
+		text, _, _ := strings.Cut(err.Error(), ":\n")
+		return errors.New(r.login.redact(urlQuery.ReplaceAllString(text, "")))
 	}
-	return err
+	text := fmt.Sprintf("the registry answered %d %s", answer.StatusCode, http.StatusText(answer.StatusCode))
+	if len(answer.Errors) > 0 && errorCode.MatchString(string(answer.Errors[0].Code)) {
+		text += fmt.Sprintf(" (%s)", r.login.redact(string(answer.Errors[0].Code)))
+	}
+	if answer.StatusCode == http.StatusUnauthorized || answer.StatusCode == http.StatusForbidden {
+		text += "; check the name, or " + r.login.advice
+	}
+	return errors.New(text)
 }
 
 // download is a blob's body that reports its progress.

@@ -27,14 +27,14 @@ type store interface {
 // An opener is a store's openManifest or openBlob.
 type opener func(context.Context, v1.Hash) (io.ReadCloser, error)
 
-func newStore(ctx context.Context, r ref.Ref) (store, error) {
+func newStore(ctx context.Context, r ref.Ref, credentials Credentials) (store, error) {
 	switch {
 	case r.Builtin():
 		return buildBusybox(ctx)
 	case r.LayoutPath() != "":
 		return layoutStore(r.LayoutPath()), nil
 	default:
-		return newRegistryStore(r.Repository())
+		return newRegistryStore(r.Repository(), credentials)
 	}
 }
 

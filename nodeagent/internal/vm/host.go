@@ -40,6 +40,9 @@ type Config struct {
 
 	// ImageCacheBytes bounds the unpacked images together. Zero means DefaultImageCacheBytes.
 	ImageCacheBytes int64
+	// RegistryAuthDir holds each tenant's registry credentials as TENANT.json, and those of tenants
+	// without a file as _default.json. If it is empty, all use the node's Docker credentials.
+	RegistryAuthDir string
 }
 
 // Spec describes one VM.

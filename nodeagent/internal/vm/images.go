@@ -55,6 +55,7 @@ type imageRecord struct {
 // complete, and its modification time is that of its last use.
 type imageCache struct {
 	dir      string
+	authDir  string
 	maxBytes int64
 	runtime  Runtime
 	inUse    func() (map[string]bool, error)
@@ -67,6 +68,7 @@ type imageCache struct {
 func newImageCache(config Config, inUse func() (map[string]bool, error)) (*imageCache, error) {
 	c := &imageCache{
 		dir:       filepath.Join(config.StateDir, "images"),
+		authDir:   config.RegistryAuthDir,
 		maxBytes:  cmp.Or(config.ImageCacheBytes, DefaultImageCacheBytes),
 		runtime:   config.Runtime,
 		inUse:     inUse,
@@ -91,6 +93,10 @@ func (c *imageCache) entryDir(tenant, digest string) string {
 }
 
 func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image, error) {
+	credentials, err := c.credentials(tenant)
+	if err != nil {
+		return nil, err
+	}
 	digest, err := pinnedDigest(ctx, reference)
 	if err != nil {
 		return nil, err
@@ -104,7 +110,7 @@ func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image,
 	if cached := c.lookup(dir); cached != nil {
 		return cached, nil
 	}
-	source, err := image.Open(ctx, reference)
+	source, err := image.OpenWith(ctx, reference, credentials)
 	if err != nil {
 		return nil, err
 	}
@@ -114,6 +120,16 @@ func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image,
 	}
 	c.log.Info().Str("tenant", tenant).Str("digest", source.Digest).Msg("unpacked an image")
 	return &Image{Digest: source.Digest, Config: source.Config, dir: dir}, nil
+}
+
+func (c *imageCache) credentials(tenant string) (image.Credentials, error) {
+	if c.authDir == "" {
+		return image.Credentials{}, nil
+	}
+	if !validID.MatchString(tenant) {
+		return image.Credentials{}, fmt.Errorf("cannot find registry credentials: %q is not a tenant's name", tenant)
+	}
+	return image.CredentialFiles(filepath.Join(c.authDir, tenant+".json"), filepath.Join(c.authDir, "_default.json")), nil
 }
 
 // pinnedDigest prefers the digest in the reference, so that a cached image needs no registry.
