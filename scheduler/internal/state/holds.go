@@ -74,12 +74,8 @@ func (s *State) Holds() []*wire.HoldRecord {
 func refuseHeld(action string, holds []*pb.Hold) error {
 	first := holds[0]
 	scope := fleet.ScopeOf(first.GetScope())
-	command := "bulkhead " + scope.Kind + " resume"
-	if scope.Name != "" {
-		command += " " + scope.Name
-	}
 	return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld, Holds: holds},
-		"cannot %s: %s is held, %s; `%s` lifts the hold", action, scope, Account(first), command)
+		"cannot %s: %s is held, %s", action, scope, Account(first))
 }
 
 // Account says who placed a hold and why: "paused by ana (leak)".

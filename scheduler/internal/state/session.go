@@ -133,6 +133,9 @@ func (s *State) Fate(session *Session) string {
 	if word := s.StateOf(session); word == api.SessionExited || word == api.SessionFailed {
 		verb = "it has "
 	}
+	if session.phase == wire.Phase_PHASE_REVOKED {
+		return "it was " + session.Reason
+	}
 	if session.Reason == "" {
 		return verb + s.StateOf(session)
 	}
