@@ -1,10 +1,11 @@
 PREFIX ?= /usr/local
 GO ?= go
 TESTFLAGS ?=
+LABFLAGS ?=
 
-export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin
+export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test lint generate bench install clean
+.PHONY: build setup demo test test-lab lint generate bench install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -21,11 +22,15 @@ test:
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 1 -timeout 20m $(TESTFLAGS) ./...
 
+test-lab:
+	@scripts/setup lab
+	GO="$(GO)" deploy/lab/test $(LABFLAGS)
+
 lint:
 	@scripts/setup lint
 	$(GO) vet ./...
 	golangci-lint run
-	shellcheck scripts/* .ci/run
+	shellcheck scripts/* deploy/lab/* .ci/run
 	buf lint
 	buf format --diff --exit-code
 	$(GO) mod tidy -diff
@@ -39,10 +44,7 @@ bench:
 	$(GO) test -run '^$$' -bench . ./placement/... ./scheduler/...
 
 install: setup build
-	install -D -t $(DESTDIR)$(PREFIX)/bin bin/bulkhead bin/bulkhead-guest
-	install -d $(DESTDIR)$(PREFIX)/lib
-	rm -rf $(DESTDIR)$(PREFIX)/lib/bulkhead
-	cp -R --preserve=mode lib/bulkhead $(DESTDIR)$(PREFIX)/lib/
+	@scripts/install "$(DESTDIR)$(PREFIX)"
 
 clean:
 	rm -rf bin lib .cache
