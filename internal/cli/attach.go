@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"os/signal"
 	"syscall"
@@ -65,7 +66,12 @@ func (a *app) attach(ctx context.Context, session, process string, s streams) (e
 	// Attach may be stuck in a write to a stdout that nobody reads, and leaving must not wait for that.
 	done := make(chan result, 1)
 	go func() {
+		note, incomplete := options.OnDropped, false
+		options.OnDropped = func(bytes uint64) { note(bytes); incomplete = true }
 		exitCode, err := a.client.Attach(ctx, session, process, options)
+		if err == nil && incomplete {
+			exitCode, err = api.NoExitCode, fmt.Errorf("the command exited with %d, but some of its output was lost", exitCode)
+		}
 		done <- result{exitCode, err}
 	}()
 	select {

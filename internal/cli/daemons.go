@@ -31,6 +31,8 @@ const (
 	accelUsage = "kvm, tcg (software emulation, which is no security boundary), or auto to try KVM first"
 )
 
+var errNoLease = usagef("--lease must be 1s or more: no session runs without one")
+
 // daemon gives a command a log, and a context that SIGINT or SIGTERM ends.
 func (a *app) daemon(cmd *cobra.Command, run func(context.Context, zerolog.Logger) error) *cobra.Command {
 	level := cmd.Flags().String("log-level", "info", "debug, info, warn or error")
@@ -68,6 +70,9 @@ func (a *app) serverCommand() *cobra.Command {
 		Short:   "Run a server; an empty data directory starts a new fleet",
 		Example: "  bulkhead server run --host bulkhead.example.test",
 	}, func(ctx context.Context, log zerolog.Logger) (err error) {
+		if config.Lease <= 0 {
+			return errNoLease
+		}
 		if config.Listener, err = listen(address); err != nil {
 			return err
 		}

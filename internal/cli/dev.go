@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"os"
 	"os/signal"
 	"path/filepath"
 	"slices"
@@ -29,6 +30,9 @@ func (a *app) devCommand() *cobra.Command {
 			if servers != 1 {
 				return usagef("cannot run %d servers: a fleet has exactly one; leave out --servers", servers)
 			}
+			if config.Lease <= 0 {
+				return errNoLease
+			}
 			for _, text := range partitions {
 				partition, err := parsePartition(text)
 				if err != nil {
@@ -38,7 +42,11 @@ func (a *app) devCommand() *cobra.Command {
 			}
 			// A closed terminal or pipe must not end this process before its children.
 			signal.Ignore(syscall.SIGPIPE)
-			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+			endings := []os.Signal{syscall.SIGINT, syscall.SIGTERM}
+			if !signal.Ignored(syscall.SIGHUP) { // As under nohup.
+				endings = append(endings, syscall.SIGHUP)
+			}
+			ctx, stop := signal.NotifyContext(cmd.Context(), endings...)
 			defer stop()
 			return dev.Run(ctx, config)
 		},

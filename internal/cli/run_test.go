@@ -84,7 +84,7 @@ func TestRunNarratesWaitsPausesAndRestarts(t *testing.T) {
 	f.update(func() { f.process(mainProcess).outputBytes += 5 })
 	f.say(mainProcess, "two", "")
 	f.exit(mainProcess, 0)
-	run.exits(0, "lost contact with session s1", "session s1 is resumed", "5 bytes of output dropped").prints("one two")
+	run.exits(125, "lost contact with session s1", "session s1 is resumed", "5 bytes of output dropped", "exited with 0").prints("one two")
 	equal(t, strings.Count(run.stderr.String(), "is waiting"), 2)
 }
 

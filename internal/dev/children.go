@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,6 +47,8 @@ type child struct {
 	name   string
 	cmd    *exec.Cmd
 	exited chan struct{}
+	// logFrom is where this run's part of the log begins.
+	logFrom int64
 }
 
 func (c *children) file(name, suffix string) string { return filepath.Join(c.dir, name+suffix) }
@@ -60,6 +63,10 @@ func (c *children) start(name string, args ...string) error {
 		return err
 	}
 	defer log.Close()
+	logFrom, err := log.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
 	cmd := exec.Command(self, args...)
 	cmd.Stdout, cmd.Stderr = log, log
 	// In a group of its own, Ctrl-C does not reach it before its turn.
@@ -67,7 +74,7 @@ func (c *children) start(name string, args ...string) error {
 	if err := cmd.Start(); err != nil {
 		return fmt.Errorf("cannot start %s: %w", name, err)
 	}
-	started := &child{name, cmd, make(chan struct{})}
+	started := &child{name, cmd, make(chan struct{}), logFrom}
 	c.all = append(c.all, started)
 	go func() {
 		_ = cmd.Wait() // How it ended is in ProcessState.
@@ -97,7 +104,7 @@ func (c *children) obituary(dead *child) error {
 	path := c.file(dead.name, ".log")
 	log, _ := os.ReadFile(path) // Without it there is still the exit status.
 	var lastWords string
-	for line := range bytes.Lines(log) {
+	for line := range bytes.Lines(log[min(dead.logFrom, int64(len(log))):]) {
 		if lastWords += strings.TrimPrefix(string(line), "bulkhead: "); json.Valid(line) {
 			lastWords = ""
 		}
@@ -146,7 +153,7 @@ func (c *children) endLeftover(name string) error {
 	if err != nil {
 		return nil
 	}
-	defer unix.Close(process)
+	defer unix.Close(process) //nolint:errcheck // nothing was written
 	command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	if !bytes.Contains(command, []byte("\x00--data-dir\x00"+c.dir+"/")) {
 		return nil

@@ -67,7 +67,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	defer unlock()
 
 	f.children = &children{dir: f.Dir, notify: f.Notify}
-	if err := errors.Join(durable.Remove(f.path(envFile)), f.children.endLeftovers()); err != nil {
+	if err := errors.Join(durable.Remove(f.path(envFile)), f.children.endLeftovers(), f.freezeVMs()); err != nil {
 		return err
 	}
 	if err = f.start(ctx, shares); err == nil {
@@ -167,15 +167,32 @@ func (f *fleet) serverAddress() (string, error) {
 	return listener.Addr().String(), durable.WriteFile(path, []byte(port), 0o600)
 }
 
-// destroyVMs looks at every node that has ever run here, not only this run's.
-func (f *fleet) destroyVMs(selected func(dir string) bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), wipeTimeout)
-	defer cancel()
+// eachNode visits the directory of every node that has ever run here, not only this run's.
+func (f *fleet) eachNode(visit func(dir string) error) error {
 	entries, err := os.ReadDir(f.Dir)
 	for _, entry := range entries {
-		if dir := f.path(entry.Name()); entry.IsDir() && roleOf(entry.Name()) == "node" && selected(dir) {
-			err = errors.Join(err, nodeagent.DestroyVMs(ctx, dir, zerolog.Nop()))
+		if entry.IsDir() && roleOf(entry.Name()) == "node" {
+			err = errors.Join(err, visit(f.path(entry.Name())))
 		}
 	}
 	return err
+}
+
+// freezeVMs stops the VMs of a run that was killed, which nothing guards until this one has started.
+// A watchdog that is told to end does just that.
+func (f *fleet) freezeVMs() error {
+	ended, end := context.WithCancel(context.Background())
+	end()
+	return f.eachNode(func(dir string) error { return nodeagent.RunWatchdog(ended, dir, zerolog.Nop()) })
+}
+
+func (f *fleet) destroyVMs(selected func(dir string) bool) error {
+	ctx, cancel := context.WithTimeout(context.Background(), wipeTimeout)
+	defer cancel()
+	return f.eachNode(func(dir string) error {
+		if !selected(dir) {
+			return nil
+		}
+		return nodeagent.DestroyVMs(ctx, dir, zerolog.Nop())
+	})
 }

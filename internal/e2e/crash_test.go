@@ -34,6 +34,8 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 		for _, daemon := range victims {
 			f.kill(daemon)
 		}
+		f.refused("never changes its partition", append(f.devArgs, "--partition", "public:shared")...)
+		f.wantFrozen(globex)
 		f.startDev()
 
 		equal(t, "the fleet, sessions, holds and roots", acknowledged(), before)

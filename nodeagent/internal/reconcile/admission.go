@@ -10,17 +10,23 @@ import (
 // admission is the node's own check of the servers' placements. Whatever they say, it runs no session
 // outside its partition, and none on a core that an unrelated one has.
 type admission struct {
-	mu      sync.Mutex
-	node    placement.Node
-	cluster *placement.Cluster
-	records records
+	mu       sync.Mutex
+	node     placement.Node
+	cluster  *placement.Cluster
+	admitted map[string]admitted
+	records  records
+}
+
+type admitted struct {
+	request placement.Request
+	place   placement.Placement
 }
 
 func newAdmission(node placement.Node, records records) (a *admission, err error) {
 	if node.ClaimedBy, err = records.loadClaim(); err != nil {
 		return nil, err
 	}
-	a = &admission{node: node, cluster: placement.NewCluster(), records: records}
+	a = &admission{node: node, cluster: placement.NewCluster(), admitted: map[string]admitted{}, records: records}
 	return a, a.cluster.SetNode(node)
 }
 
@@ -32,6 +38,7 @@ func (a *admission) admit(request placement.Request, place placement.Placement) 
 	if err := a.cluster.Restore(request, place); err != nil {
 		return fmt.Errorf("its node refused the placement: %w", err)
 	}
+	a.admitted[request.Session] = admitted{request, place}
 	if a.node.Partition.Tenancy == placement.Claimable && a.node.ClaimedBy == "" {
 		if err := a.records.saveClaim(request.Tenant); err != nil {
 			return err
@@ -45,4 +52,20 @@ func (a *admission) release(session string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.cluster.Release(session)
+	delete(a.admitted, session)
+}
+
+// reshape takes the node's new CPUs, and returns the sessions whose placements no longer hold.
+func (a *admission) reshape(node placement.Node) (misfits []string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	node.ClaimedBy = a.node.ClaimedBy
+	a.node, a.cluster = node, placement.NewCluster()
+	_ = a.cluster.SetNode(node) // A node that is not valid any more fits nothing.
+	for session, was := range a.admitted {
+		if a.cluster.Restore(was.request, was.place) != nil {
+			misfits = append(misfits, session)
+		}
+	}
+	return misfits
 }

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -24,6 +25,9 @@ func (r *Reconciler) converge() {
 	var unfrozen, unthawed atomic.Bool
 	var pass sync.WaitGroup
 	for _, s := range r.sessions {
+		if s.loose {
+			unfrozen.Store(true)
+		}
 		if s.vm == nil {
 			continue
 		}
@@ -105,6 +109,16 @@ func (r *Reconciler) destroying() bool {
 		}
 	}
 	return false
+}
+
+// overdue names a VM that will not go. If it is condemned, it also holds up every thaw and start.
+func (r *Reconciler) overdue() error {
+	for id, s := range r.sessions {
+		if !s.dying.IsZero() && time.Since(s.dying) > destroyTimeout {
+			return fmt.Errorf("the VM of session %s cannot be destroyed; the node's log says why", id)
+		}
+	}
+	return nil
 }
 
 // account charges running sessions for the time since it was last called. Past the lease's end the

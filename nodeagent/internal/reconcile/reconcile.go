@@ -6,6 +6,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -20,13 +21,18 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-// period is how often converge runs when nothing else calls it.
-const period = 500 * time.Millisecond
+const (
+	// period is how often converge runs when nothing else calls it.
+	period = 500 * time.Millisecond
+	// destroyTimeout is how long a VM may take to go before its node counts as unfit.
+	destroyTimeout = time.Minute
+)
 
 // Why a session is ended at once.
 var (
 	errRevoked = errors.New("it was revoked")
 	errUnknown = errors.New("the servers no longer place it on this node")
+	errLostCPU = errors.New("a thread of one of its cores went offline or came back")
 )
 
 // Watchdog freezes every VM when the lease ends, even if this process cannot.
@@ -62,6 +68,8 @@ type Reconciler struct {
 	held     map[fleet.Scope]bool
 	applied  *wire.Position
 	progress struct{ frozen, destroyed, thawed *wire.Position }
+	// problem keeps new sessions from starting.
+	problem error
 	// leaseEnd and accounted are on host.Uptime's clock.
 	leaseEnd, accounted time.Duration
 	// converged is closed and replaced after each pass.
@@ -82,6 +90,10 @@ type session struct {
 	// cancelBoot is set while the VM boots.
 	cancelBoot context.CancelFunc
 	frozen     bool
+	// loose means that the VM is out of converge's hands, not known to be frozen, and not yet destroyed.
+	loose bool
+	// dying is when its destruction began, for as long as that lasts.
+	dying time.Time
 	// The guest's clock is behind until it has been set after the latest thaw.
 	thaws, clockSetAfter int
 	elapsed              time.Duration
@@ -129,6 +141,8 @@ func (r *Reconciler) sweep(ctx context.Context, runs []*wire.Run) error {
 	for _, run := range runs {
 		recorded[run.GetVm()] = true
 	}
+	ctx, cancel := context.WithTimeout(ctx, destroyTimeout)
+	defer cancel()
 	ids, err := r.Host.List()
 	for _, id := range ids {
 		if !recorded[id] {
@@ -233,13 +247,34 @@ func (s *session) condemn(cause error) {
 	s.doom(cause)
 }
 
-// Extend tells the watchdog first, so that nothing thaws unguarded.
-func (r *Reconciler) Extend(ctx context.Context, until time.Duration) error {
+// Extend tells the watchdog first, so that nothing thaws unguarded. If that works, the lease is
+// extended, and the error is why the node is unfit for new sessions.
+func (r *Reconciler) Extend(ctx context.Context, until time.Duration) (problem error) {
 	if err := r.Watchdog.Extend(ctx, until); err != nil {
 		return err
 	}
-	r.update(func() { r.leaseEnd = until })
-	return nil
+	r.update(func() { r.leaseEnd, problem = until, cmp.Or(r.problem, r.overdue()) })
+	return problem
+}
+
+// SetProblem says why the node is unfit for new sessions, or nil. Those already placed here wait.
+func (r *Reconciler) SetProblem(problem error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.problem = problem
+}
+
+// Reshape takes the node's present CPUs, and ends the sessions whose cores are not as they were given.
+func (r *Reconciler) Reshape(node placement.Node) {
+	misfits := r.admission.reshape(node)
+	r.update(func() {
+		for _, id := range misfits {
+			if s := r.sessions[id]; s != nil {
+				s.condemn(errLostCPU)
+			}
+		}
+		r.announce()
+	})
 }
 
 // DestroyAll is for a node that has been revoked. It returns once no VM is left.

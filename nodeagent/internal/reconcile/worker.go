@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -59,7 +60,7 @@ func (r *Reconciler) adopt(run *wire.Run) {
 	}
 	r.launch(&session{
 		assignment: run.GetAssignment(), vm: w.machine, elapsed: run.GetElapsed().AsDuration(),
-		started: w.machine == nil, isolation: run.GetIsolation(),
+		started: w.machine == nil, loose: w.machine == nil, isolation: run.GetIsolation(),
 	}, w)
 }
 
@@ -159,16 +160,23 @@ func (w *worker) halt() {
 	w.r.mu.Lock()
 	defer w.r.mu.Unlock()
 	if w.s.vm != nil {
-		w.note(w.s.vm.Freeze(ctx), "freeze the VM before destroying it")
+		err := w.s.vm.Freeze(ctx)
+		w.note(err, "freeze the VM before destroying it")
+		w.s.loose = err != nil
 	}
-	w.s.vm, w.s.cancelBoot, w.s.frozen, w.machine = nil, nil, false, nil
+	w.s.vm, w.s.cancelBoot, w.s.frozen, w.s.dying, w.machine = nil, nil, false, time.Now(), nil
 }
 
+// destroy follows halt.
 func (w *worker) destroy() error {
-	if w.vmID == "" {
-		return nil
+	if w.vmID != "" {
+		err := lease.Retry(w.r.lifetime, w.log, "destroy the VM", func(ctx context.Context) error { return w.r.Host.Destroy(ctx, w.vmID) })
+		if err != nil {
+			return err
+		}
 	}
-	return lease.Retry(w.r.lifetime, w.log, "destroy the VM", func(ctx context.Context) error { return w.r.Host.Destroy(ctx, w.vmID) })
+	w.r.update(func() { w.s.loose, w.s.dying = false, time.Time{} })
+	return nil
 }
 
 func (w *worker) forget() {

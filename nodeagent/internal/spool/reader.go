@@ -21,7 +21,8 @@ type reader struct {
 var errLimit = errors.New("the reader has reached its limit")
 
 // Read emits a session's log from offset up to where it ends now, or with follow until it is finished.
-// If the node does not have the log, the error wraps fs.ErrNotExist.
+// If its last output was lost, an empty chunk marks the end. If the node does not have the log,
+// the error wraps fs.ErrNotExist.
 func (s *Store) Read(ctx context.Context, session string, offset uint64, follow bool, emit func(Chunk) error) error {
 	dir, err := s.dirOf(session)
 	if err != nil {
@@ -39,7 +40,10 @@ func (s *Store) Read(ctx context.Context, session string, offset uint64, follow 
 		if errors.Is(err, errLimit) {
 			return nil
 		}
-		if err != nil || finished || !follow {
+		if err == nil && finished {
+			return r.emitLostEnd(s, session)
+		}
+		if err != nil || !follow {
 			return err
 		}
 		select {
@@ -48,6 +52,16 @@ func (s *Store) Read(ctx context.Context, session string, offset uint64, follow 
 			return ctx.Err()
 		}
 	}
+}
+
+func (r *reader) emitLostEnd(s *Store, session string) error {
+	s.mu.Lock()
+	end := s.lostEnds[session]
+	s.mu.Unlock()
+	if end <= r.offset {
+		return nil
+	}
+	return r.emit(Chunk{Offset: end})
 }
 
 func (r *reader) status() (end uint64, finished bool, changed <-chan struct{}) {

@@ -56,6 +56,8 @@ type Store struct {
 
 	mu      sync.Mutex
 	writers map[string]*Writer
+	// lostEnds holds the true end of each finished log whose last output could not be written.
+	lostEnds map[string]uint64
 }
 
 // Open creates dir if need be.
@@ -63,7 +65,7 @@ func Open(dir string, limits Limits) (*Store, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, fmt.Errorf("cannot keep logs: %w", err)
 	}
-	return &Store{dir: dir, limits: limits, writers: map[string]*Writer{}}, nil
+	return &Store{dir: dir, limits: limits, writers: map[string]*Writer{}, lostEnds: map[string]uint64{}}, nil
 }
 
 func (s *Store) dirOf(session string) (string, error) {
@@ -93,6 +95,9 @@ func (s *Store) Prune() error {
 	for i, log := range logs {
 		if total += log.bytes; i >= s.limits.FinishedLogs || total > s.limits.FinishedBytes {
 			err = errors.Join(err, os.RemoveAll(log.dir))
+			s.mu.Lock()
+			delete(s.lostEnds, filepath.Base(log.dir))
+			s.mu.Unlock()
 		}
 	}
 	return err

@@ -15,6 +15,8 @@ type Writer struct {
 	store        *Store
 	session, dir string
 	segment      *segment
+	// written is the end of the last chunk that reached the disk.
+	written uint64
 
 	mu       sync.Mutex
 	offset   uint64
@@ -69,7 +71,7 @@ func (w *Writer) recover() error {
 }
 
 func (w *Writer) advance(chunk Chunk) error {
-	w.offset = chunk.end()
+	w.offset, w.written = chunk.end(), chunk.end()
 	return nil
 }
 
@@ -103,6 +105,7 @@ func (w *Writer) Write(ctx context.Context, chunk Chunk) error {
 			return err
 		}
 		offset += uint64(len(data))
+		w.written = offset
 	}
 	return nil
 }
@@ -161,6 +164,9 @@ func (w *Writer) Finish() error {
 	err := errors.Join(w.Close(), os.Chtimes(w.dir, now, now))
 	w.store.mu.Lock()
 	delete(w.store.writers, w.session)
+	if w.written < w.offset {
+		w.store.lostEnds[w.session] = w.offset
+	}
 	w.store.mu.Unlock()
 	w.notify(func() { w.finished = true })
 	return err
