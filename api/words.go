@@ -31,6 +31,9 @@ const (
 	NodeReady       = "ready"
 	NodeUnfit       = "unfit"
 	NodeUnreachable = "unreachable"
+	NodeDraining    = "draining"
+	NodeDrained     = "drained"
+	NodeReleasing   = "releasing"
 	NodePaused      = "paused"
 	NodeRevoked     = "revoked"
 )
@@ -66,14 +69,17 @@ const MaxChunkBytes = 256 << 10
 
 // The reasons of a Refusal.
 const (
-	RefusalHeld        = "held"
-	RefusalQueueFull   = "queue_full"
-	RefusalOverQuota   = "over_quota"
-	RefusalKeyReused   = "key_reused"
-	RefusalInUse       = "in_use"
-	RefusalNotRunning  = "not_running"
-	RefusalNotGranted  = "not_granted"
-	RefusalNodeRevoked = "node_revoked"
+	RefusalHeld          = "held"
+	RefusalQueueFull     = "queue_full"
+	RefusalOverQuota     = "over_quota"
+	RefusalKeyReused     = "key_reused"
+	RefusalInUse         = "in_use"
+	RefusalNotRunning    = "not_running"
+	RefusalNotGranted    = "not_granted"
+	RefusalNodeRevoked   = "node_revoked"
+	RefusalNodeDraining  = "node_draining"
+	RefusalNotDrained    = "not_drained"
+	RefusalNodeReleasing = "node_releasing"
 )
 
 // RefusalOf returns the typed refusal that err carries, or nil.

@@ -16,6 +16,7 @@ const (
 	RuleTenancy           Rule = "tenancy"
 	RuleTooLarge          Rule = "too_large"
 	RuleNodeHeld          Rule = "node_held"        // for an Exclude
+	RuleNodeDraining      Rule = "node_draining"    // for an Exclude
 	RuleNodeUnreachable   Rule = "node_unreachable" // for an Exclude
 	RuleNodeUnfit         Rule = "node_unfit"       // for an Exclude
 	RuleCores             Rule = "cores"
@@ -47,6 +48,7 @@ var rules = []ruleText{
 	{RuleTenancy, "the node belongs to another tenant; join a node that this tenant may use"},
 	{RuleTooLarge, "the session would not fit even on the empty node; shrink the pool's size or join a larger node"},
 	{RuleNodeHeld, "the node is paused or revoked; resume or replace it"},
+	{RuleNodeDraining, "the node is being drained, or has been; cancel the drain or join another node"},
 	{RuleNodeUnreachable, "the node is not in touch with the servers; check its agent and its network"},
 	{RuleNodeUnfit, "the node reports that it cannot run sessions; mend the problem that it names"},
 	{RuleCores, "too few cores are free; wait for sessions to end or add nodes"},

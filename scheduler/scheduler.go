@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -24,6 +25,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/drain"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
@@ -127,7 +129,12 @@ func Run(ctx context.Context, config Config) (err error) {
 			case caughtUp <- struct{}{}:
 			default:
 			}
-			s.dispatcher.Run(term)
+			var leading sync.WaitGroup
+			leading.Go(func() { s.dispatcher.Run(term) })
+			leading.Go(func() {
+				drain.Expire(term, drain.Config{State: s.state, Raft: s.raft, WallClock: time.Now, Log: s.Log})
+			})
+			leading.Wait()
 		})
 	})
 	group.Go(func() error {

@@ -102,6 +102,11 @@ type Command struct {
 	//	*Command_StopSession
 	//	*Command_AddHold
 	//	*Command_LiftHolds
+	//	*Command_DrainNode
+	//	*Command_CancelDrain
+	//	*Command_ExpireDrain
+	//	*Command_ReleaseNode
+	//	*Command_RecordErasure
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -261,6 +266,51 @@ func (x *Command) GetLiftHolds() *LiftHolds {
 	return nil
 }
 
+func (x *Command) GetDrainNode() *DrainNode {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_DrainNode); ok {
+			return x.DrainNode
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetCancelDrain() *CancelDrain {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_CancelDrain); ok {
+			return x.CancelDrain
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetExpireDrain() *ExpireDrain {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ExpireDrain); ok {
+			return x.ExpireDrain
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetReleaseNode() *ReleaseNode {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ReleaseNode); ok {
+			return x.ReleaseNode
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRecordErasure() *RecordErasure {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RecordErasure); ok {
+			return x.RecordErasure
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -317,6 +367,26 @@ type Command_LiftHolds struct {
 	LiftHolds *LiftHolds `protobuf:"bytes,13,opt,name=lift_holds,json=liftHolds,proto3,oneof"`
 }
 
+type Command_DrainNode struct {
+	DrainNode *DrainNode `protobuf:"bytes,14,opt,name=drain_node,json=drainNode,proto3,oneof"`
+}
+
+type Command_CancelDrain struct {
+	CancelDrain *CancelDrain `protobuf:"bytes,15,opt,name=cancel_drain,json=cancelDrain,proto3,oneof"`
+}
+
+type Command_ExpireDrain struct {
+	ExpireDrain *ExpireDrain `protobuf:"bytes,16,opt,name=expire_drain,json=expireDrain,proto3,oneof"`
+}
+
+type Command_ReleaseNode struct {
+	ReleaseNode *ReleaseNode `protobuf:"bytes,17,opt,name=release_node,json=releaseNode,proto3,oneof"`
+}
+
+type Command_RecordErasure struct {
+	RecordErasure *RecordErasure `protobuf:"bytes,18,opt,name=record_erasure,json=recordErasure,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -342,6 +412,16 @@ func (*Command_StopSession) isCommand_Kind() {}
 func (*Command_AddHold) isCommand_Kind() {}
 
 func (*Command_LiftHolds) isCommand_Kind() {}
+
+func (*Command_DrainNode) isCommand_Kind() {}
+
+func (*Command_CancelDrain) isCommand_Kind() {}
+
+func (*Command_ExpireDrain) isCommand_Kind() {}
+
+func (*Command_ReleaseNode) isCommand_Kind() {}
+
+func (*Command_RecordErasure) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1349,6 +1429,269 @@ func (x *LiftHolds) GetScope() *v1.Scope {
 	return nil
 }
 
+type DrainNode struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Who   string                 `protobuf:"bytes,2,opt,name=who,proto3" json:"who,omitempty"`
+	// Absent if sessions may run to their end.
+	Deadline      *durationpb.Duration `protobuf:"bytes,3,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	Grace         *durationpb.Duration `protobuf:"bytes,4,opt,name=grace,proto3" json:"grace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainNode) Reset() {
+	*x = DrainNode{}
+	mi := &file_log_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNode) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNode) ProtoMessage() {}
+
+func (x *DrainNode) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNode.ProtoReflect.Descriptor instead.
+func (*DrainNode) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *DrainNode) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *DrainNode) GetWho() string {
+	if x != nil {
+		return x.Who
+	}
+	return ""
+}
+
+func (x *DrainNode) GetDeadline() *durationpb.Duration {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+func (x *DrainNode) GetGrace() *durationpb.Duration {
+	if x != nil {
+		return x.Grace
+	}
+	return nil
+}
+
+type CancelDrain struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelDrain) Reset() {
+	*x = CancelDrain{}
+	mi := &file_log_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelDrain) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelDrain) ProtoMessage() {}
+
+func (x *CancelDrain) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelDrain.ProtoReflect.Descriptor instead.
+func (*CancelDrain) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *CancelDrain) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+// ExpireDrain is the leader's word that a deadline has passed.
+type ExpireDrain struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The drain that was timed. It may have been replaced or cancelled since.
+	Sequence      uint64 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExpireDrain) Reset() {
+	*x = ExpireDrain{}
+	mi := &file_log_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExpireDrain) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExpireDrain) ProtoMessage() {}
+
+func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExpireDrain.ProtoReflect.Descriptor instead.
+func (*ExpireDrain) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ExpireDrain) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ExpireDrain) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+type ReleaseNode struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReleaseNode) Reset() {
+	*x = ReleaseNode{}
+	mi := &file_log_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReleaseNode) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReleaseNode) ProtoMessage() {}
+
+func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReleaseNode.ProtoReflect.Descriptor instead.
+func (*ReleaseNode) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ReleaseNode) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RecordErasure struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	KeyHash       []byte                 `protobuf:"bytes,2,opt,name=key_hash,json=keyHash,proto3" json:"key_hash,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RecordErasure) Reset() {
+	*x = RecordErasure{}
+	mi := &file_log_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RecordErasure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RecordErasure) ProtoMessage() {}
+
+func (x *RecordErasure) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RecordErasure.ProtoReflect.Descriptor instead.
+func (*RecordErasure) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *RecordErasure) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RecordErasure) GetKeyHash() []byte {
+	if x != nil {
+		return x.KeyHash
+	}
+	return nil
+}
+
 var File_log_proto protoreflect.FileDescriptor
 
 const file_log_proto_rawDesc = "" +
@@ -1358,7 +1701,7 @@ const file_log_proto_rawDesc = "" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xe2\x06\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xb6\t\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -1375,7 +1718,13 @@ const file_log_proto_rawDesc = "" +
 	"\fstop_session\x18\v \x01(\v2\x1d.bulkhead.wire.v1.StopSessionH\x00R\vstopSession\x12.\n" +
 	"\badd_hold\x18\f \x01(\v2\x11.bulkhead.v1.HoldH\x00R\aaddHold\x12<\n" +
 	"\n" +
-	"lift_holds\x18\r \x01(\v2\x1b.bulkhead.wire.v1.LiftHoldsH\x00R\tliftHoldsB\x06\n" +
+	"lift_holds\x18\r \x01(\v2\x1b.bulkhead.wire.v1.LiftHoldsH\x00R\tliftHolds\x12<\n" +
+	"\n" +
+	"drain_node\x18\x0e \x01(\v2\x1b.bulkhead.wire.v1.DrainNodeH\x00R\tdrainNode\x12B\n" +
+	"\fcancel_drain\x18\x0f \x01(\v2\x1d.bulkhead.wire.v1.CancelDrainH\x00R\vcancelDrain\x12B\n" +
+	"\fexpire_drain\x18\x10 \x01(\v2\x1d.bulkhead.wire.v1.ExpireDrainH\x00R\vexpireDrain\x12B\n" +
+	"\frelease_node\x18\x11 \x01(\v2\x1d.bulkhead.wire.v1.ReleaseNodeH\x00R\vreleaseNode\x12H\n" +
+	"\x0erecord_erasure\x18\x12 \x01(\v2\x1f.bulkhead.wire.v1.RecordErasureH\x00R\rrecordErasureB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -1445,7 +1794,22 @@ const file_log_proto_rawDesc = "" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x10\n" +
 	"\x03who\x18\x03 \x01(\tR\x03who\"5\n" +
 	"\tLiftHolds\x12(\n" +
-	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scopeB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\"\x99\x01\n" +
+	"\tDrainNode\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
+	"\x03who\x18\x02 \x01(\tR\x03who\x125\n" +
+	"\bdeadline\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12/\n" +
+	"\x05grace\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"!\n" +
+	"\vCancelDrain\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"=\n" +
+	"\vExpireDrain\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\"!\n" +
+	"\vReleaseNode\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\">\n" +
+	"\rRecordErasure\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
+	"\bkey_hash\x18\x02 \x01(\fR\akeyHashB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_log_proto_rawDescOnce sync.Once
@@ -1459,7 +1823,7 @@ func file_log_proto_rawDescGZIP() []byte {
 	return file_log_proto_rawDescData
 }
 
-var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_log_proto_goTypes = []any{
 	(*Batch)(nil),               // 0: bulkhead.wire.v1.Batch
 	(*Command)(nil),             // 1: bulkhead.wire.v1.Command
@@ -1480,15 +1844,20 @@ var file_log_proto_goTypes = []any{
 	(*ReportSessions)(nil),      // 16: bulkhead.wire.v1.ReportSessions
 	(*StopSession)(nil),         // 17: bulkhead.wire.v1.StopSession
 	(*LiftHolds)(nil),           // 18: bulkhead.wire.v1.LiftHolds
-	(*v1.Hold)(nil),             // 19: bulkhead.v1.Hold
-	(*durationpb.Duration)(nil), // 20: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 21: bulkhead.v1.Fleet
-	(*v1.Partition)(nil),        // 22: bulkhead.v1.Partition
-	(*RegisterRequest)(nil),     // 23: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 24: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 25: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 26: bulkhead.wire.v1.SessionStatus
-	(*v1.Scope)(nil),            // 27: bulkhead.v1.Scope
+	(*DrainNode)(nil),           // 19: bulkhead.wire.v1.DrainNode
+	(*CancelDrain)(nil),         // 20: bulkhead.wire.v1.CancelDrain
+	(*ExpireDrain)(nil),         // 21: bulkhead.wire.v1.ExpireDrain
+	(*ReleaseNode)(nil),         // 22: bulkhead.wire.v1.ReleaseNode
+	(*RecordErasure)(nil),       // 23: bulkhead.wire.v1.RecordErasure
+	(*v1.Hold)(nil),             // 24: bulkhead.v1.Hold
+	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 26: bulkhead.v1.Fleet
+	(*v1.Partition)(nil),        // 27: bulkhead.v1.Partition
+	(*RegisterRequest)(nil),     // 28: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 29: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 30: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 31: bulkhead.wire.v1.SessionStatus
+	(*v1.Scope)(nil),            // 32: bulkhead.v1.Scope
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
@@ -1503,30 +1872,37 @@ var file_log_proto_depIdxs = []int32{
 	14, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
 	16, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
 	17, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
-	19, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.v1.Hold
+	24, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.v1.Hold
 	18, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
-	3,  // 14: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	6,  // 15: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	20, // 16: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 17: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 18: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 19: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 20: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	20, // 21: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	21, // 22: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	22, // 23: bulkhead.wire.v1.JoinGrant.partition:type_name -> bulkhead.v1.Partition
-	23, // 24: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	24, // 25: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	15, // 26: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	25, // 27: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	26, // 28: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	20, // 29: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	27, // 30: bulkhead.wire.v1.LiftHolds.scope:type_name -> bulkhead.v1.Scope
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	19, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
+	20, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
+	21, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
+	22, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
+	23, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
+	3,  // 19: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	6,  // 20: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	25, // 21: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 22: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 23: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 24: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 25: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	25, // 26: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	26, // 27: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	27, // 28: bulkhead.wire.v1.JoinGrant.partition:type_name -> bulkhead.v1.Partition
+	28, // 29: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	29, // 30: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	15, // 31: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	30, // 32: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	31, // 33: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	25, // 34: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	32, // 35: bulkhead.wire.v1.LiftHolds.scope:type_name -> bulkhead.v1.Scope
+	25, // 36: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	25, // 37: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -1549,6 +1925,11 @@ func file_log_proto_init() {
 		(*Command_StopSession)(nil),
 		(*Command_AddHold)(nil),
 		(*Command_LiftHolds)(nil),
+		(*Command_DrainNode)(nil),
+		(*Command_CancelDrain)(nil),
+		(*Command_ExpireDrain)(nil),
+		(*Command_ReleaseNode)(nil),
+		(*Command_RecordErasure)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1556,7 +1937,7 @@ func file_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_log_proto_rawDesc), len(file_log_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

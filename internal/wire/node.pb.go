@@ -34,7 +34,9 @@ type Enrolment struct {
 	Certificate []byte        `protobuf:"bytes,4,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	Partition   *v1.Partition `protobuf:"bytes,5,opt,name=partition,proto3" json:"partition,omitempty"`
 	// The fleet's CA certificate, DER.
-	Root          []byte `protobuf:"bytes,6,opt,name=root,proto3" json:"root,omitempty"`
+	Root []byte `protobuf:"bytes,6,opt,name=root,proto3" json:"root,omitempty"`
+	// Set before a released node erases anything, so that it finishes after a crash.
+	Released      bool `protobuf:"varint,7,opt,name=released,proto3" json:"released,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -109,6 +111,13 @@ func (x *Enrolment) GetRoot() []byte {
 		return x.Root
 	}
 	return nil
+}
+
+func (x *Enrolment) GetReleased() bool {
+	if x != nil {
+		return x.Released
+	}
+	return false
 }
 
 // Claim is the tenant that a claimable node has run. The node never runs another.
@@ -300,14 +309,15 @@ const file_node_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"node.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
-	"sync.proto\"\xb7\x01\n" +
+	"sync.proto\"\xd3\x01\n" +
 	"\tEnrolment\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
 	"\x03key\x18\x03 \x01(\fR\x03key\x12 \n" +
 	"\vcertificate\x18\x04 \x01(\fR\vcertificate\x124\n" +
 	"\tpartition\x18\x05 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12\x12\n" +
-	"\x04root\x18\x06 \x01(\fR\x04root\"9\n" +
+	"\x04root\x18\x06 \x01(\fR\x04root\x12\x1a\n" +
+	"\breleased\x18\a \x01(\bR\breleased\"9\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x81\x03\n" +

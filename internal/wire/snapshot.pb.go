@@ -10,6 +10,7 @@ import (
 	v1 "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -98,6 +99,8 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_CreateKey
 	//	*SnapshotRecord_Session
 	//	*SnapshotRecord_Hold
+	//	*SnapshotRecord_Drain
+	//	*SnapshotRecord_Release
 	//	*SnapshotRecord_Checksum
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
@@ -213,6 +216,24 @@ func (x *SnapshotRecord) GetHold() *HoldRecord {
 	return nil
 }
 
+func (x *SnapshotRecord) GetDrain() *DrainRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Drain); ok {
+			return x.Drain
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetRelease() *v1.Release {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Release); ok {
+			return x.Release
+		}
+	}
+	return nil
+}
+
 func (x *SnapshotRecord) GetChecksum() []byte {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Checksum); ok {
@@ -259,6 +280,15 @@ type SnapshotRecord_Hold struct {
 	Hold *HoldRecord `protobuf:"bytes,8,opt,name=hold,proto3,oneof"`
 }
 
+type SnapshotRecord_Drain struct {
+	Drain *DrainRecord `protobuf:"bytes,9,opt,name=drain,proto3,oneof"`
+}
+
+type SnapshotRecord_Release struct {
+	// Releases that were confirmed, oldest first.
+	Release *v1.Release `protobuf:"bytes,10,opt,name=release,proto3,oneof"`
+}
+
 type SnapshotRecord_Checksum struct {
 	// The trailer: SHA-256 of every byte before it.
 	Checksum []byte `protobuf:"bytes,15,opt,name=checksum,proto3,oneof"`
@@ -279,6 +309,10 @@ func (*SnapshotRecord_CreateKey) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_Session) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Hold) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Drain) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Release) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Checksum) isSnapshotRecord_Kind() {}
 
@@ -744,12 +778,113 @@ func (x *HoldRecord) GetHold() *v1.Hold {
 	return nil
 }
 
+type DrainRecord struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Node            string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Sequence        uint64                 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Who             string                 `protobuf:"bytes,3,opt,name=who,proto3" json:"who,omitempty"`
+	StartedUnixNano int64                  `protobuf:"varint,4,opt,name=started_unix_nano,json=startedUnixNano,proto3" json:"started_unix_nano,omitempty"`
+	Deadline        *durationpb.Duration   `protobuf:"bytes,5,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	Grace           *durationpb.Duration   `protobuf:"bytes,6,opt,name=grace,proto3" json:"grace,omitempty"`
+	Expired         bool                   `protobuf:"varint,7,opt,name=expired,proto3" json:"expired,omitempty"`
+	// The node has been ordered to erase itself.
+	Releasing     bool `protobuf:"varint,8,opt,name=releasing,proto3" json:"releasing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainRecord) Reset() {
+	*x = DrainRecord{}
+	mi := &file_snapshot_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainRecord) ProtoMessage() {}
+
+func (x *DrainRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_snapshot_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainRecord.ProtoReflect.Descriptor instead.
+func (*DrainRecord) Descriptor() ([]byte, []int) {
+	return file_snapshot_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *DrainRecord) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *DrainRecord) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *DrainRecord) GetWho() string {
+	if x != nil {
+		return x.Who
+	}
+	return ""
+}
+
+func (x *DrainRecord) GetStartedUnixNano() int64 {
+	if x != nil {
+		return x.StartedUnixNano
+	}
+	return 0
+}
+
+func (x *DrainRecord) GetDeadline() *durationpb.Duration {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+func (x *DrainRecord) GetGrace() *durationpb.Duration {
+	if x != nil {
+		return x.Grace
+	}
+	return nil
+}
+
+func (x *DrainRecord) GetExpired() bool {
+	if x != nil {
+		return x.Expired
+	}
+	return false
+}
+
+func (x *DrainRecord) GetReleasing() bool {
+	if x != nil {
+		return x.Releasing
+	}
+	return false
+}
+
 var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\tlog.proto\x1a\n" +
-	"sync.proto\"\xed\x03\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\tlog.proto\x1a\n" +
+	"sync.proto\"\xd6\x04\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -760,7 +895,10 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"create_key\x18\x06 \x01(\v2\x1b.bulkhead.wire.v1.CreateKeyH\x00R\tcreateKey\x12;\n" +
 	"\asession\x18\a \x01(\v2\x1f.bulkhead.wire.v1.SessionRecordH\x00R\asession\x122\n" +
-	"\x04hold\x18\b \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\x04hold\x12\x1c\n" +
+	"\x04hold\x18\b \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\x04hold\x125\n" +
+	"\x05drain\x18\t \x01(\v2\x1d.bulkhead.wire.v1.DrainRecordH\x00R\x05drain\x120\n" +
+	"\arelease\x18\n" +
+	" \x01(\v2\x14.bulkhead.v1.ReleaseH\x00R\arelease\x12\x1c\n" +
 	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksumB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
@@ -808,7 +946,16 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"HoldRecord\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12%\n" +
-	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold*\x8a\x01\n" +
+	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\"\x9b\x02\n" +
+	"\vDrainRecord\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x10\n" +
+	"\x03who\x18\x03 \x01(\tR\x03who\x12*\n" +
+	"\x11started_unix_nano\x18\x04 \x01(\x03R\x0fstartedUnixNano\x125\n" +
+	"\bdeadline\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12/\n" +
+	"\x05grace\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x18\n" +
+	"\aexpired\x18\a \x01(\bR\aexpired\x12\x1c\n" +
+	"\treleasing\x18\b \x01(\bR\treleasing*\x8a\x01\n" +
 	"\x05Phase\x12\x15\n" +
 	"\x11PHASE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPHASE_PENDING\x10\x01\x12\x10\n" +
@@ -832,49 +979,56 @@ func file_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_snapshot_proto_goTypes = []any{
-	(Phase)(0),              // 0: bulkhead.wire.v1.Phase
-	(*SnapshotRecord)(nil),  // 1: bulkhead.wire.v1.SnapshotRecord
-	(*SnapshotHeader)(nil),  // 2: bulkhead.wire.v1.SnapshotHeader
-	(*NodeRecord)(nil),      // 3: bulkhead.wire.v1.NodeRecord
-	(*CreateKey)(nil),       // 4: bulkhead.wire.v1.CreateKey
-	(*SessionRecord)(nil),   // 5: bulkhead.wire.v1.SessionRecord
-	(*HoldRecord)(nil),      // 6: bulkhead.wire.v1.HoldRecord
-	(*Token)(nil),           // 7: bulkhead.wire.v1.Token
-	(*JoinGrant)(nil),       // 8: bulkhead.wire.v1.JoinGrant
-	(*v1.Pool)(nil),         // 9: bulkhead.v1.Pool
-	(*Cluster)(nil),         // 10: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),        // 11: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil), // 12: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),  // 13: bulkhead.v1.SessionSpec
-	(*Placement)(nil),       // 14: bulkhead.wire.v1.Placement
-	(*Termination)(nil),     // 15: bulkhead.wire.v1.Termination
-	(*v1.Hold)(nil),         // 16: bulkhead.v1.Hold
+	(Phase)(0),                  // 0: bulkhead.wire.v1.Phase
+	(*SnapshotRecord)(nil),      // 1: bulkhead.wire.v1.SnapshotRecord
+	(*SnapshotHeader)(nil),      // 2: bulkhead.wire.v1.SnapshotHeader
+	(*NodeRecord)(nil),          // 3: bulkhead.wire.v1.NodeRecord
+	(*CreateKey)(nil),           // 4: bulkhead.wire.v1.CreateKey
+	(*SessionRecord)(nil),       // 5: bulkhead.wire.v1.SessionRecord
+	(*HoldRecord)(nil),          // 6: bulkhead.wire.v1.HoldRecord
+	(*DrainRecord)(nil),         // 7: bulkhead.wire.v1.DrainRecord
+	(*Token)(nil),               // 8: bulkhead.wire.v1.Token
+	(*JoinGrant)(nil),           // 9: bulkhead.wire.v1.JoinGrant
+	(*v1.Pool)(nil),             // 10: bulkhead.v1.Pool
+	(*v1.Release)(nil),          // 11: bulkhead.v1.Release
+	(*Cluster)(nil),             // 12: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 13: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 14: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 15: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 16: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 17: bulkhead.wire.v1.Termination
+	(*v1.Hold)(nil),             // 18: bulkhead.v1.Hold
+	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
-	7,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
-	8,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	8,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
+	9,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
 	3,  // 3: bulkhead.wire.v1.SnapshotRecord.node:type_name -> bulkhead.wire.v1.NodeRecord
-	9,  // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
+	10, // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
 	4,  // 5: bulkhead.wire.v1.SnapshotRecord.create_key:type_name -> bulkhead.wire.v1.CreateKey
 	5,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
 	6,  // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
-	10, // 8: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	11, // 9: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	8,  // 10: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	12, // 11: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	13, // 12: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 13: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	14, // 14: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	15, // 15: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	16, // 16: bulkhead.wire.v1.HoldRecord.hold:type_name -> bulkhead.v1.Hold
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	7,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
+	11, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
+	12, // 10: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	13, // 11: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	9,  // 12: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	14, // 13: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	15, // 14: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 15: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	16, // 16: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	17, // 17: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	18, // 18: bulkhead.wire.v1.HoldRecord.hold:type_name -> bulkhead.v1.Hold
+	19, // 19: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	19, // 20: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -893,6 +1047,8 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_CreateKey)(nil),
 		(*SnapshotRecord_Session)(nil),
 		(*SnapshotRecord_Hold)(nil),
+		(*SnapshotRecord_Drain)(nil),
+		(*SnapshotRecord_Release)(nil),
 		(*SnapshotRecord_Checksum)(nil),
 	}
 	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
@@ -902,7 +1058,7 @@ func file_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_snapshot_proto_rawDesc), len(file_snapshot_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -598,7 +598,9 @@ type FollowResponse struct {
 	Assignments     []*Assignment `protobuf:"bytes,3,rep,name=assignments,proto3" json:"assignments,omitempty"`
 	RemovedSessions []string      `protobuf:"bytes,4,rep,name=removed_sessions,json=removedSessions,proto3" json:"removed_sessions,omitempty"`
 	// Every held scope that touches the caller, in each message.
-	Held          []*v1.Scope `protobuf:"bytes,5,rep,name=held,proto3" json:"held,omitempty"`
+	Held []*v1.Scope `protobuf:"bytes,5,rep,name=held,proto3" json:"held,omitempty"`
+	// The caller is released: it must erase itself, and confirm that.
+	Released      bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -666,6 +668,13 @@ func (x *FollowResponse) GetHeld() []*v1.Scope {
 		return x.Held
 	}
 	return nil
+}
+
+func (x *FollowResponse) GetReleased() bool {
+	if x != nil {
+		return x.Released
+	}
+	return false
 }
 
 // Assignment is one session that a node must run, or must end.
@@ -759,8 +768,10 @@ func (x *Assignment) GetTermination() *Termination {
 type Termination struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Destroy the VM at once, without letting it run again.
-	Revoke        bool                 `protobuf:"varint,1,opt,name=revoke,proto3" json:"revoke,omitempty"`
-	Grace         *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
+	Revoke bool                 `protobuf:"varint,1,opt,name=revoke,proto3" json:"revoke,omitempty"`
+	Grace  *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
+	// The session was held until now. Stop it without letting it run again.
+	WithoutThaw   bool `protobuf:"varint,3,opt,name=without_thaw,json=withoutThaw,proto3" json:"without_thaw,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -807,6 +818,13 @@ func (x *Termination) GetGrace() *durationpb.Duration {
 		return x.Grace
 	}
 	return nil
+}
+
+func (x *Termination) GetWithoutThaw() bool {
+	if x != nil {
+		return x.WithoutThaw
+	}
+	return false
 }
 
 type RenewRequest struct {
@@ -1179,6 +1197,78 @@ func (*ReportResponse) Descriptor() ([]byte, []int) {
 	return file_sync_proto_rawDescGZIP(), []int{19}
 }
 
+type ConfirmErasureRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfirmErasureRequest) Reset() {
+	*x = ConfirmErasureRequest{}
+	mi := &file_sync_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfirmErasureRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfirmErasureRequest) ProtoMessage() {}
+
+func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfirmErasureRequest.ProtoReflect.Descriptor instead.
+func (*ConfirmErasureRequest) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{20}
+}
+
+type ConfirmErasureResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfirmErasureResponse) Reset() {
+	*x = ConfirmErasureResponse{}
+	mi := &file_sync_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfirmErasureResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfirmErasureResponse) ProtoMessage() {}
+
+func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfirmErasureResponse.ProtoReflect.Descriptor instead.
+func (*ConfirmErasureResponse) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{21}
+}
+
 var File_sync_proto protoreflect.FileDescriptor
 
 const file_sync_proto_rawDesc = "" +
@@ -1219,13 +1309,14 @@ const file_sync_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x12\n" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
 	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"\x0f\n" +
-	"\rFollowRequest\"\xf7\x01\n" +
+	"\rFollowRequest\"\x93\x02\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
 	"\vassignments\x18\x03 \x03(\v2\x1c.bulkhead.wire.v1.AssignmentR\vassignments\x12)\n" +
 	"\x10removed_sessions\x18\x04 \x03(\tR\x0fremovedSessions\x12&\n" +
-	"\x04held\x18\x05 \x03(\v2\x12.bulkhead.v1.ScopeR\x04held\"\x91\x02\n" +
+	"\x04held\x18\x05 \x03(\v2\x12.bulkhead.v1.ScopeR\x04held\x12\x1a\n" +
+	"\breleased\x18\x06 \x01(\bR\breleased\"\x91\x02\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1233,10 +1324,11 @@ const file_sync_proto_rawDesc = "" +
 	"\x04pool\x18\x03 \x01(\v2\x11.bulkhead.v1.PoolR\x04pool\x129\n" +
 	"\tplacement\x18\x04 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\x12\x18\n" +
 	"\astarted\x18\x05 \x01(\bR\astarted\x12?\n" +
-	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\"V\n" +
+	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\"y\n" +
 	"\vTermination\x12\x16\n" +
 	"\x06revoke\x18\x01 \x01(\bR\x06revoke\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"(\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12!\n" +
+	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\"(\n" +
 	"\fRenewRequest\x12\x18\n" +
 	"\aproblem\x18\x01 \x01(\tR\aproblem\"x\n" +
 	"\rRenewResponse\x12/\n" +
@@ -1259,13 +1351,16 @@ const file_sync_proto_rawDesc = "" +
 	"\afailure\x18\x02 \x01(\tR\afailureB\f\n" +
 	"\n" +
 	"_exit_code\"\x10\n" +
-	"\x0eReportResponse2\x8d\x03\n" +
+	"\x0eReportResponse\"\x17\n" +
+	"\x15ConfirmErasureRequest\"\x18\n" +
+	"\x16ConfirmErasureResponse2\xf2\x03\n" +
 	"\vSyncService\x12E\n" +
 	"\x04Join\x12\x1d.bulkhead.wire.v1.JoinRequest\x1a\x1e.bulkhead.wire.v1.JoinResponse\x12Q\n" +
 	"\bRegister\x12!.bulkhead.wire.v1.RegisterRequest\x1a\".bulkhead.wire.v1.RegisterResponse\x12M\n" +
 	"\x06Follow\x12\x1f.bulkhead.wire.v1.FollowRequest\x1a .bulkhead.wire.v1.FollowResponse0\x01\x12H\n" +
 	"\x05Renew\x12\x1e.bulkhead.wire.v1.RenewRequest\x1a\x1f.bulkhead.wire.v1.RenewResponse\x12K\n" +
-	"\x06Report\x12\x1f.bulkhead.wire.v1.ReportRequest\x1a .bulkhead.wire.v1.ReportResponseB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\x06Report\x12\x1f.bulkhead.wire.v1.ReportRequest\x1a .bulkhead.wire.v1.ReportResponse\x12c\n" +
+	"\x0eConfirmErasure\x12'.bulkhead.wire.v1.ConfirmErasureRequest\x1a(.bulkhead.wire.v1.ConfirmErasureResponseB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_sync_proto_rawDescOnce sync.Once
@@ -1279,49 +1374,51 @@ func file_sync_proto_rawDescGZIP() []byte {
 	return file_sync_proto_rawDescData
 }
 
-var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_sync_proto_goTypes = []any{
-	(*Position)(nil),            // 0: bulkhead.wire.v1.Position
-	(*JoinRequest)(nil),         // 1: bulkhead.wire.v1.JoinRequest
-	(*JoinResponse)(nil),        // 2: bulkhead.wire.v1.JoinResponse
-	(*RegisterRequest)(nil),     // 3: bulkhead.wire.v1.RegisterRequest
-	(*RegisterResponse)(nil),    // 4: bulkhead.wire.v1.RegisterResponse
-	(*Capacity)(nil),            // 5: bulkhead.wire.v1.Capacity
-	(*CPU)(nil),                 // 6: bulkhead.wire.v1.CPU
-	(*Memory)(nil),              // 7: bulkhead.wire.v1.Memory
-	(*Placement)(nil),           // 8: bulkhead.wire.v1.Placement
-	(*FollowRequest)(nil),       // 9: bulkhead.wire.v1.FollowRequest
-	(*FollowResponse)(nil),      // 10: bulkhead.wire.v1.FollowResponse
-	(*Assignment)(nil),          // 11: bulkhead.wire.v1.Assignment
-	(*Termination)(nil),         // 12: bulkhead.wire.v1.Termination
-	(*RenewRequest)(nil),        // 13: bulkhead.wire.v1.RenewRequest
-	(*RenewResponse)(nil),       // 14: bulkhead.wire.v1.RenewResponse
-	(*ReportRequest)(nil),       // 15: bulkhead.wire.v1.ReportRequest
-	(*Progress)(nil),            // 16: bulkhead.wire.v1.Progress
-	(*SessionStatus)(nil),       // 17: bulkhead.wire.v1.SessionStatus
-	(*Outcome)(nil),             // 18: bulkhead.wire.v1.Outcome
-	(*ReportResponse)(nil),      // 19: bulkhead.wire.v1.ReportResponse
-	(*v1.Partition)(nil),        // 20: bulkhead.v1.Partition
-	(*v1.Scope)(nil),            // 21: bulkhead.v1.Scope
-	(*v1.SessionSpec)(nil),      // 22: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),             // 23: bulkhead.v1.Pool
-	(*durationpb.Duration)(nil), // 24: google.protobuf.Duration
+	(*Position)(nil),               // 0: bulkhead.wire.v1.Position
+	(*JoinRequest)(nil),            // 1: bulkhead.wire.v1.JoinRequest
+	(*JoinResponse)(nil),           // 2: bulkhead.wire.v1.JoinResponse
+	(*RegisterRequest)(nil),        // 3: bulkhead.wire.v1.RegisterRequest
+	(*RegisterResponse)(nil),       // 4: bulkhead.wire.v1.RegisterResponse
+	(*Capacity)(nil),               // 5: bulkhead.wire.v1.Capacity
+	(*CPU)(nil),                    // 6: bulkhead.wire.v1.CPU
+	(*Memory)(nil),                 // 7: bulkhead.wire.v1.Memory
+	(*Placement)(nil),              // 8: bulkhead.wire.v1.Placement
+	(*FollowRequest)(nil),          // 9: bulkhead.wire.v1.FollowRequest
+	(*FollowResponse)(nil),         // 10: bulkhead.wire.v1.FollowResponse
+	(*Assignment)(nil),             // 11: bulkhead.wire.v1.Assignment
+	(*Termination)(nil),            // 12: bulkhead.wire.v1.Termination
+	(*RenewRequest)(nil),           // 13: bulkhead.wire.v1.RenewRequest
+	(*RenewResponse)(nil),          // 14: bulkhead.wire.v1.RenewResponse
+	(*ReportRequest)(nil),          // 15: bulkhead.wire.v1.ReportRequest
+	(*Progress)(nil),               // 16: bulkhead.wire.v1.Progress
+	(*SessionStatus)(nil),          // 17: bulkhead.wire.v1.SessionStatus
+	(*Outcome)(nil),                // 18: bulkhead.wire.v1.Outcome
+	(*ReportResponse)(nil),         // 19: bulkhead.wire.v1.ReportResponse
+	(*ConfirmErasureRequest)(nil),  // 20: bulkhead.wire.v1.ConfirmErasureRequest
+	(*ConfirmErasureResponse)(nil), // 21: bulkhead.wire.v1.ConfirmErasureResponse
+	(*v1.Partition)(nil),           // 22: bulkhead.v1.Partition
+	(*v1.Scope)(nil),               // 23: bulkhead.v1.Scope
+	(*v1.SessionSpec)(nil),         // 24: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                // 25: bulkhead.v1.Pool
+	(*durationpb.Duration)(nil),    // 26: google.protobuf.Duration
 }
 var file_sync_proto_depIdxs = []int32{
-	20, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
+	22, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
 	5,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
 	6,  // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
 	7,  // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
 	7,  // 4: bulkhead.wire.v1.Placement.memory:type_name -> bulkhead.wire.v1.Memory
 	0,  // 5: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
 	11, // 6: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
-	21, // 7: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	22, // 8: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	23, // 9: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	23, // 7: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
+	24, // 8: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	25, // 9: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
 	8,  // 10: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
 	12, // 11: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	24, // 12: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	24, // 13: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	26, // 12: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	26, // 13: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
 	0,  // 14: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
 	17, // 15: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
 	16, // 16: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
@@ -1334,13 +1431,15 @@ var file_sync_proto_depIdxs = []int32{
 	9,  // 23: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
 	13, // 24: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
 	15, // 25: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	2,  // 26: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	4,  // 27: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	10, // 28: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	14, // 29: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	19, // 30: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	26, // [26:31] is the sub-list for method output_type
-	21, // [21:26] is the sub-list for method input_type
+	20, // 26: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	2,  // 27: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	4,  // 28: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	10, // 29: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	14, // 30: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	19, // 31: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	21, // 32: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	27, // [27:33] is the sub-list for method output_type
+	21, // [21:27] is the sub-list for method input_type
 	21, // [21:21] is the sub-list for extension type_name
 	21, // [21:21] is the sub-list for extension extendee
 	0,  // [0:21] is the sub-list for field type_name
@@ -1358,7 +1457,7 @@ func file_sync_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sync_proto_rawDesc), len(file_sync_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -81,9 +81,9 @@ func (x *Partition) GetTenancy() string {
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// "ready", "unfit", "unreachable", "paused" or "revoked".
+	// "ready", "unfit", "unreachable", "draining", "drained", "releasing", "paused" or "revoked".
 	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
-	// For an unfit node, why it takes no work.
+	// For an unfit node, why it takes no work. For one that is being drained or released, that it is out of touch.
 	Problem   string     `protobuf:"bytes,3,opt,name=problem,proto3" json:"problem,omitempty"`
 	Partition *Partition `protobuf:"bytes,4,opt,name=partition,proto3" json:"partition,omitempty"`
 	// The tenant that a claimable node belongs to.
@@ -99,6 +99,8 @@ type Node struct {
 	FreeMemoryMib uint32                 `protobuf:"varint,12,opt,name=free_memory_mib,json=freeMemoryMib,proto3" json:"free_memory_mib,omitempty"`
 	Sessions      uint32                 `protobuf:"varint,13,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	JoinedAt      *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=joined_at,json=joinedAt,proto3" json:"joined_at,omitempty"`
+	// Absent unless the node is being drained, or has been.
+	Drain         *Drain `protobuf:"bytes,15,opt,name=drain,proto3" json:"drain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -231,6 +233,83 @@ func (x *Node) GetJoinedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Node) GetDrain() *Drain {
+	if x != nil {
+		return x.Drain
+	}
+	return nil
+}
+
+type Drain struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Who       string                 `protobuf:"bytes,1,opt,name=who,proto3" json:"who,omitempty"`
+	StartedAt *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	// How long after its start the drain stops the remaining sessions. If absent, they run to their end.
+	Deadline *durationpb.Duration `protobuf:"bytes,3,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	// The deadline has passed.
+	Expired       bool `protobuf:"varint,4,opt,name=expired,proto3" json:"expired,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Drain) Reset() {
+	*x = Drain{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Drain) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Drain) ProtoMessage() {}
+
+func (x *Drain) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Drain.ProtoReflect.Descriptor instead.
+func (*Drain) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Drain) GetWho() string {
+	if x != nil {
+		return x.Who
+	}
+	return ""
+}
+
+func (x *Drain) GetStartedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartedAt
+	}
+	return nil
+}
+
+func (x *Drain) GetDeadline() *durationpb.Duration {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+func (x *Drain) GetExpired() bool {
+	if x != nil {
+		return x.Expired
+	}
+	return false
+}
+
 type CreateJoinTokenRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Partition *Partition             `protobuf:"bytes,1,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -245,7 +324,7 @@ type CreateJoinTokenRequest struct {
 
 func (x *CreateJoinTokenRequest) Reset() {
 	*x = CreateJoinTokenRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[2]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +336,7 @@ func (x *CreateJoinTokenRequest) String() string {
 func (*CreateJoinTokenRequest) ProtoMessage() {}
 
 func (x *CreateJoinTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[2]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,7 +349,7 @@ func (x *CreateJoinTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateJoinTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateJoinTokenRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{2}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateJoinTokenRequest) GetPartition() *Partition {
@@ -313,7 +392,7 @@ type JoinToken struct {
 
 func (x *JoinToken) Reset() {
 	*x = JoinToken{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[3]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -325,7 +404,7 @@ func (x *JoinToken) String() string {
 func (*JoinToken) ProtoMessage() {}
 
 func (x *JoinToken) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[3]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -338,7 +417,7 @@ func (x *JoinToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
 func (*JoinToken) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{3}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *JoinToken) GetToken() string {
@@ -371,7 +450,7 @@ type GetNodeRequest struct {
 
 func (x *GetNodeRequest) Reset() {
 	*x = GetNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[4]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +462,7 @@ func (x *GetNodeRequest) String() string {
 func (*GetNodeRequest) ProtoMessage() {}
 
 func (x *GetNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[4]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +475,7 @@ func (x *GetNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodeRequest.ProtoReflect.Descriptor instead.
 func (*GetNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{4}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GetNodeRequest) GetName() string {
@@ -420,7 +499,7 @@ type ListNodesRequest struct {
 
 func (x *ListNodesRequest) Reset() {
 	*x = ListNodesRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +511,7 @@ func (x *ListNodesRequest) String() string {
 func (*ListNodesRequest) ProtoMessage() {}
 
 func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +524,7 @@ func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListNodesRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{5}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListNodesRequest) GetPartition() *Partition {
@@ -486,7 +565,7 @@ type ListNodesResponse struct {
 
 func (x *ListNodesResponse) Reset() {
 	*x = ListNodesResponse{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +577,7 @@ func (x *ListNodesResponse) String() string {
 func (*ListNodesResponse) ProtoMessage() {}
 
 func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +590,7 @@ func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListNodesResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListNodesResponse) GetNodes() []*Node {
@@ -537,7 +616,7 @@ type RemoveNodeRequest struct {
 
 func (x *RemoveNodeRequest) Reset() {
 	*x = RemoveNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +628,7 @@ func (x *RemoveNodeRequest) String() string {
 func (*RemoveNodeRequest) ProtoMessage() {}
 
 func (x *RemoveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +641,7 @@ func (x *RemoveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveNodeRequest.ProtoReflect.Descriptor instead.
 func (*RemoveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RemoveNodeRequest) GetName() string {
@@ -580,7 +659,7 @@ type RemoveNodeResponse struct {
 
 func (x *RemoveNodeResponse) Reset() {
 	*x = RemoveNodeResponse{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -592,7 +671,7 @@ func (x *RemoveNodeResponse) String() string {
 func (*RemoveNodeResponse) ProtoMessage() {}
 
 func (x *RemoveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -605,7 +684,227 @@ func (x *RemoveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveNodeResponse.ProtoReflect.Descriptor instead.
 func (*RemoveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{8}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+type DrainNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// At most 30 days. If absent, sessions run to their end. A held session is stopped only once it is resumed.
+	Deadline      *durationpb.Duration `protobuf:"bytes,2,opt,name=deadline,proto3" json:"deadline,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainNodeRequest) Reset() {
+	*x = DrainNodeRequest{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNodeRequest) ProtoMessage() {}
+
+func (x *DrainNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNodeRequest.ProtoReflect.Descriptor instead.
+func (*DrainNodeRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *DrainNodeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *DrainNodeRequest) GetDeadline() *durationpb.Duration {
+	if x != nil {
+		return x.Deadline
+	}
+	return nil
+}
+
+type CancelDrainRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelDrainRequest) Reset() {
+	*x = CancelDrainRequest{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelDrainRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelDrainRequest) ProtoMessage() {}
+
+func (x *CancelDrainRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelDrainRequest.ProtoReflect.Descriptor instead.
+func (*CancelDrainRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *CancelDrainRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type ReleaseNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// How long to wait for the node to confirm: not at all if absent, and at most an hour.
+	Wait          *durationpb.Duration `protobuf:"bytes,2,opt,name=wait,proto3" json:"wait,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReleaseNodeRequest) Reset() {
+	*x = ReleaseNodeRequest{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReleaseNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReleaseNodeRequest) ProtoMessage() {}
+
+func (x *ReleaseNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReleaseNodeRequest.ProtoReflect.Descriptor instead.
+func (*ReleaseNodeRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ReleaseNodeRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ReleaseNodeRequest) GetWait() *durationpb.Duration {
+	if x != nil {
+		return x.Wait
+	}
+	return nil
+}
+
+type Release struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Name      string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Partition *Partition             `protobuf:"bytes,2,opt,name=partition,proto3" json:"partition,omitempty"`
+	// The tenant that had claimed the node, if any.
+	ClaimedBy string `protobuf:"bytes,3,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
+	// When the node confirmed its erasure. Until then this is absent, and the node keeps its claim.
+	ErasedAt      *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=erased_at,json=erasedAt,proto3" json:"erased_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Release) Reset() {
+	*x = Release{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Release) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Release) ProtoMessage() {}
+
+func (x *Release) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Release.ProtoReflect.Descriptor instead.
+func (*Release) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Release) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Release) GetPartition() *Partition {
+	if x != nil {
+		return x.Partition
+	}
+	return nil
+}
+
+func (x *Release) GetClaimedBy() string {
+	if x != nil {
+		return x.ClaimedBy
+	}
+	return ""
+}
+
+func (x *Release) GetErasedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ErasedAt
+	}
+	return nil
 }
 
 var File_bulkhead_v1_node_proto protoreflect.FileDescriptor
@@ -615,7 +914,7 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x16bulkhead/v1/node.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n" +
 	"\tPartition\x12 \n" +
 	"\vsensitivity\x18\x01 \x01(\tR\vsensitivity\x12\x18\n" +
-	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xc2\x03\n" +
+	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xec\x03\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
@@ -634,7 +933,14 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"memory_mib\x18\v \x01(\rR\tmemoryMib\x12&\n" +
 	"\x0ffree_memory_mib\x18\f \x01(\rR\rfreeMemoryMib\x12\x1a\n" +
 	"\bsessions\x18\r \x01(\rR\bsessions\x127\n" +
-	"\tjoined_at\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\bjoinedAt\"\xbc\x01\n" +
+	"\tjoined_at\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\bjoinedAt\x12(\n" +
+	"\x05drain\x18\x0f \x01(\v2\x12.bulkhead.v1.DrainR\x05drain\"\xa5\x01\n" +
+	"\x05Drain\x12\x10\n" +
+	"\x03who\x18\x01 \x01(\tR\x03who\x129\n" +
+	"\n" +
+	"started_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
+	"\bdeadline\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12\x18\n" +
+	"\aexpired\x18\x04 \x01(\bR\aexpired\"\xbc\x01\n" +
 	"\x16CreateJoinTokenRequest\x124\n" +
 	"\tpartition\x18\x01 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
@@ -658,13 +964,30 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"'\n" +
 	"\x11RemoveNodeRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
-	"\x12RemoveNodeResponse2\xbd\x02\n" +
+	"\x12RemoveNodeResponse\"]\n" +
+	"\x10DrainNodeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
+	"\bdeadline\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\"(\n" +
+	"\x12CancelDrainRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"W\n" +
+	"\x12ReleaseNodeRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12-\n" +
+	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"\xab\x01\n" +
+	"\aRelease\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x124\n" +
+	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12\x1d\n" +
+	"\n" +
+	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\x127\n" +
+	"\terased_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\berasedAt2\x94\x04\n" +
 	"\vNodeService\x12N\n" +
 	"\x0fCreateJoinToken\x12#.bulkhead.v1.CreateJoinTokenRequest\x1a\x16.bulkhead.v1.JoinToken\x12>\n" +
 	"\aGetNode\x12\x1b.bulkhead.v1.GetNodeRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x01\x12O\n" +
 	"\tListNodes\x12\x1d.bulkhead.v1.ListNodesRequest\x1a\x1e.bulkhead.v1.ListNodesResponse\"\x03\x90\x02\x01\x12M\n" +
 	"\n" +
-	"RemoveNode\x12\x1e.bulkhead.v1.RemoveNodeRequest\x1a\x1f.bulkhead.v1.RemoveNodeResponseB?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"RemoveNode\x12\x1e.bulkhead.v1.RemoveNodeRequest\x1a\x1f.bulkhead.v1.RemoveNodeResponse\x12B\n" +
+	"\tDrainNode\x12\x1d.bulkhead.v1.DrainNodeRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x02\x12F\n" +
+	"\vCancelDrain\x12\x1f.bulkhead.v1.CancelDrainRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x02\x12I\n" +
+	"\vReleaseNode\x12\x1f.bulkhead.v1.ReleaseNodeRequest\x1a\x14.bulkhead.v1.Release\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_node_proto_rawDescOnce sync.Once
@@ -678,42 +1001,60 @@ func file_bulkhead_v1_node_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_node_proto_rawDescData
 }
 
-var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_bulkhead_v1_node_proto_goTypes = []any{
 	(*Partition)(nil),              // 0: bulkhead.v1.Partition
 	(*Node)(nil),                   // 1: bulkhead.v1.Node
-	(*CreateJoinTokenRequest)(nil), // 2: bulkhead.v1.CreateJoinTokenRequest
-	(*JoinToken)(nil),              // 3: bulkhead.v1.JoinToken
-	(*GetNodeRequest)(nil),         // 4: bulkhead.v1.GetNodeRequest
-	(*ListNodesRequest)(nil),       // 5: bulkhead.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),      // 6: bulkhead.v1.ListNodesResponse
-	(*RemoveNodeRequest)(nil),      // 7: bulkhead.v1.RemoveNodeRequest
-	(*RemoveNodeResponse)(nil),     // 8: bulkhead.v1.RemoveNodeResponse
-	(*timestamppb.Timestamp)(nil),  // 9: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 10: google.protobuf.Duration
+	(*Drain)(nil),                  // 2: bulkhead.v1.Drain
+	(*CreateJoinTokenRequest)(nil), // 3: bulkhead.v1.CreateJoinTokenRequest
+	(*JoinToken)(nil),              // 4: bulkhead.v1.JoinToken
+	(*GetNodeRequest)(nil),         // 5: bulkhead.v1.GetNodeRequest
+	(*ListNodesRequest)(nil),       // 6: bulkhead.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),      // 7: bulkhead.v1.ListNodesResponse
+	(*RemoveNodeRequest)(nil),      // 8: bulkhead.v1.RemoveNodeRequest
+	(*RemoveNodeResponse)(nil),     // 9: bulkhead.v1.RemoveNodeResponse
+	(*DrainNodeRequest)(nil),       // 10: bulkhead.v1.DrainNodeRequest
+	(*CancelDrainRequest)(nil),     // 11: bulkhead.v1.CancelDrainRequest
+	(*ReleaseNodeRequest)(nil),     // 12: bulkhead.v1.ReleaseNodeRequest
+	(*Release)(nil),                // 13: bulkhead.v1.Release
+	(*timestamppb.Timestamp)(nil),  // 14: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 15: google.protobuf.Duration
 }
 var file_bulkhead_v1_node_proto_depIdxs = []int32{
 	0,  // 0: bulkhead.v1.Node.partition:type_name -> bulkhead.v1.Partition
-	9,  // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
-	0,  // 2: bulkhead.v1.CreateJoinTokenRequest.partition:type_name -> bulkhead.v1.Partition
-	10, // 3: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
-	0,  // 4: bulkhead.v1.JoinToken.partition:type_name -> bulkhead.v1.Partition
-	9,  // 5: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
-	0,  // 6: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
-	1,  // 7: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
-	2,  // 8: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
-	4,  // 9: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
-	5,  // 10: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
-	7,  // 11: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
-	3,  // 12: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
-	1,  // 13: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
-	6,  // 14: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
-	8,  // 15: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	14, // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
+	2,  // 2: bulkhead.v1.Node.drain:type_name -> bulkhead.v1.Drain
+	14, // 3: bulkhead.v1.Drain.started_at:type_name -> google.protobuf.Timestamp
+	15, // 4: bulkhead.v1.Drain.deadline:type_name -> google.protobuf.Duration
+	0,  // 5: bulkhead.v1.CreateJoinTokenRequest.partition:type_name -> bulkhead.v1.Partition
+	15, // 6: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
+	0,  // 7: bulkhead.v1.JoinToken.partition:type_name -> bulkhead.v1.Partition
+	14, // 8: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
+	0,  // 9: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
+	1,  // 10: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
+	15, // 11: bulkhead.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
+	15, // 12: bulkhead.v1.ReleaseNodeRequest.wait:type_name -> google.protobuf.Duration
+	0,  // 13: bulkhead.v1.Release.partition:type_name -> bulkhead.v1.Partition
+	14, // 14: bulkhead.v1.Release.erased_at:type_name -> google.protobuf.Timestamp
+	3,  // 15: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
+	5,  // 16: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
+	6,  // 17: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
+	8,  // 18: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
+	10, // 19: bulkhead.v1.NodeService.DrainNode:input_type -> bulkhead.v1.DrainNodeRequest
+	11, // 20: bulkhead.v1.NodeService.CancelDrain:input_type -> bulkhead.v1.CancelDrainRequest
+	12, // 21: bulkhead.v1.NodeService.ReleaseNode:input_type -> bulkhead.v1.ReleaseNodeRequest
+	4,  // 22: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
+	1,  // 23: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
+	7,  // 24: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
+	9,  // 25: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
+	1,  // 26: bulkhead.v1.NodeService.DrainNode:output_type -> bulkhead.v1.Node
+	1,  // 27: bulkhead.v1.NodeService.CancelDrain:output_type -> bulkhead.v1.Node
+	13, // 28: bulkhead.v1.NodeService.ReleaseNode:output_type -> bulkhead.v1.Release
+	22, // [22:29] is the sub-list for method output_type
+	15, // [15:22] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_node_proto_init() }
@@ -727,7 +1068,7 @@ func file_bulkhead_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_node_proto_rawDesc), len(file_bulkhead_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,7 +24,8 @@ const (
 // Refusal is the error detail of a refusal that a program may want to act on.
 type Refusal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "held", "queue_full", "over_quota", "key_reused", "in_use", "not_running", "not_granted" or "node_revoked".
+	// "held", "queue_full", "over_quota", "key_reused", "in_use", "not_running", "not_granted", "node_revoked",
+	// "node_draining", "not_drained" or "node_releasing".
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	// For "held", the holds in the way.
 	Holds         []*Hold `protobuf:"bytes,2,rep,name=holds,proto3" json:"holds,omitempty"`

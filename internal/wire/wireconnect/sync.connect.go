@@ -43,6 +43,9 @@ const (
 	SyncServiceRenewProcedure = "/bulkhead.wire.v1.SyncService/Renew"
 	// SyncServiceReportProcedure is the fully-qualified name of the SyncService's Report RPC.
 	SyncServiceReportProcedure = "/bulkhead.wire.v1.SyncService/Report"
+	// SyncServiceConfirmErasureProcedure is the fully-qualified name of the SyncService's
+	// ConfirmErasure RPC.
+	SyncServiceConfirmErasureProcedure = "/bulkhead.wire.v1.SyncService/ConfirmErasure"
 )
 
 // SyncServiceClient is a client for the bulkhead.wire.v1.SyncService service.
@@ -57,6 +60,8 @@ type SyncServiceClient interface {
 	Renew(context.Context, *wire.RenewRequest) (*wire.RenewResponse, error)
 	// Report says what has become of sessions, and how far stops have been carried out.
 	Report(context.Context, *wire.ReportRequest) (*wire.ReportResponse, error)
+	// ConfirmErasure says that a released node holds nothing of a tenant's any more. It is the node's last call.
+	ConfirmErasure(context.Context, *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error)
 }
 
 // NewSyncServiceClient constructs a client for the bulkhead.wire.v1.SyncService service. By
@@ -100,16 +105,23 @@ func NewSyncServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(syncServiceMethods.ByName("Report")),
 			connect.WithClientOptions(opts...),
 		),
+		confirmErasure: connect.NewClient[wire.ConfirmErasureRequest, wire.ConfirmErasureResponse](
+			httpClient,
+			baseURL+SyncServiceConfirmErasureProcedure,
+			connect.WithSchema(syncServiceMethods.ByName("ConfirmErasure")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // syncServiceClient implements SyncServiceClient.
 type syncServiceClient struct {
-	join     *connect.Client[wire.JoinRequest, wire.JoinResponse]
-	register *connect.Client[wire.RegisterRequest, wire.RegisterResponse]
-	follow   *connect.Client[wire.FollowRequest, wire.FollowResponse]
-	renew    *connect.Client[wire.RenewRequest, wire.RenewResponse]
-	report   *connect.Client[wire.ReportRequest, wire.ReportResponse]
+	join           *connect.Client[wire.JoinRequest, wire.JoinResponse]
+	register       *connect.Client[wire.RegisterRequest, wire.RegisterResponse]
+	follow         *connect.Client[wire.FollowRequest, wire.FollowResponse]
+	renew          *connect.Client[wire.RenewRequest, wire.RenewResponse]
+	report         *connect.Client[wire.ReportRequest, wire.ReportResponse]
+	confirmErasure *connect.Client[wire.ConfirmErasureRequest, wire.ConfirmErasureResponse]
 }
 
 // Join calls bulkhead.wire.v1.SyncService.Join.
@@ -153,6 +165,15 @@ func (c *syncServiceClient) Report(ctx context.Context, req *wire.ReportRequest)
 	return nil, err
 }
 
+// ConfirmErasure calls bulkhead.wire.v1.SyncService.ConfirmErasure.
+func (c *syncServiceClient) ConfirmErasure(ctx context.Context, req *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error) {
+	response, err := c.confirmErasure.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // SyncServiceHandler is an implementation of the bulkhead.wire.v1.SyncService service.
 type SyncServiceHandler interface {
 	// Join trades a join token for a certificate. A repeat with the same key is answered again.
@@ -165,6 +186,8 @@ type SyncServiceHandler interface {
 	Renew(context.Context, *wire.RenewRequest) (*wire.RenewResponse, error)
 	// Report says what has become of sessions, and how far stops have been carried out.
 	Report(context.Context, *wire.ReportRequest) (*wire.ReportResponse, error)
+	// ConfirmErasure says that a released node holds nothing of a tenant's any more. It is the node's last call.
+	ConfirmErasure(context.Context, *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error)
 }
 
 // NewSyncServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -204,6 +227,12 @@ func NewSyncServiceHandler(svc SyncServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(syncServiceMethods.ByName("Report")),
 		connect.WithHandlerOptions(opts...),
 	)
+	syncServiceConfirmErasureHandler := connect.NewUnaryHandlerSimple(
+		SyncServiceConfirmErasureProcedure,
+		svc.ConfirmErasure,
+		connect.WithSchema(syncServiceMethods.ByName("ConfirmErasure")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/bulkhead.wire.v1.SyncService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case SyncServiceJoinProcedure:
@@ -216,6 +245,8 @@ func NewSyncServiceHandler(svc SyncServiceHandler, opts ...connect.HandlerOption
 			syncServiceRenewHandler.ServeHTTP(w, r)
 		case SyncServiceReportProcedure:
 			syncServiceReportHandler.ServeHTTP(w, r)
+		case SyncServiceConfirmErasureProcedure:
+			syncServiceConfirmErasureHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -243,4 +274,8 @@ func (UnimplementedSyncServiceHandler) Renew(context.Context, *wire.RenewRequest
 
 func (UnimplementedSyncServiceHandler) Report(context.Context, *wire.ReportRequest) (*wire.ReportResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.Report is not implemented"))
+}
+
+func (UnimplementedSyncServiceHandler) ConfirmErasure(context.Context, *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.ConfirmErasure is not implemented"))
 }

@@ -60,15 +60,19 @@ var table = map[string][]Role{
 	public.NodeServiceGetNodeProcedure:         operators,
 	public.NodeServiceListNodesProcedure:       operators,
 	public.NodeServiceRemoveNodeProcedure:      operators,
+	public.NodeServiceDrainNodeProcedure:       operators,
+	public.NodeServiceCancelDrainProcedure:     operators,
+	public.NodeServiceReleaseNodeProcedure:     operators,
 
 	public.IdentityServiceIssueX509SVIDProcedure: operatorsAndNodes,
 	public.IdentityServiceIssueJWTSVIDProcedure:  operatorsAndNodes,
 	public.IdentityServiceGetBundleProcedure:     everyone,
 
 	// The join token is in the request, and the state machine checks it.
-	private.SyncServiceJoinProcedure:     {Anonymous},
-	private.SyncServiceRegisterProcedure: nodes,
-	private.SyncServiceFollowProcedure:   nodes,
-	private.SyncServiceRenewProcedure:    nodes,
-	private.SyncServiceReportProcedure:   {Node, revokedNode},
+	private.SyncServiceJoinProcedure:           {Anonymous},
+	private.SyncServiceRegisterProcedure:       nodes,
+	private.SyncServiceFollowProcedure:         nodes,
+	private.SyncServiceRenewProcedure:          nodes,
+	private.SyncServiceReportProcedure:         {Node, revokedNode},
+	private.SyncServiceConfirmErasureProcedure: nodes,
 }

@@ -97,6 +97,9 @@ func entryOf(s *state.State, session *state.Session) queue.Entry {
 var exclusions = map[string]placement.Rule{
 	api.NodeRevoked:     placement.RuleNodeHeld,
 	api.NodePaused:      placement.RuleNodeHeld,
+	api.NodeDraining:    placement.RuleNodeDraining,
+	api.NodeDrained:     placement.RuleNodeDraining,
+	api.NodeReleasing:   placement.RuleNodeDraining,
 	api.NodeUnreachable: placement.RuleNodeUnreachable,
 	api.NodeUnfit:       placement.RuleNodeUnfit,
 }

@@ -187,6 +187,27 @@ func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wir
 	return &wire.ReportResponse{}, nil
 }
 
+// ConfirmErasure checks before it proposes, so that a node that was not released cannot grow the log.
+func (v *Service) ConfirmErasure(ctx context.Context, _ *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error) {
+	erasure, err := state.Query(v.State, func(s *state.State) (*wire.RecordErasure, error) {
+		node, err := authz.CallerOf(ctx).Node(s)
+		if err != nil {
+			return nil, err
+		}
+		erasure := &wire.RecordErasure{Name: node.Name, KeyHash: node.KeyHash}
+		return erasure, s.CheckErasure(erasure)
+	})
+	if err != nil {
+		return nil, err
+	}
+	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RecordErasure{RecordErasure: erasure}}); err != nil {
+		return nil, err
+	}
+	v.Presence.Forget(erasure.GetName())
+	v.Receipts.Forget(erasure.GetName())
+	return &wire.ConfirmErasureResponse{}, nil
+}
+
 // plausible drops any position that is yet to come, which would confirm stops before they are made.
 func plausible(claimed *wire.Progress, now *wire.Position) *wire.Progress {
 	past := func(position *wire.Position) *wire.Position {

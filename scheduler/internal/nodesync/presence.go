@@ -59,17 +59,22 @@ func (p *Presence) Forget(node string) {
 	delete(p.heard, node)
 }
 
-// StateOf returns the word for a node's state and, if it is unfit, why.
+// StateOf returns the word for a node's state and, if something is wrong that the word does not say, what.
 func (p *Presence) StateOf(s *state.State, node *state.Node) (word, problem string) {
 	p.mu.RLock()
 	last := p.heard[node.Name]
 	p.mu.RUnlock()
+	silent := node.Offer == nil || time.Since(last.at) >= p.lease
 	switch {
 	case node.Revoked:
 		return api.NodeRevoked, ""
 	case s.NodeHeld(node):
 		return api.NodePaused, ""
-	case node.Offer == nil || time.Since(last.at) >= p.lease:
+	case s.DrainOf(node) != nil && silent:
+		return s.DrainState(node), "it is not in touch with the servers"
+	case s.DrainOf(node) != nil:
+		return s.DrainState(node), ""
+	case silent:
 		return api.NodeUnreachable, ""
 	case node.Problem != "" || last.problem != "":
 		return api.NodeUnfit, cmp.Or(node.Problem, last.problem)

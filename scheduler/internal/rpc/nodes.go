@@ -24,7 +24,9 @@ const (
 	defaultMaxMemoryMiB = 16 << 20
 )
 
-var nodeStates = []string{api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodePaused, api.NodeRevoked}
+var nodeStates = []string{
+	api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing, api.NodePaused, api.NodeRevoked,
+}
 
 type nodeService struct{ *Backend }
 

@@ -125,6 +125,9 @@ func (s *State) admitOne(spec *pb.SessionSpec) error {
 	if holds := s.holdsOn(fleet.ScopesOver("", pool.Name, spec.GetNode())); len(holds) > 0 {
 		return refuseHeld("create a session in pool "+pool.Name, holds)
 	}
+	if drain := s.drains[spec.GetNode()]; drain != nil {
+		return refuseDraining(drain)
+	}
 	if rule, ok := s.fleet.Tenants[pool.Tenant].Quota.Admits(pool.Request("", spec)); !ok {
 		return refuse(api.RefusalOverQuota, "one session of pool %s is more than tenant %s's whole quota allows (%s); raise the quota, or shrink the pool", pool.Name, pool.Tenant, rule)
 	}

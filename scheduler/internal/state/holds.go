@@ -178,6 +178,7 @@ func (s *State) liftHolds(scope fleet.Scope) (*Stop, error) {
 		stop.Lifted = append(stop.Lifted, record.GetHold())
 	}
 	delete(s.holds, scope)
+	s.stopOverdue(stop.Nodes)
 	for _, record := range s.Holds() {
 		if len(stop.Remaining) < maxRemainingHolds && s.overlap(scope, fleet.ScopeOf(record.GetHold().GetScope())) {
 			stop.Remaining = append(stop.Remaining, record.GetHold())

@@ -65,7 +65,7 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 	for _, planned := range command.GetSessions() {
 		session, place := s.sessions[planned.GetSession()], planned.GetPlacement().Decode()
 		node := s.nodes[place.Node]
-		if session == nil || !session.Pending() || s.Held(session) || node == nil || node.Revoked || node.Problem != "" || s.NodeHeld(node) {
+		if session == nil || !session.Pending() || s.Held(session) || node == nil || !s.takesWork(node) {
 			continue
 		}
 		if s.placer.Assign(s.Request(session), place) != nil {
@@ -78,6 +78,10 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 		placed = append(placed, session.ID)
 	}
 	return placed
+}
+
+func (s *State) takesWork(node *Node) bool {
+	return !node.Revoked && node.Problem == "" && !s.NodeHeld(node) && s.DrainOf(node) == nil
 }
 
 // IsNews reports whether a status would change anything. A node speaks only for its own sessions.

@@ -115,6 +115,7 @@ func (s *State) joinNode(join *wire.JoinNode) error {
 	}
 	node := &Node{Name: join.GetName(), KeyHash: join.GetKeyHash(), Grant: s.JoinGrant(join.GetTokenHash()), Joined: s.now}
 	delete(s.joinGrants, string(join.GetTokenHash()))
+	s.forgetRelease(node.Name)
 	s.addNode(node)
 	s.touchNode(node)
 	return nil
@@ -176,6 +177,7 @@ func (s *State) removeNode(name string) error {
 	s.touchNode(node)
 	s.placer.RemoveNode(name)
 	delete(s.nodes, name)
+	delete(s.drains, name)
 	delete(s.holds, fleet.Scope{Kind: api.ScopeNode, Name: name})
 	return nil
 }
@@ -195,7 +197,7 @@ type View struct {
 
 // Next returns what the node has yet to be told, or nil.
 func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
-	update := &wire.FollowResponse{Position: s.Position(), Snapshot: v.sessions == nil}
+	update := &wire.FollowResponse{Position: s.Position(), Snapshot: v.sessions == nil, Released: s.DrainOf(node).GetReleasing()}
 	if !update.Snapshot && node.changedIndex <= v.index {
 		return nil
 	}
@@ -240,5 +242,6 @@ func (s *State) DescribeNode(node *Node) *pb.Node {
 		FreeMemoryMib: uint32(capacity.FreeMemoryMiB),
 		Sessions:      uint32(len(node.sessions)),
 		JoinedAt:      timestamp(node.Joined),
+		Drain:         describeDrain(s.DrainOf(node)),
 	}
 }

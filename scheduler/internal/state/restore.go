@@ -96,6 +96,10 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.joinGrants[string(kind.JoinGrant.GetTokenHash())] = kind.JoinGrant
 	case *wire.SnapshotRecord_Node:
 		return d.addNode(kind.Node)
+	case *wire.SnapshotRecord_Drain:
+		s.drains[kind.Drain.GetNode()] = kind.Drain
+	case *wire.SnapshotRecord_Release:
+		s.releases = append(s.releases, kind.Release)
 	case *wire.SnapshotRecord_Pool:
 		pool, err := fleet.CompilePool(kind.Pool)
 		d.pools = append(d.pools, pool)

@@ -50,6 +50,12 @@ func (st *Store) Snapshot() *Snapshot {
 			Problem: node.Problem, ClaimedBy: s.claimOf(node), Revoked: node.Revoked, ChangedIndex: node.changedIndex,
 		}}})
 	}
+	for _, name := range slices.Sorted(maps.Keys(s.drains)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Drain{Drain: s.drains[name]}})
+	}
+	for _, release := range s.releases {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Release{Release: release}})
+	}
 	for session := range s.Sessions(0) {
 		snapshot.sessions = append(snapshot.sessions, *session)
 	}

@@ -26,7 +26,7 @@ var ErrOtherRelease = errors.New("run the release that wrote it")
 // State is everything that the servers agree on. It is reached through a Store.
 type State struct {
 	index uint64
-	// sequence orders creations, endings and holds.
+	// sequence orders creations, endings, holds and drains.
 	sequence uint64
 	cluster  *wire.Cluster
 
@@ -36,6 +36,8 @@ type State struct {
 	tokens     map[string]*wire.Token     // by hash
 	joinGrants map[string]*wire.JoinGrant // by hash
 	nodes      map[string]*Node
+	drains     map[string]*wire.DrainRecord // by node
+	releases   []*pb.Release                // the latest that were confirmed, oldest first
 	holds      map[fleet.Scope][]*wire.HoldRecord
 	sessions   map[string]*Session
 	createKeys map[string]*createKey
@@ -59,6 +61,7 @@ func newState() *State {
 		tokens:        map[string]*wire.Token{},
 		joinGrants:    map[string]*wire.JoinGrant{},
 		nodes:         map[string]*Node{},
+		drains:        map[string]*wire.DrainRecord{},
 		holds:         map[fleet.Scope][]*wire.HoldRecord{},
 		sessions:      map[string]*Session{},
 		createKeys:    map[string]*createKey{},
@@ -101,6 +104,16 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Err = s.registerNode(kind.RegisterNode)
 	case *wire.Command_RemoveNode:
 		result.Err = s.removeNode(kind.RemoveNode.GetName())
+	case *wire.Command_DrainNode:
+		result.Err = s.drainNode(kind.DrainNode)
+	case *wire.Command_CancelDrain:
+		result.Err = s.cancelDrain(kind.CancelDrain.GetName())
+	case *wire.Command_ExpireDrain:
+		s.expireDrain(kind.ExpireDrain)
+	case *wire.Command_ReleaseNode:
+		result.Err = s.releaseNode(kind.ReleaseNode.GetName())
+	case *wire.Command_RecordErasure:
+		result.Err = s.recordErasure(kind.RecordErasure)
 	case *wire.Command_CreateSessions:
 		result.Sessions, result.Err = s.createSessions(kind.CreateSessions)
 	case *wire.Command_PlaceSessions:

@@ -42,6 +42,12 @@ const (
 	NodeServiceListNodesProcedure = "/bulkhead.v1.NodeService/ListNodes"
 	// NodeServiceRemoveNodeProcedure is the fully-qualified name of the NodeService's RemoveNode RPC.
 	NodeServiceRemoveNodeProcedure = "/bulkhead.v1.NodeService/RemoveNode"
+	// NodeServiceDrainNodeProcedure is the fully-qualified name of the NodeService's DrainNode RPC.
+	NodeServiceDrainNodeProcedure = "/bulkhead.v1.NodeService/DrainNode"
+	// NodeServiceCancelDrainProcedure is the fully-qualified name of the NodeService's CancelDrain RPC.
+	NodeServiceCancelDrainProcedure = "/bulkhead.v1.NodeService/CancelDrain"
+	// NodeServiceReleaseNodeProcedure is the fully-qualified name of the NodeService's ReleaseNode RPC.
+	NodeServiceReleaseNodeProcedure = "/bulkhead.v1.NodeService/ReleaseNode"
 )
 
 // NodeServiceClient is a client for the bulkhead.v1.NodeService service.
@@ -53,6 +59,13 @@ type NodeServiceClient interface {
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
 	// RemoveNode forgets a node that is revoked or has no session, and frees its name.
 	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
+	// DrainNode gives a node no new session, and returns at once. Draining again replaces the deadline.
+	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.Node, error)
+	// CancelDrain lets a node take sessions again. Those that the drain has told to stop still do.
+	CancelDrain(context.Context, *v1.CancelDrainRequest) (*v1.Node, error)
+	// ReleaseNode orders a drained node to erase itself. Once it confirms, it is removed and its claim ends.
+	// A repeat says how far the release has come, also after the node is gone.
+	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error)
 }
 
 // NewNodeServiceClient constructs a client for the bulkhead.v1.NodeService service. By default, it
@@ -92,6 +105,27 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(nodeServiceMethods.ByName("RemoveNode")),
 			connect.WithClientOptions(opts...),
 		),
+		drainNode: connect.NewClient[v1.DrainNodeRequest, v1.Node](
+			httpClient,
+			baseURL+NodeServiceDrainNodeProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("DrainNode")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
+		cancelDrain: connect.NewClient[v1.CancelDrainRequest, v1.Node](
+			httpClient,
+			baseURL+NodeServiceCancelDrainProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("CancelDrain")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
+		releaseNode: connect.NewClient[v1.ReleaseNodeRequest, v1.Release](
+			httpClient,
+			baseURL+NodeServiceReleaseNodeProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("ReleaseNode")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -101,6 +135,9 @@ type nodeServiceClient struct {
 	getNode         *connect.Client[v1.GetNodeRequest, v1.Node]
 	listNodes       *connect.Client[v1.ListNodesRequest, v1.ListNodesResponse]
 	removeNode      *connect.Client[v1.RemoveNodeRequest, v1.RemoveNodeResponse]
+	drainNode       *connect.Client[v1.DrainNodeRequest, v1.Node]
+	cancelDrain     *connect.Client[v1.CancelDrainRequest, v1.Node]
+	releaseNode     *connect.Client[v1.ReleaseNodeRequest, v1.Release]
 }
 
 // CreateJoinToken calls bulkhead.v1.NodeService.CreateJoinToken.
@@ -139,6 +176,33 @@ func (c *nodeServiceClient) RemoveNode(ctx context.Context, req *v1.RemoveNodeRe
 	return nil, err
 }
 
+// DrainNode calls bulkhead.v1.NodeService.DrainNode.
+func (c *nodeServiceClient) DrainNode(ctx context.Context, req *v1.DrainNodeRequest) (*v1.Node, error) {
+	response, err := c.drainNode.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// CancelDrain calls bulkhead.v1.NodeService.CancelDrain.
+func (c *nodeServiceClient) CancelDrain(ctx context.Context, req *v1.CancelDrainRequest) (*v1.Node, error) {
+	response, err := c.cancelDrain.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ReleaseNode calls bulkhead.v1.NodeService.ReleaseNode.
+func (c *nodeServiceClient) ReleaseNode(ctx context.Context, req *v1.ReleaseNodeRequest) (*v1.Release, error) {
+	response, err := c.releaseNode.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // NodeServiceHandler is an implementation of the bulkhead.v1.NodeService service.
 type NodeServiceHandler interface {
 	// CreateJoinToken returns a secret that lets one node join one partition.
@@ -148,6 +212,13 @@ type NodeServiceHandler interface {
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
 	// RemoveNode forgets a node that is revoked or has no session, and frees its name.
 	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
+	// DrainNode gives a node no new session, and returns at once. Draining again replaces the deadline.
+	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.Node, error)
+	// CancelDrain lets a node take sessions again. Those that the drain has told to stop still do.
+	CancelDrain(context.Context, *v1.CancelDrainRequest) (*v1.Node, error)
+	// ReleaseNode orders a drained node to erase itself. Once it confirms, it is removed and its claim ends.
+	// A repeat says how far the release has come, also after the node is gone.
+	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error)
 }
 
 // NewNodeServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -183,6 +254,27 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(nodeServiceMethods.ByName("RemoveNode")),
 		connect.WithHandlerOptions(opts...),
 	)
+	nodeServiceDrainNodeHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceDrainNodeProcedure,
+		svc.DrainNode,
+		connect.WithSchema(nodeServiceMethods.ByName("DrainNode")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
+	nodeServiceCancelDrainHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceCancelDrainProcedure,
+		svc.CancelDrain,
+		connect.WithSchema(nodeServiceMethods.ByName("CancelDrain")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
+	nodeServiceReleaseNodeHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceReleaseNodeProcedure,
+		svc.ReleaseNode,
+		connect.WithSchema(nodeServiceMethods.ByName("ReleaseNode")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/bulkhead.v1.NodeService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case NodeServiceCreateJoinTokenProcedure:
@@ -193,6 +285,12 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 			nodeServiceListNodesHandler.ServeHTTP(w, r)
 		case NodeServiceRemoveNodeProcedure:
 			nodeServiceRemoveNodeHandler.ServeHTTP(w, r)
+		case NodeServiceDrainNodeProcedure:
+			nodeServiceDrainNodeHandler.ServeHTTP(w, r)
+		case NodeServiceCancelDrainProcedure:
+			nodeServiceCancelDrainHandler.ServeHTTP(w, r)
+		case NodeServiceReleaseNodeProcedure:
+			nodeServiceReleaseNodeHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -216,4 +314,16 @@ func (UnimplementedNodeServiceHandler) ListNodes(context.Context, *v1.ListNodesR
 
 func (UnimplementedNodeServiceHandler) RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.RemoveNode is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.Node, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.DrainNode is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) CancelDrain(context.Context, *v1.CancelDrainRequest) (*v1.Node, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.CancelDrain is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.ReleaseNode is not implemented"))
 }
