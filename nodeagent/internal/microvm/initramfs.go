@@ -26,9 +26,9 @@ func openInitramfs(cacheDir, guestBinary, moduleDir string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	modules, err := readModules(moduleDir)
+	modules, err := usableModules(moduleDir)
 	if err != nil {
-		return nil, fmt.Errorf("the guest kernel's modules are unusable (%w); remove %s and run `make setup`", err, filepath.Dir(moduleDir))
+		return nil, err
 	}
 	var archive cpio
 	archive.add("init", unix.S_IFREG|0o755, guest)
@@ -84,6 +84,14 @@ type module struct {
 	name    string
 	depends []string
 	data    []byte
+}
+
+func usableModules(dir string) ([]module, error) {
+	modules, err := readModules(dir)
+	if err != nil {
+		return nil, fmt.Errorf("the guest kernel's modules are unusable (%w); remove %s and run `make setup`", err, filepath.Dir(dir))
+	}
+	return modules, nil
 }
 
 // readModules returns the modules in dir, each after those it depends on.
