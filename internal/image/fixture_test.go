@@ -24,7 +24,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-var host = v1.Platform{OS: "linux", Architecture: runtime.GOARCH}
+var native = v1.Platform{OS: "linux", Architecture: runtime.GOARCH}
 
 // must is for steps that build a fixture, and fail only if the test itself is broken.
 func must[T any](value T, err error) T {
@@ -123,7 +123,7 @@ func baseImage(platform v1.Platform, config v1.Config) v1.Image {
 }
 
 func hostImage(layers ...v1.Layer) v1.Image {
-	return must(mutate.AppendLayers(baseImage(host, v1.Config{}), layers...))
+	return must(mutate.AppendLayers(baseImage(native, v1.Config{}), layers...))
 }
 
 // imageOf takes each layer as words.

@@ -87,8 +87,8 @@ func TestPinnedAndUnpinnedReferencesNeedNoRegistry(t *testing.T) {
 }
 
 func TestIndexIsPinnedAndTheHostsImageOpened(t *testing.T) {
-	demanding := v1.Platform{OS: "linux", Architecture: host.Architecture, Variant: "v9"}
-	index := indexOf(v1.Platform{OS: "windows", Architecture: host.Architecture}, v1.Platform{OS: "linux", Architecture: "mips"}, demanding, host)
+	demanding := v1.Platform{OS: "linux", Architecture: native.Architecture, Variant: "v9"}
+	index := indexOf(v1.Platform{OS: "windows", Architecture: native.Architecture}, v1.Platform{OS: "linux", Architecture: "mips"}, demanding, native)
 	repository := startRegistry(t, nil)
 	push(t, repository, index)
 	nested := mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: index})
@@ -99,7 +99,7 @@ func TestIndexIsPinnedAndTheHostsImageOpened(t *testing.T) {
 			t.Fatalf("got %q, %v; want %s", pinned, err, want)
 		}
 		img := openImage(t, pinned)
-		if img.Config.Cmd[0] != host.String() || img.Digest != must(index.IndexManifest()).Manifests[3].Digest.String() {
+		if img.Config.Cmd[0] != native.String() || img.Digest != must(index.IndexManifest()).Manifests[3].Digest.String() {
 			t.Errorf("%s: opened %s, which is for %s", reference, img.Digest, img.Config.Cmd[0])
 		}
 	}
@@ -107,13 +107,13 @@ func TestIndexIsPinnedAndTheHostsImageOpened(t *testing.T) {
 
 func TestOpenRefuses(t *testing.T) {
 	mips := v1.Platform{OS: "linux", Architecture: "mips"}
-	mislabelled := mutate.IndexAddendum{Add: baseImage(mips, v1.Config{}), Descriptor: v1.Descriptor{Platform: &host}}
+	mislabelled := mutate.IndexAddendum{Add: baseImage(mips, v1.Config{}), Descriptor: v1.Descriptor{Platform: &native}}
 	withURL := mutate.Addendum{Layer: plainLayer(nil), URLs: []string{"https://layers.example.test/a"}}
 	var deep mutate.Appendable = hostImage()
 	for range maxManifests {
 		deep = mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: deep})
 	}
-	wrongPlatform := `["linux/mips"]; this host needs a build for ` + host.String()
+	wrongPlatform := `["linux/mips"]; this host needs a build for ` + native.String()
 
 	for name, c := range map[string]struct {
 		content mutate.Appendable
@@ -128,7 +128,7 @@ func TestOpenRefuses(t *testing.T) {
 		"a foreign layer":       {hostImage(static.NewLayer(nil, types.DockerForeignLayer)), "follows no URL"},
 		"an encrypted layer":    {hostImage(static.NewLayer(nil, types.OCILayer+"+encrypted")), "unsupported type"},
 		"too many layers":       {hostImage(slices.Repeat([]v1.Layer{plainLayer(nil)}, maxLayers+1)...), "limit is 256"},
-		"a huge config":         {baseImage(host, v1.Config{User: strings.Repeat("x", maxDocumentBytes)}), "larger than"},
+		"a huge config":         {baseImage(native, v1.Config{User: strings.Repeat("x", maxDocumentBytes)}), "larger than"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			_, err := pinAndOpen(t, saveLayout(t, c.content))

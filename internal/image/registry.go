@@ -21,6 +21,8 @@ import (
 // stallTimeout ends a request that makes no progress. A slow download may take as long as it needs.
 const stallTimeout = 2 * time.Minute
 
+const maxRedirects = 10
+
 var (
 	errStalled = errors.New("the registry stopped answering")
 
@@ -46,7 +48,8 @@ func newRegistryStore(repository string, credentials Credentials) (*registryStor
 	if err != nil {
 		return nil, err
 	}
-	puller, err := remote.NewPuller(remote.WithAuthFromKeychain(login.keychain), remote.WithUserAgent("bulkhead"))
+	puller, err := remote.NewPuller(remote.WithAuthFromKeychain(login.keychain), remote.WithUserAgent("bulkhead"),
+		remote.WithTransport(redirectLimit{remote.DefaultTransport}))
 	if err != nil {
 		return nil, err
 	}
@@ -119,6 +122,20 @@ func (r *registryStore) explain(ctx context.Context, err error) error {
 		text += "; check the name, or " + r.login.advice
 	}
 	return errors.New(text)
+}
+
+// redirectLimit ends a loop of redirects, which the library would follow at full speed.
+type redirectLimit struct{ http.RoundTripper }
+
+func (l redirectLimit) RoundTrip(request *http.Request) (*http.Response, error) {
+	hops := 0
+	for r := request; r.Response != nil; r = r.Response.Request {
+		hops++
+	}
+	if hops > maxRedirects {
+		return nil, fmt.Errorf("more than %d redirects", maxRedirects)
+	}
+	return l.RoundTripper.RoundTrip(request)
 }
 
 // download is a blob's body that reports its progress.

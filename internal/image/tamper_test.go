@@ -38,7 +38,7 @@ func tamperTargets(t *testing.T) (v1.ImageIndex, map[string]v1.Hash) {
 	// Nothing of the lower layer survives, and it must be checked all the same.
 	lower, upper := compressedLayer(pack(t, members("a=1"))), plainLayer(pack(t, members("a=2")))
 	img := hostImage(lower, upper)
-	index := mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: img, Descriptor: v1.Descriptor{Platform: &host}})
+	index := mutate.AppendManifests(empty.Index, mutate.IndexAddendum{Add: img, Descriptor: v1.Descriptor{Platform: &native}})
 	return index, map[string]v1.Hash{
 		"index":       must(index.Digest()),
 		"manifest":    must(img.Digest()),
