@@ -19,7 +19,8 @@ import (
 
 func (a *app) nodeCommand() *cobra.Command {
 	return noun("node", "Run, admit, list and stop the hosts that run sessions", append([]*cobra.Command{
-		a.nodeListCommand(), a.nodeShowCommand(), a.nodeTokenCommand(), a.nodeRemoveCommand(), a.topologyCommand(),
+		a.nodeListCommand(), a.nodeShowCommand(), a.nodeTokenCommand(), a.nodeDrainCommand(), a.nodeReleaseCommand(),
+		a.nodeRemoveCommand(), a.topologyCommand(),
 		a.nodeRunCommand(), a.nodeWatchdogCommand(), a.nodeWipeCommand(),
 	}, a.holdVerbs(api.ScopeNode, "NAME", "node-1")...)...)
 }
@@ -55,9 +56,9 @@ func (a *app) nodeListCommand() *cobra.Command {
 }
 
 func nodeTable(p *page, nodes []*pb.Node) {
-	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PROBLEM")
+	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "DRAIN", "PROBLEM")
 	for _, node := range nodes {
-		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, node.Problem)
+		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, formatDrainDeadline(node.Drain), node.Problem)
 	}
 }
 
@@ -76,6 +77,7 @@ func (a *app) nodeShowCommand() *cobra.Command {
 				p.field("Name", node.Name)
 				p.field("State", node.State)
 				p.field("Problem", node.Problem)
+				p.field("Drain", formatDrain(node.Drain))
 				p.field("Partition", formatPartition(node))
 				p.field("Address", node.Address)
 				p.field("Runtime", node.Runtime)
