@@ -51,6 +51,9 @@ func (a *agent) enrol(ctx context.Context) (*enrolment, error) {
 }
 
 func (a *agent) join(ctx context.Context, stored *wire.Enrolment) error {
+	if err := a.layout.checkErased(); err != nil {
+		return err
+	}
 	if a.JoinToken == "" || len(a.CACert) == 0 {
 		return errors.New("a new node needs --join-token-file and --cacert; make a token with `bulkhead node token`, and copy ca.pem from a server's data directory")
 	}

@@ -233,6 +233,9 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 	if assignment.GetTermination().GetRevoke() {
 		s.condemn(errRevoked)
 	}
+	if assignment.GetTermination().GetWithoutThaw() {
+		s.condemn(errStopped)
+	}
 }
 
 func (r *Reconciler) unlist(id string) {
