@@ -5,6 +5,7 @@
 package doctor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -108,11 +109,7 @@ func Blockers(c Config) error {
 }
 
 func (c Config) path(elements ...string) string {
-	root := c.Sysroot
-	if root == "" {
-		root = "/"
-	}
-	return filepath.Join(root, filepath.Join(elements...))
+	return filepath.Join(cmp.Or(c.Sysroot, "/"), filepath.Join(elements...))
 }
 
 func (c Config) read(elements ...string) (string, error) {
@@ -123,15 +120,4 @@ func (c Config) read(elements ...string) (string, error) {
 func (c Config) exists(elements ...string) bool {
 	_, err := os.Stat(c.path(elements...))
 	return err == nil
-}
-
-func (c Config) kvmDevice() Finding {
-	switch _, err := os.Stat(c.path("dev/kvm")); {
-	case errors.Is(err, os.ErrNotExist):
-		return failf("there is no /dev/kvm").
-			fix("turn on virtualisation in the firmware, or nested virtualisation on the outer host, and load kvm_intel or kvm_amd")
-	case err != nil:
-		return unchecked(err)
-	}
-	return okf("/dev/kvm exists")
 }
