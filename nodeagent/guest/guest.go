@@ -15,13 +15,17 @@ import (
 )
 
 // Main runs bulkhead-guest and does not return. Anywhere but as the first process of one of our
-// VMs it changes nothing and exits with status 2.
+// VMs or containers it changes nothing and exits with status 2.
 func Main() {
 	switch {
 	case boot.IsInit(bootspec.ServeArg):
-		fmt.Fprintln(os.Stderr, "bulkhead-guest:", serve())
+		fmt.Fprintln(os.Stderr, "bulkhead-guest:", serve(boot.Setup, service.Options{}))
 	case boot.IsInit(bootspec.ProbeArg):
 		fmt.Println(bootspec.ProbeMarker)
+	case boot.IsContainerInit(guestproto.OwnKernelArg):
+		serveContainer(service.Options{})
+	case boot.IsContainerInit(guestproto.SharedKernelArg):
+		serveContainer(service.Options{SharedKernel: true})
 	default:
 		fmt.Fprintln(os.Stderr, "bulkhead-guest: this program runs only as the init of a Bulkhead VM; use `bulkhead run` to start one")
 		os.Exit(2)
@@ -29,14 +33,21 @@ func Main() {
 	boot.End()
 }
 
+// serveContainer does not return. It leaves ending the machine to whoever made the container.
+func serveContainer(options service.Options) {
+	fmt.Fprintln(os.Stderr, "bulkhead-guest:", serve(boot.SetupContainer, options))
+	os.Exit(1)
+}
+
 // serve returns only when it fails.
-func serve() error {
-	if err := boot.Setup(); err != nil {
+func serve(setup func() error, options service.Options) error {
+	if err := setup(); err != nil {
 		return err
 	}
 	listener, err := net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(guestproto.GuestAddr, guestproto.Port)))
 	if err != nil {
 		return err
 	}
-	return service.Serve(listener, service.Options{Init: true, Peer: guestproto.GateAddr})
+	options.Init, options.Peer = true, guestproto.GateAddr
+	return service.Serve(listener, options)
 }

@@ -59,7 +59,7 @@ func (g *Group) makeDirs() error {
 // dirs returns every cgroup of the group in every hierarchy, each before its children.
 func (g *Group) dirs() ([]string, error) {
 	var all []string
-	for _, mount := range g.tree.hierarchies() {
+	for _, mount := range g.tree.everywhere() {
 		dirs, err := subtree(g.dirIn(mount))
 		if ignoreMissing(err) != nil {
 			return nil, err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"slices"
@@ -32,6 +33,8 @@ var controllers = []controller{cpusets, memory, pids, cpuacct, freezer}
 type layout struct {
 	unified bool // v2: one mount serves every controller
 	mounts  map[controller]string
+	// others are the hierarchies that we make nothing in, but a container runtime does.
+	others []string
 }
 
 func unifiedLayout(mount string) layout {
@@ -52,6 +55,9 @@ func (l layout) hierarchies() []string {
 	}
 	return mounts
 }
+
+// everywhere returns each hierarchy in which a group may have left something.
+func (l layout) everywhere() []string { return append(l.hierarchies(), l.others...) }
 
 // pick chooses between the names that the two versions have for one thing.
 func (l layout) pick(v1, v2 string) string {
@@ -77,9 +83,15 @@ func findLayoutUnder(sysroot string) (layout, error) {
 	if err != nil {
 		return layout{}, err
 	}
-	return chooseLayout(string(mountinfo), func(mount string) (string, error) {
+	l, err := chooseLayout(string(mountinfo), func(mount string) (string, error) {
 		return read(filepath.Join(sysroot, mount), "cgroup.controllers")
 	})
+	for mount := range cgroupMounts(string(mountinfo)) {
+		if !slices.Contains(l.everywhere(), mount) {
+			l.others = append(l.others, mount)
+		}
+	}
+	return l, err
 }
 
 // chooseLayout takes v1 if the host has bound any needed controller to it, and v2 otherwise.
@@ -111,22 +123,33 @@ func chooseLayout(mountinfo string, offeredAt func(mount string) (string, error)
 	return unifiedLayout(v2), nil
 }
 
-// parseMounts finds the cgroup mounts under mountRoot. The format is in proc_pid_mountinfo(5).
+// cgroupMounts yields each cgroup mount under mountRoot, with the fields that describe its file
+// system. The format is in proc_pid_mountinfo(5).
+func cgroupMounts(mountinfo string) iter.Seq2[string, []string] {
+	return func(yield func(string, []string) bool) {
+		for line := range strings.Lines(mountinfo) {
+			before, after, _ := strings.Cut(line, " - ")
+			mount, filesystem := strings.Fields(before), strings.Fields(after)
+			if len(mount) < 5 || len(filesystem) < 2 || !strings.HasPrefix(mount[4]+"/", mountRoot+"/") {
+				continue
+			}
+			if strings.HasPrefix(filesystem[0], "cgroup") && !yield(mount[4], filesystem) {
+				return
+			}
+		}
+	}
+}
+
 func parseMounts(mountinfo string) (v1 map[controller]string, v2 string) {
 	v1 = map[controller]string{}
-	for line := range strings.Lines(mountinfo) {
-		before, after, _ := strings.Cut(line, " - ")
-		mount, filesystem := strings.Fields(before), strings.Fields(after)
-		if len(mount) < 5 || len(filesystem) < 2 || !strings.HasPrefix(mount[4]+"/", mountRoot+"/") {
-			continue
-		}
+	for mount, filesystem := range cgroupMounts(mountinfo) {
 		switch filesystem[0] {
 		case "cgroup2":
-			v2 = mount[4]
+			v2 = mount
 		case "cgroup":
 			for option := range strings.SplitSeq(filesystem[len(filesystem)-1], ",") {
 				if slices.Contains(controllers, controller(option)) {
-					v1[controller(option)] = mount[4]
+					v1[controller(option)] = mount
 				}
 			}
 		}

@@ -3,9 +3,12 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
@@ -124,6 +127,11 @@ func (g *Group) confineCpusets(l Limits) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	// On v2 a nested cgroup may have no cpuset of its own. It then shares its parent's.
+	dirs = slices.DeleteFunc(dirs, func(dir string) bool {
+		_, err := os.Stat(filepath.Join(dir, cpus.file()))
+		return strings.HasPrefix(dir, g.child(cpusets)+"/") && errors.Is(err, fs.ErrNotExist)
+	})
 	newCPUs, err := g.tree.assign(dirs, cpus, cpuset.New(l.CPUs...))
 	if err != nil {
 		return false, err

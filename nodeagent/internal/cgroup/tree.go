@@ -2,11 +2,11 @@
 //
 // A node has one Tree and each VM one Group in it:
 //
-//	TREE/ID      carries the limits
-//	TREE/ID/vm   holds the processes that get frozen
+//	TREE/ID         carries the limits
+//	TREE/ID/vm      holds the processes that get frozen, itself or in cgroups nested in it
+//	TREE/ID/awake   holds those that must stay responsive during a freeze, if there are any
 //
-// A process that must stay responsive during a freeze belongs in a sibling of vm. Limits, Confine,
-// Pids, Kill and Destroy cover such siblings too.
+// Limits, Confine, Pids, Kill and Destroy cover all that is below TREE/ID, whoever made it.
 //
 // All state lives in the kernel, so several processes may work on one tree, and any of them may die
 // at any point. Errors about a group that does not exist satisfy errors.Is(err, fs.ErrNotExist).
@@ -100,7 +100,7 @@ func (g *Group) create(l Limits) error {
 // List returns the sorted ids of all groups, half-made ones included.
 func (t *Tree) List() ([]string, error) {
 	var ids []string
-	for _, mount := range t.hierarchies() {
+	for _, mount := range t.everywhere() {
 		names, err := subdirs(filepath.Join(mount, t.name))
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, fmt.Errorf("cannot list cgroup tree %s: %w", t.name, err)
@@ -120,7 +120,11 @@ func (t *Tree) Remove() error {
 	if len(ids) > 0 {
 		return fmt.Errorf("cannot remove cgroup tree %s: it still holds %d groups, such as %s", t.name, len(ids), ids[0])
 	}
-	for _, mount := range t.hierarchies() {
+	for _, mount := range t.everywhere() {
+		// A hierarchy that we do not use may be read-only.
+		if _, err := os.Stat(filepath.Join(mount, t.name)); errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
 		if err := removeDir(filepath.Join(mount, t.name)); err != nil {
 			return fmt.Errorf("cannot remove cgroup tree %s: %w", t.name, err)
 		}

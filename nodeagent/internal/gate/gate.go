@@ -1,7 +1,8 @@
 // Package gate makes the network namespace at the far end of a guest's link.
 //
-// The namespace has one interface, a tap, so there is nothing to route to, whatever frames the guest
-// forges. The node agent dials the guest from inside it. All that the guest originates is refused.
+// The namespace has one interface, a tap or a veth, so there is nothing to route to, whatever frames
+// the guest forges. The node agent dials the guest from inside it. All that the guest originates is
+// refused.
 //
 // A gate lives in the kernel, held by a bind mount, and outlives the process that made it. Its path
 // is its identity, so a path must not be used for a second guest.
@@ -51,7 +52,7 @@ func create(path string) error {
 			}
 		}
 		// The mount comes last: until then a crash frees the namespace, and after it the gate is whole.
-		return os.NewSyscallError("mount", unix.Mount(threadNamespace, path, "", unix.MS_BIND, ""))
+		return mountNamespace(path)
 	})
 	if err != nil {
 		return errors.Join(err, destroy(path))
@@ -71,7 +72,7 @@ func Open(path string) (*Gate, error) {
 // Destroy removes the gate at path, whole or half-made, and breaks the connections that were dialled
 // through it. A gate that does not exist is no error.
 func Destroy(path string) error {
-	if err := destroy(path); err != nil {
+	if err := errors.Join(destroy(path), destroy(guestSide(path))); err != nil {
 		return fmt.Errorf("cannot destroy gate %s: %w", path, err)
 	}
 	return nil

@@ -24,7 +24,7 @@ func TestGateHasOneLinkAndNoWayOut(t *testing.T) {
 	must(t, g.inside(func() error {
 		links, err := netlink.LinkList()
 		for _, link := range links {
-			if attrs := link.Attrs(); (attrs.Flags&net.FlagUp != 0) != (attrs.Name == tapName) {
+			if attrs := link.Attrs(); (attrs.Flags&net.FlagUp != 0) != (attrs.Name == linkName) {
 				t.Errorf("link %s has flags %s", attrs.Name, attrs.Flags)
 			}
 		}

@@ -16,8 +16,8 @@ import (
 
 // Everything in this file acts on the namespace of the calling thread.
 
-// tapName must never change: gates outlive an upgrade.
-const tapName = "guest0"
+// linkName must never change: gates outlive an upgrade.
+const linkName = "guest0"
 
 // Every link is private, so all use the same, locally administered, addresses.
 var (
@@ -77,19 +77,23 @@ func makeLink() error {
 	if err := makeTap(); err != nil {
 		return fmt.Errorf("cannot make the tap: %w", err)
 	}
+	return setUpLink()
+}
+
+func setUpLink() error {
 	link, err := findLink()
 	if err != nil {
 		return err
 	}
 	if err := netlink.LinkSetHardwareAddr(link, gateMAC); err != nil {
-		return fmt.Errorf("cannot set the tap's hardware address: %w", err)
+		return fmt.Errorf("cannot set the link's hardware address: %w", err)
 	}
 	address := &net.IPNet{IP: guestproto.GateAddr.AsSlice(), Mask: net.CIDRMask(guestproto.PrefixBits, 32)}
 	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: address}); err != nil {
-		return fmt.Errorf("cannot set the tap's address: %w", err)
+		return fmt.Errorf("cannot set the link's address: %w", err)
 	}
 	if err := netlink.LinkSetUp(link); err != nil {
-		return fmt.Errorf("cannot bring the tap up: %w", err)
+		return fmt.Errorf("cannot bring the link up: %w", err)
 	}
 	// A guest that is booting or paused answers no ARP, and would be declared unreachable.
 	err = netlink.NeighAdd(&netlink.Neigh{
@@ -118,7 +122,7 @@ func makeTap() error {
 
 func attachTap() (*os.File, error) {
 	const device = "/dev/net/tun"
-	request, err := unix.NewIfreq(tapName)
+	request, err := unix.NewIfreq(linkName)
 	if err != nil {
 		return nil, err
 	}
@@ -135,13 +139,13 @@ func attachTap() (*os.File, error) {
 		}
 		return nil, os.NewSyscallError("TUNSETIFF", err)
 	}
-	return os.NewFile(uintptr(fd), tapName), nil
+	return os.NewFile(uintptr(fd), linkName), nil
 }
 
 func findLink() (netlink.Link, error) {
-	link, err := netlink.LinkByName(tapName)
+	link, err := netlink.LinkByName(linkName)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return nil, fmt.Errorf("the namespace has no tap %s: %w", tapName, fs.ErrNotExist)
+		return nil, fmt.Errorf("the namespace has no link %s: %w", linkName, fs.ErrNotExist)
 	}
 	return link, err
 }
@@ -162,7 +166,7 @@ func cutLink() error {
 	}
 	abortConnections()
 	if err := netlink.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
-		return fmt.Errorf("cannot delete the tap: %w", err)
+		return fmt.Errorf("cannot delete the link: %w", err)
 	}
 	return nil
 }

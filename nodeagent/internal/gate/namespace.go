@@ -33,6 +33,11 @@ func inNewNamespace(work func() error) error {
 	return onOwnThread(func() error { return os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWNET)) }, work)
 }
 
+// mountNamespace keeps the calling thread's namespace alive at path.
+func mountNamespace(path string) error {
+	return os.NewSyscallError("mount", unix.Mount(threadNamespace, path, "", unix.MS_BIND, ""))
+}
+
 // onOwnThread runs enter and then work on a thread that nothing else uses meanwhile, and brings the
 // thread back to the namespace that it came from.
 func onOwnThread(enter, work func() error) error {

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// bootTimeout allows for emulation on a busy host. Time spent frozen does not count.
-	bootTimeout = 3 * time.Minute
+	// bootTimeout allows for Kata inside an emulated, busy host. Time spent frozen does not count.
+	bootTimeout = 6 * time.Minute
 	// pingInterval is how often Boot tries a guest whose service is not up yet.
 	pingInterval = 20 * time.Millisecond
 )

@@ -38,6 +38,9 @@ type Config struct {
 	Runtime  Runtime
 	Log      zerolog.Logger
 
+	// Reaper, if set, cleans up after a runtime that the node may have used before, or that Wipe is not given.
+	Reaper Reaper
+
 	// ImageCacheBytes bounds the unpacked images together. Zero means DefaultImageCacheBytes.
 	ImageCacheBytes int64
 	// RegistryAuthDir holds each tenant's registry credentials as TENANT.json, and those of tenants
@@ -228,8 +231,11 @@ func (h *Host) destroy(ctx context.Context, id string) error {
 		v.finish(errDestroyed)
 		h.forget(v)
 	}
-	if h.config.Runtime != nil {
-		if err := h.config.Runtime.Reap(ctx, id); err != nil {
+	for _, reaper := range []Reaper{h.config.Runtime, h.config.Reaper} {
+		if reaper == nil {
+			continue
+		}
+		if err := reaper.Reap(ctx, id); err != nil {
 			return err
 		}
 	}
@@ -238,7 +244,7 @@ func (h *Host) destroy(ctx context.Context, id string) error {
 		return err
 	}
 	crashpoint.Reach("destroy: gate")
-	return errors.Join(os.RemoveAll(h.runDir(id)), os.RemoveAll(h.stateDir(id)))
+	return errors.Join(RemoveTree(h.runDir(id)), RemoveTree(h.stateDir(id)))
 }
 
 // Close releases the handles on all VMs and leaves them running. If there are none, it also
@@ -262,7 +268,7 @@ func (h *Host) Close() error {
 }
 
 // Wipe destroys every VM of a node, then its cgroup tree and run directory. Unpacked images stay.
-// The configuration needs no Runtime.
+// The configuration needs no Runtime, but a Reaper if the VMs may be containerd's.
 func Wipe(ctx context.Context, config Config) error {
 	h, err := openHost(config)
 	if err != nil {

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/image"
 	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
@@ -281,16 +282,12 @@ func treeBytes(dir string) (bytes int64) {
 }
 
 // syncTree keeps a power cut from leaving a torn image under a complete entry's name.
+// An image may be many small files, so the whole file system is synced at once.
 func syncTree(dir string) error {
-	return filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		return file.Sync()
-	})
+	file, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(file.Fd())))
 }

@@ -42,6 +42,11 @@ type Runtime interface {
 	Start(ctx context.Context, machine Machine) (Monitor, error)
 	// Adopt finds the VMM that an earlier process started, or returns ErrGone. It may be frozen.
 	Adopt(machine Machine) (Monitor, error)
+	Reaper
+}
+
+// A Reaper is the part of a Runtime that destroying a VM takes.
+type Reaper interface {
 	// Reap releases whatever the runtime still holds for a VM whose cgroup has been emptied.
 	// The id may be one that it has never seen.
 	Reap(ctx context.Context, id string) error
@@ -53,7 +58,7 @@ type Machine struct {
 	VCPUs, MemoryMiB, DiskMiB int
 
 	ImageDir string // filled by Unpack; empty when adopting
-	StateDir string // on disk, removed with the VM
+	StateDir string // on disk, removed with the VM along with any mounts in it
 	RunDir   string // for sockets, removed with the VM
 
 	Group *cgroup.Group

@@ -111,7 +111,8 @@ func mountSystem() error {
 		os.Symlink("/proc/self/fd/0", "/dev/stdin"),
 		os.Symlink("/proc/self/fd/1", "/dev/stdout"),
 		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
-		ensureDir("/tmp"),
-		os.Chmod("/tmp", os.ModeSticky|0o777),
+		makeTmp(),
 	)
 }
+
+func makeTmp() error { return errors.Join(ensureDir("/tmp"), os.Chmod("/tmp", os.ModeSticky|0o777)) }

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	hostname = "bulkhead"
+	hostname = guestproto.Hostname
 	link     = "eth0"
 )
 

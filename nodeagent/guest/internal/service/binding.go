@@ -66,7 +66,7 @@ func (s *service) bind(spec guestproto.Binding) error {
 }
 
 func (s *service) setHostname(name string) error {
-	if !s.Init || name == "" {
+	if !s.Init || s.SharedKernel || name == "" {
 		return nil
 	}
 	if err := syscall.Sethostname([]byte(name)); err != nil {

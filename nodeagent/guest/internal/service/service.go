@@ -32,6 +32,8 @@ type Options struct {
 	// Init means that this is PID 1. The service then reaps every child, so that nothing else in the
 	// program may wait for one, and it sets the host name and the clock.
 	Init bool
+	// SharedKernel means that the kernel is the host's. Init then leaves the clock and the host name alone.
+	SharedKernel bool
 	// Peer is the only remote address served, since whoever is served can run anything as root. Init
 	// requires it; otherwise the default is any loopback address.
 	Peer netip.Addr
@@ -139,7 +141,7 @@ func (s *service) serveSession(session *yamux.Session) {
 func (s *service) setClock(now time.Time) error {
 	s.clockMu.Lock()
 	defer s.clockMu.Unlock()
-	if !s.Init || !now.After(s.clockSet) {
+	if !s.Init || s.SharedKernel || !now.After(s.clockSet) {
 		return nil
 	}
 	timeval := syscall.NsecToTimeval(now.UnixNano())
