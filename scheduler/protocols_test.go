@@ -123,6 +123,9 @@ func (s *server) testRoles(t *testing.T) {
 			want := []codes.Code{caller.refusal}
 			if slices.Contains(rolesFor(procedure), caller.role) && caller.token != "bh_wrong" {
 				want = []codes.Code{codes.OK, codes.InvalidArgument, codes.NotFound}
+				if procedure == private.SyncServiceConfirmErasureProcedure {
+					want = []codes.Code{codes.FailedPrecondition} // This node was not released.
+				}
 			}
 			if !slices.Contains(want, status.Code(err)) {
 				t.Errorf("%s by %s: got %v, want one of %v", procedure, caller.name, err, want)

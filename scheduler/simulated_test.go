@@ -42,6 +42,7 @@ type simulatedNode struct {
 	news     chan struct{}
 	mu       sync.Mutex
 	position *wire.Position
+	released bool
 	sessions map[string]*wire.Assignment
 }
 
@@ -130,6 +131,7 @@ func (n *simulatedNode) Apply(update *wire.FollowResponse) {
 	if n.position = update.GetPosition(); update.GetSnapshot() {
 		n.sessions = map[string]*wire.Assignment{}
 	}
+	n.released = update.GetReleased()
 	for _, assignment := range update.GetAssignments() {
 		n.sessions[assignment.GetSession()] = assignment
 	}
@@ -144,6 +146,7 @@ func (n *simulatedNode) Apply(update *wire.FollowResponse) {
 
 func (n *simulatedNode) report(ctx context.Context) error {
 	n.mu.Lock()
+	released := n.released
 	report := &wire.ReportRequest{Progress: &wire.Progress{Frozen: n.position, Destroyed: n.position, Thawed: n.position}}
 	for id, assignment := range n.sessions {
 		status := &wire.SessionStatus{Session: id, Started: true, Isolation: n.offer.GetIsolation()}
@@ -153,6 +156,9 @@ func (n *simulatedNode) report(ctx context.Context) error {
 		report.Sessions = append(report.Sessions, status)
 	}
 	n.mu.Unlock()
+	if released {
+		return failure(n.sync.ConfirmErasure(ctx, &wire.ConfirmErasureRequest{}))
+	}
 	return failure(n.sync.Report(ctx, report))
 }
 

@@ -74,7 +74,7 @@ func (s *server) testHolds(t *testing.T) {
 	equal(t, "the hold", []string{onPool.GetWho(), onPool.GetReason()}, []string{"operator", "a leak"})
 	create := &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: "holds/other"}, {Pool: "holds/main"}}}
 	err := failure(s.Sessions.CreateSessions(ctx, create))
-	wantCode(t, err, connect.CodeFailedPrecondition, "bulkhead pool resume holds/main")
+	wantCode(t, err, connect.CodeFailedPrecondition, "pool holds/main is held")
 	equal(t, "the refusal", api.RefusalOf(err), &pb.Refusal{Reason: api.RefusalHeld, Holds: []*pb.Hold{onPool}})
 	equal(t, "sessions", s.list(t, &pb.SessionFilter{Tenant: "holds"}), nil)
 

@@ -156,6 +156,7 @@ func (m *model) compare(s *state.State) {
 	for name := range m.nodes {
 		m.checkNode(name)
 	}
+	m.compareDrains(s)
 }
 
 // follower is what a node knows from its stream.
@@ -163,6 +164,7 @@ type follower struct {
 	view        state.View
 	position    *wire.Position
 	assignments map[string]*wire.Assignment
+	released    bool
 	held        []string
 }
 
@@ -180,14 +182,15 @@ func (f *follower) catchUp(s *state.State, node *state.Node) {
 	for _, id := range update.RemovedSessions {
 		delete(f.assignments, id)
 	}
-	f.position, f.held = update.Position, nil
+	f.position, f.held, f.released = update.Position, nil, update.Released
 	for _, scope := range update.Held {
 		f.held = append(f.held, scopeText(scope))
 	}
 }
 
 func (f *follower) equal(other *follower) bool {
-	return slices.Equal(f.held, other.held) && maps.EqualFunc(f.assignments, other.assignments, func(a, b *wire.Assignment) bool { return proto.Equal(a, b) })
+	return slices.Equal(f.held, other.held) && f.released == other.released &&
+		maps.EqualFunc(f.assignments, other.assignments, func(a, b *wire.Assignment) bool { return proto.Equal(a, b) })
 }
 
 // checkStream checks a node's stream, which lags if skip is set, against a fresh one and the model.
@@ -195,11 +198,13 @@ func (m *model) checkStream(s *state.State, node *state.Node, f *follower, woken
 	fresh, sessions := &follower{}, m.on(node.Name)
 	fresh.catchUp(s, node)
 	m.require(len(fresh.assignments) == len(sessions), "node %s is assigned %d sessions, want %d", node.Name, len(fresh.assignments), len(sessions))
+	m.require(fresh.released == m.nodes[node.Name].releasing(), "node %s is told that its release is %v", node.Name, fresh.released)
 	held := map[string]bool{}
 	for _, session := range sessions {
 		got := fresh.assignments[session.id]
 		m.require(proto.Equal(got.GetPlacement(), session.place) && proto.Equal(got.Pool, session.pool) && got.Started == session.started &&
-			got.Termination.GetRevoke() == session.revoked && (got.Termination != nil) == (session.revoked || session.stopped),
+			got.Termination.GetRevoke() == session.revoked && (got.Termination != nil) == (session.revoked || session.stopped) &&
+			got.Termination.GetWithoutThaw() == (session.withoutThaw && !session.revoked),
 			"node %s is told %v, want %+v", node.Name, got, session)
 		for _, scope := range m.holdsOver(session) {
 			held[scope] = true

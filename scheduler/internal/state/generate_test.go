@@ -1,6 +1,7 @@
 package state_test
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -67,8 +68,13 @@ func (g *generator) oneIn(n int) bool             { return g.below(n) == n-1 }
 func pick[T any](g *generator, options ...T) T    { return options[g.below(len(options))] }
 
 func (g *generator) commands() []*wire.Command {
+	if commands := g.deadline(); commands != nil && g.oneIn(2) {
+		return commands
+	}
 	var command *wire.Command
-	switch roll := g.below(100); {
+	switch roll := g.below(116); {
+	case roll >= 100:
+		return g.retirement()
 	case roll < 22:
 		if command = g.placements(); g.oneIn(5) {
 			return []*wire.Command{g.fleet(), command} // Quotas and sizes change under the plan.
@@ -98,6 +104,42 @@ func (g *generator) commands() []*wire.Command {
 		command = pick(g, bootstrap(roomy()), setLease(time.Minute), join("t1", "n2"), join("t2", ""), pick(g, emptyCommands()...))
 	}
 	return []*wire.Command{command}
+}
+
+// deadline expires a drain that has sessions to stop, if there is one, often under a hold.
+func (g *generator) deadline() (commands []*wire.Command) {
+	g.store.Read(func(s *state.State) {
+		for _, node := range s.Nodes() {
+			if standing := s.DrainOf(node); standing.GetDeadline() != nil && !standing.GetExpired() && node.Sessions() > 0 {
+				over, expiry := pick(g, "fleet", "tenant a", "node "+node.Name), expire(node.Name, standing.GetSequence())
+				commands = pick(g, []*wire.Command{expiry}, []*wire.Command{pause(over), expiry}, []*wire.Command{pause(over), expiry, resume(over)})
+			}
+		}
+	})
+	return commands
+}
+
+// retirement favours a node that has a drain, so that some come all the way to being erased.
+func (g *generator) retirement() []*wire.Command {
+	name, sequence := pick(g, nodeNames...), uint64(0)
+	g.store.Read(func(s *state.State) {
+		for _, node := range s.Nodes() {
+			if standing := s.DrainOf(node); standing != nil && !g.oneIn(3) {
+				name, sequence = node.Name, standing.GetSequence()
+			}
+		}
+	})
+	if sequence == 0 && !g.oneIn(4) {
+		return []*wire.Command{drain(cmp.Or(g.session().GetNode(), name), pick(g, nil, new(time.Duration), new(time.Hour), new(time.Hour)))}
+	}
+	return pick(g,
+		[]*wire.Command{drain(name, new(time.Minute))},
+		[]*wire.Command{cancelDrain(name)},
+		[]*wire.Command{expire(name, pick(g, sequence, sequence-1))},
+		[]*wire.Command{release(name)},
+		[]*wire.Command{release(name), erased(name, name)},
+		[]*wire.Command{erased(name, pick(g, name, name, "another key"))},
+	)
 }
 
 // emptyCommands returns one command of each kind in the schema, with nothing set.

@@ -26,6 +26,7 @@ type model struct {
 	held     map[string]bool
 	seen     map[string]int // how often each interesting thing happened
 	keyedIDs map[string][]string
+	erased   map[string]bool
 }
 
 type modelNode struct {
@@ -34,6 +35,7 @@ type modelNode struct {
 	claimedBy string
 	unfit     bool
 	revoked   bool
+	drain     *modelDrain
 }
 
 type modelSession struct {
@@ -42,12 +44,14 @@ type modelSession struct {
 	pool                      *pb.Pool // nil until it is placed
 	place                     *wire.Placement
 	started, stopped, revoked bool
+	// withoutThaw is set if it was stopped as it was resumed.
+	withoutThaw bool
 }
 
 func newModel(t tester, seen map[string]int) *model {
 	return &model{
 		t: t, seen: seen, grants: map[string]*pb.Partition{}, nodes: map[string]*modelNode{}, live: map[string]*modelSession{},
-		endings: map[string]string{}, held: map[string]bool{}, keyedIDs: map[string][]string{},
+		endings: map[string]string{}, held: map[string]bool{}, keyedIDs: map[string][]string{}, erased: map[string]bool{},
 	}
 }
 
@@ -115,6 +119,7 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 			m.require(m.grants[token] != nil, "node %s joined with a used token", name)
 			m.nodes[name] = &modelNode{partition: m.grants[token]}
 			delete(m.grants, token)
+			delete(m.erased, name)
 		}
 	case *wire.Command_RegisterNode:
 		actual, _ := after.Node(kind.RegisterNode.Name)
@@ -145,6 +150,9 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 		m.require(over.Kind != api.ScopeNode || !m.nodes[over.Name].revoked, "revoked node %s was resumed", over.Name)
 		m.cover(over, result.Stop)
 		delete(m.held, scopeText(over))
+		m.stopOverdue(true)
+	default:
+		m.acceptDrain(command)
 	}
 }
 
@@ -179,6 +187,7 @@ func (m *model) create(command *wire.CreateSessions, ids []string) {
 	for i, id := range ids {
 		s := &modelSession{id: id, spec: command.Specs[i]}
 		m.require(m.live[id] == nil && len(m.holdsOver(s)) == 0, "session %s was created twice, or under a hold", id)
+		m.require(m.nodes[s.spec.Node] == nil || m.nodes[s.spec.Node].drain == nil, "session %s was created for a node that has a drain", id)
 		m.live[id] = s
 		delete(m.endings, id)
 	}
@@ -201,7 +210,7 @@ func (m *model) place(plan *wire.PlaceSessions, accepted []string) {
 		s.pool, s.place = m.pool(s.spec.Pool), plan.Sessions[at].Placement
 		node := m.nodes[s.place.Node]
 		m.require(len(m.holdsOver(s)) == 0, "session %s was placed while %v held", id, m.holdsOver(s))
-		m.require(node != nil && !node.revoked && !node.unfit, "session %s was placed on a node that takes no work", id)
+		m.require(node != nil && !node.revoked && !node.unfit && node.drain == nil, "session %s was placed on a node that takes no work", id)
 		claims := node.partition.Tenancy == "claimable" && node.claimedBy == ""
 		if claims {
 			node.claimedBy = s.tenant()

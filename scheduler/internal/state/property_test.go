@@ -71,6 +71,8 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		"placed", "placement refused", "core shared", "node claimed", "capacity refused", "create repeated", "pruned", "stream behind",
 		api.SessionExited, api.SessionFailed, api.SessionRevoked,
 		api.RefusalHeld, api.RefusalQueueFull, api.RefusalOverQuota, api.RefusalKeyReused, api.RefusalInUse, api.RefusalNodeRevoked,
+		"drain cancelled", "stale expiry", "stopped by a drain", "spared by a drain", "stopped on resume", "node erased",
+		api.RefusalNodeDraining, api.RefusalNotDrained, api.RefusalNodeReleasing,
 	} {
 		if seen[event] == 0 && !t.Failed() {
 			t.Errorf("no history reached %q, so the generator has become too tame", event)

@@ -257,3 +257,27 @@ func revoke(over string) *wire.Command { return hold(api.ActionRevoke, over, "an
 func resume(over string) *wire.Command {
 	return &wire.Command{Kind: &wire.Command_LiftHolds{LiftHolds: &wire.LiftHolds{Scope: scope(over)}}}
 }
+
+func drain(node string, deadline *time.Duration) *wire.Command {
+	command := &wire.DrainNode{Name: node, Who: "ana", Grace: durationpb.New(10 * time.Second)}
+	if deadline != nil {
+		command.Deadline = durationpb.New(*deadline)
+	}
+	return &wire.Command{Kind: &wire.Command_DrainNode{DrainNode: command}}
+}
+
+func cancelDrain(node string) *wire.Command {
+	return &wire.Command{Kind: &wire.Command_CancelDrain{CancelDrain: &wire.CancelDrain{Name: node}}}
+}
+
+func expire(node string, sequence uint64) *wire.Command {
+	return &wire.Command{Kind: &wire.Command_ExpireDrain{ExpireDrain: &wire.ExpireDrain{Name: node, Sequence: sequence}}}
+}
+
+func release(node string) *wire.Command {
+	return &wire.Command{Kind: &wire.Command_ReleaseNode{ReleaseNode: &wire.ReleaseNode{Name: node}}}
+}
+
+func erased(node, key string) *wire.Command {
+	return &wire.Command{Kind: &wire.Command_RecordErasure{RecordErasure: &wire.RecordErasure{Name: node, KeyHash: []byte(key)}}}
+}

@@ -63,6 +63,7 @@ func TestPlanIsCheckedAgainWhenItIsApplied(t *testing.T) {
 		"tenant paused":   {pause("tenant a"), nil},
 		"node paused":     {pause("node n1"), nil},
 		"node unfit":      {register("n1", nil), nil},
+		"node drained":    {drain("n1", nil), nil},
 		"node removed":    {removeNode("n1"), nil},
 	} {
 		r := newFleet(t, roomy())
