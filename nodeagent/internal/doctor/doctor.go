@@ -33,6 +33,8 @@ type Config struct {
 
 	Accel                            string
 	Containerd, KataShim, KataConfig string
+	// AssetDir and GuestBinary default as in microvm.Config.
+	AssetDir, GuestBinary string
 	// ReservedCPUs is every thread of the cores that are kept for the host.
 	ReservedCPUs []int
 }
@@ -55,6 +57,9 @@ type Finding struct {
 	// Fix is empty if there is nothing to do, or if Seen is an error that names the fix itself.
 	Fix string `json:"fix,omitempty"`
 }
+
+// Failed reports whether the host is unfit by this check.
+func (f Finding) Failed() bool { return f.Status == Fail }
 
 // Message is what was seen, and then the fix.
 func (f Finding) Message() string {
@@ -98,7 +103,7 @@ func Blockers(c Config) error {
 	}
 	var reasons []string
 	for _, f := range findings {
-		if f.Status == Fail {
+		if f.Failed() {
 			reasons = append(reasons, f.Message())
 		}
 	}
