@@ -31,7 +31,7 @@ disabled_plugins = [
 `
 
 // maxLogBytes is how much of containerd's log a failed test shows.
-const maxLogBytes = 8 << 10
+const maxLogBytes = 4 << 10
 
 // A Daemon is a containerd that is stopped when its test ends. Destroy its containers before that.
 type Daemon struct {
@@ -82,7 +82,7 @@ func (d *Daemon) Restart() {
 	log, err := os.OpenFile(filepath.Join(d.root, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	check(d.t, err)
 	defer log.Close()
-	process := exec.Command("containerd", "--config", filepath.Join(d.root, "config.toml"),
+	process := exec.Command("containerd", "--log-level", "warn", "--config", filepath.Join(d.root, "config.toml"),
 		"--root", filepath.Join(d.root, "root"), "--state", d.state, "--address", d.Address)
 	process.Stdout, process.Stderr = log, log
 	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}

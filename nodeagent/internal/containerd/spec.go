@@ -37,11 +37,7 @@ func (r *Runtime) spec(machine vm.Machine, at site) *specs.Spec {
 		Version:  ociVersion,
 		Hostname: guestproto.Hostname,
 		Root:     &specs.Root{Path: filepath.Join(machine.StateDir, rootDir)},
-		Process: &specs.Process{
-			Cwd: "/",
-			// The kernel's default of 1024 is too few for package managers and builds.
-			Rlimits: []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 1 << 16, Hard: 1 << 20}},
-		},
+		Process:  &specs.Process{Cwd: "/"},
 		Mounts: []specs.Mount{
 			{Destination: "/proc", Type: "proc", Source: "proc", Options: inert},
 			{Destination: "/sys", Type: "sysfs", Source: "sysfs", Options: append([]string{"ro"}, inert...)},
@@ -83,6 +79,8 @@ func fitToKata(s *specs.Spec, machine vm.Machine) {
 	s.Process.Args = []string{guestproto.ContainerInit, guestproto.OwnKernelArg}
 	// The boundary is the VM, and its root may do as it likes in there.
 	s.Process.Capabilities = capabilities(cap.Known())
+	// The kernel's default of 1024 is too few for package managers and builds.
+	s.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: 1 << 16, Hard: 1 << 20}}
 }
 
 func fitToRunc(s *specs.Spec, machine vm.Machine) {
