@@ -83,10 +83,10 @@ func (l *leader) expired(name string) (expired bool) {
 func (l *leader) expiresIn(node string, want time.Duration) {
 	l.t.Helper()
 	if want > 0 {
-		if time.Sleep(want - 1); l.expired(node) {
+		if time.Sleep(want - time.Nanosecond); l.expired(node) {
 			l.t.Fatalf("the drain of %s expired before %s had passed", node, want)
 		}
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 	}
 	if !l.expired(node) {
 		l.t.Fatalf("the drain of %s has not expired after %s", node, want)
