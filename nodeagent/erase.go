@@ -28,7 +28,7 @@ import (
 var tenantDirs = []string{"images", "logs", "vms", "sessions"}
 
 // nodeMarks are the names that tell a node's data directory from any other that has images or logs.
-var nodeMarks = []string{"enrolment", "sessions", "vms", "microvm"}
+var nodeMarks = []string{"enrolment", "sessions", "vms", "microvm", "containerd"}
 
 var errReleased = errors.New("the node was released")
 
