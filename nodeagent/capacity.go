@@ -15,11 +15,12 @@ func readCapacity(sysroot string, config Config) (*wire.Capacity, error) {
 	if err != nil {
 		return nil, err
 	}
-	cpus, err := topology.Share(config.CPUs)
+	// A CPU that has failed must not keep the agent from restarting.
+	cpus, err := topology.Share(host.WithoutOffline(sysroot, config.CPUs))
 	if err != nil {
 		return nil, err
 	}
-	reserved, err := reserve(cpus, config.ReservedCPUs)
+	reserved, err := reserve(cpus, host.WithoutOffline(sysroot, config.ReservedCPUs))
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/containerd"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
@@ -44,7 +45,10 @@ func (l layout) logs() string           { return filepath.Join(l.data, "logs") }
 func (l layout) watchdogSocket() string { return filepath.Join("/run/bulkhead", l.name+".watchdog") }
 
 func (l layout) vmConfig(runtime vm.Runtime, log zerolog.Logger) vm.Config {
-	return vm.Config{Name: l.name, StateDir: l.data, RunDir: filepath.Join("/run/bulkhead", l.name), Runtime: runtime, Log: log}
+	return vm.Config{
+		Name: l.name, StateDir: l.data, RunDir: filepath.Join("/run/bulkhead", l.name),
+		Runtime: runtime, Reaper: containerd.Reaper(l.data, log), Log: log,
+	}
 }
 
 // RunWatchdog freezes the VMs of the node in dataDir whenever that node's lease has ended, and when

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"time"
+	"sync/atomic"
 
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
@@ -15,27 +15,19 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
-	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestapi"
-	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/microvm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
 )
 
-const (
-	maxRequestBytes = 1 << 20
-	// callTimeout bounds one attempt to join, register or report.
-	callTimeout = 10 * time.Second
-	// reregisterPeriod is how often an offer that the servers did not accept is made again.
-	reregisterPeriod = 10 * time.Second
-)
+const maxRequestBytes = 1 << 20
 
 // Config describes a node.
 type Config struct {
@@ -61,9 +53,11 @@ type Config struct {
 	ReservedCPUs []int
 	// MemoryMiB is what sessions may use: if zero, the host's memory less a tenth, and at least 512 MiB less.
 	MemoryMiB int
-	// Accel is "kvm", "tcg" for software emulation, or "auto", the default, which tries KVM first.
-	Accel string
+	// RegistryAuthDir holds a Docker config.json for each tenant, as TENANT.json. If it is empty,
+	// every tenant's images are pulled with the node's own Docker credentials.
+	RegistryAuthDir string
 
+	RuntimeConfig
 	Log zerolog.Logger
 }
 
@@ -71,13 +65,16 @@ type agent struct {
 	Config
 	layout     layout
 	enrolment  *enrolment
-	offer      *wire.RegisterRequest
+	offer      atomic.Pointer[wire.RegisterRequest]
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
+	// checkRuntime says why the runtime cannot start a VM just now.
+	checkRuntime func(context.Context) error
 }
 
 // Run runs the node until ctx ends, and then returns nil. It needs root, and RunWatchdog in another
-// process. If the node is revoked, it destroys its VMs and returns an error.
+// process. If the node is revoked, it destroys its VMs and returns an error. If it is released, it
+// erases itself and returns nil.
 func Run(ctx context.Context, config Config) error {
 	defer config.Listener.Close()
 	if err := run(ctx, config); ctx.Err() == nil {
@@ -87,7 +84,10 @@ func Run(ctx context.Context, config Config) error {
 }
 
 func run(ctx context.Context, config Config) (err error) {
-	a := &agent{Config: config}
+	a := &agent{Config: config, checkRuntime: func(context.Context) error { return nil }}
+	if a.RuntimeConfig, err = config.resolve(); err != nil {
+		return err
+	}
 	if a.Servers, err = transport.ParseAddrs(config.Servers); err != nil {
 		return err
 	}
@@ -105,28 +105,28 @@ func run(ctx context.Context, config Config) (err error) {
 	if err != nil {
 		return err
 	}
-	runtime, err := microvm.New(ctx, microvm.Config{StateDir: a.layout.data, Accel: config.Accel, Log: a.Log})
+	runtime, err := a.openRuntime(ctx)
 	if err != nil {
 		return err
 	}
 	capacity.OverheadMib = uint32(runtime.OverheadMiB())
-	a.offer = &wire.RegisterRequest{Address: a.address(), Runtime: runtime.Name(), Isolation: string(runtime.Isolation()), Capacity: capacity}
-	machines, err := vm.NewHost(a.layout.vmConfig(runtime, a.Log))
+	a.offer.Store(&wire.RegisterRequest{Address: a.address(), Runtime: runtime.Name(), Isolation: string(runtime.Isolation()), Capacity: capacity})
+	hosting := a.layout.vmConfig(runtime, a.Log)
+	hosting.RegistryAuthDir = config.RegistryAuthDir
+	machines, err := vm.NewHost(hosting)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, machines.Close()) }()
-	if reserved := wire.Convert[int](capacity.GetReserved()); len(reserved) > 0 {
-		if err := host.PinProcess(reserved); err != nil {
-			return err
-		}
+	if err := pinToReserved(capacity); err != nil {
+		return err
 	}
 
 	if a.enrolment, err = a.enrol(ctx); err != nil {
 		return err
 	}
 	a.Log = a.Log.With().Str("node", a.enrolment.GetName()).Logger()
-	return a.manage(ctx, machines)
+	return a.manageUntilReleased(ctx, machines)
 }
 
 func (a *agent) address() string {
@@ -145,7 +145,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	defer guard.Close()
 	var seen *wire.Position
 	a.reconciler, seen, err = reconcile.New(ctx, reconcile.Config{
-		Dir: a.layout.sessions(), Node: a.offer.GetCapacity().Decode(a.enrolment.GetName(), a.enrolment.GetPartition(), ""),
+		Dir: a.layout.sessions(), Node: a.shape(),
 		Host: machines, Logs: logs, Watchdog: guard, Log: a.Log,
 	})
 	if err != nil {
@@ -164,70 +164,24 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	group.Go(func() error {
 		return transport.Serve(running, a.Listener, pki.NodeListener(a.enrolment.root, a.enrolment.own), mux, a.Log)
 	})
-	group.Go(func() error { return a.keepReporting(running) })
+	group.Go(func() error { return a.watchCPUs(running) })
+	teller := &teller{agent: a}
 	group.Go(func() error {
-		// No lease comes before the offer, so that nothing is placed by the one of an earlier life.
-		if err := a.register(running, group); err != nil {
+		// No lease comes before the offer and a first check, so that nothing is placed here on the
+		// word of an earlier life.
+		a.checkHealth(running)
+		if err := a.retry(running, "register", teller.register); err != nil {
 			return err
 		}
-		return lease.Run(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Seen: seen, Log: a.Log})
+		group.Go(func() error { return teller.run(running) })
+		group.Go(func() error { return every(running, healthPeriod, func() { a.checkHealth(running) }) })
+		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Seen: seen, Log: a.Log})
 	})
 	if err = group.Wait(); lease.Revoked(err) {
 		a.Log.Error().Msg("this node was revoked; destroying its VMs")
 		if a.reconciler.DestroyAll(ctx) == nil {
-			_ = a.report(ctx) // The servers refuse this last word once they have nothing to wait for.
+			_ = a.retry(ctx, "report", teller.report) // The servers refuse this last word once they have nothing to wait for.
 		}
 	}
 	return err
-}
-
-// register returns after the servers' first answer, and keeps offering in group until they accept.
-func (a *agent) register(ctx context.Context, group *errgroup.Group) error {
-	var problem string
-	err := a.retry(ctx, "register", func(ctx context.Context) error {
-		response, err := a.servers.Register(ctx, a.offer)
-		problem = response.GetProblem()
-		return err
-	})
-	if err != nil || problem == "" {
-		return err
-	}
-	a.Log.Error().Str("problem", problem).Msg("the servers did not accept this node's capacity")
-	group.Go(func() error {
-		select {
-		case <-time.After(reregisterPeriod):
-			return a.register(ctx, group)
-		case <-ctx.Done():
-			return nil
-		}
-	})
-	return nil
-}
-
-func (a *agent) keepReporting(ctx context.Context) error {
-	for {
-		select {
-		case <-a.reconciler.News():
-			if err := a.report(ctx); err != nil {
-				return err
-			}
-		case <-ctx.Done():
-			return nil
-		}
-	}
-}
-
-func (a *agent) report(ctx context.Context) error {
-	return a.retry(ctx, "report", func(ctx context.Context) error {
-		_, err := a.servers.Report(ctx, a.reconciler.Report())
-		return err
-	})
-}
-
-func (a *agent) retry(ctx context.Context, action string, attempt func(context.Context) error) error {
-	return lease.Retry(ctx, a.Log, action, func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-		return attempt(ctx)
-	})
 }

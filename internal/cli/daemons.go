@@ -14,6 +14,7 @@ import (
 
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 	"k8s.io/utils/cpuset"
 
@@ -28,7 +29,6 @@ const (
 	defaultLease     = 10 * time.Second
 
 	leaseUsage = "how long a node that is cut off keeps its sessions running"
-	accelUsage = "kvm, tcg (software emulation, which is no security boundary), or auto to try KVM first"
 )
 
 var errNoLease = usagef("--lease must be 1s or more: no session runs without one")
@@ -127,8 +127,18 @@ func (a *app) nodeRunCommand() *cobra.Command {
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores that this node may use, such as 0-15,32-47 (default: all)")
 	flags.Var((*cpuList)(&config.ReservedCPUs), "reserved-cpus", "CPUs whose cores are kept for the host and the agent, or none (default: the first core)")
 	flags.Var((*size)(&memoryMiB), "memory", "the memory that sessions may use (default: nine tenths of the host's)")
-	flags.StringVar(&config.Accel, "accel", "auto", accelUsage)
+	flags.StringVar(&config.RegistryAuthDir, "registry-auth", "", "`directory` of each tenant's registry credentials, as TENANT.json (default: root's Docker credentials, for all)")
+	runtimeFlags(flags, &config.RuntimeConfig)
 	return cmd
+}
+
+func runtimeFlags(flags *pflag.FlagSet, config *nodeagent.RuntimeConfig) {
+	flags.StringVar(&config.Runtime, "runtime", "auto", "kata, microvm or runc; auto is kata where it is installed, and otherwise microvm")
+	flags.BoolVar(&config.Insecure, "insecure-runtime", false, "allow runc, whose sessions are not VMs")
+	flags.StringVar(&config.Accel, "accel", "auto", "for microvm: kvm, tcg (software emulation, which is no security boundary), or auto to try KVM first")
+	flags.StringVar(&config.Containerd, "containerd", "", "containerd's `socket`, for kata and runc (default /run/containerd/containerd.sock)")
+	flags.StringVar(&config.KataShim, "kata-shim", "", "the Kata shim's `file` (default: that in $KATA_DIR or /opt/kata, runtime-rs first)")
+	flags.StringVar(&config.KataConfig, "kata-config", "", "that shim's configuration `file`")
 }
 
 func readOptional(path string) ([]byte, error) {
@@ -149,7 +159,7 @@ func (a *app) nodeWatchdogCommand() *cobra.Command {
 
 func (a *app) nodeWipeCommand() *cobra.Command {
 	var dir string
-	var yes bool
+	var yes, all bool
 	cmd := a.daemon(&cobra.Command{
 		Use:     "wipe",
 		Short:   "Destroy the VMs that a stopped node agent has left on this host",
@@ -158,11 +168,16 @@ func (a *app) nodeWipeCommand() *cobra.Command {
 		if _, err := os.Stat(dir); err != nil {
 			return fmt.Errorf("cannot find the node: %w; pass its --data-dir", err)
 		}
-		if err := a.confirmDelete("the VMs of the node in "+dir, yes); err != nil {
+		what, wipe := "the VMs", nodeagent.DestroyVMs
+		if all {
+			what, wipe = "the VMs, images, logs and key", nodeagent.Erase
+		}
+		if err := a.confirmDelete(what+" of the node in "+dir, yes); err != nil {
 			return err
 		}
-		return nodeagent.DestroyVMs(ctx, dir, log)
+		return wipe(ctx, dir, log)
 	})
+	cmd.Flags().BoolVar(&all, "all", false, "also erase its images, logs, claim and key, so that it can join anew")
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
 	return nodeDirFlag(cmd, &dir)
 }

@@ -4,7 +4,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -29,6 +28,9 @@ func (a *app) devCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if servers != 1 {
 				return usagef("cannot run %d servers: a fleet has exactly one; leave out --servers", servers)
+			}
+			if len(partitions) == 0 {
+				return usagef("--partition is empty; write it as SENSITIVITY:TENANCY, or leave it out")
 			}
 			if config.Lease <= 0 {
 				return errNoLease
@@ -57,7 +59,7 @@ func (a *app) devCommand() *cobra.Command {
 	flags.StringSliceVar(&partitions, "partition", []string{"internal:shared"}, "`SENSITIVITY:TENANCY` of a node; repeat it for more nodes")
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")
-	flags.StringVar(&config.Accel, "accel", "auto", accelUsage)
+	runtimeFlags(flags, &config.Runtime)
 	return cmd
 }
 
@@ -76,7 +78,10 @@ func (a *app) printDevFleet(env dev.Env, nodes []*pb.Node) {
 	if err != nil {
 		a.report(err)
 	}
-	if slices.ContainsFunc(nodes, func(node *pb.Node) bool { return node.GetIsolation() != api.IsolationKVM }) {
+	switch nodes[0].GetIsolation() {
+	case api.IsolationEmulated:
 		a.notef("the VMs are emulated in software, which is slow and is not a security boundary")
+	case api.IsolationProcess:
+		a.notef("sessions are containers on this host's kernel, which is not a security boundary")
 	}
 }

@@ -35,9 +35,9 @@ type Config struct {
 	// Partitions has one entry for each node.
 	Partitions []*pb.Partition
 	// CPUs are split among the nodes: all that the process may use, if nil.
-	CPUs  []int
-	Lease time.Duration
-	Accel string
+	CPUs    []int
+	Lease   time.Duration
+	Runtime nodeagent.RuntimeConfig
 	// Ready is called once the fleet takes sessions.
 	Ready func(Env, []*pb.Node)
 	// Notify tells the user of anything else.

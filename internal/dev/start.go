@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
@@ -19,15 +20,23 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-const demoTenant = "demo"
+const (
+	demoTenant = "demo"
+	// unfitPatience is how long, beyond one renewal, a node may be unfit before that counts as lasting.
+	unfitPatience = 10 * time.Second
+)
 
 func (f *fleet) startServer(ctx context.Context) (Env, error) {
 	address, err := f.serverAddress()
 	if err != nil {
 		return Env{}, err
 	}
+	weakest := api.IsolationEmulated
+	if f.Runtime.Insecure {
+		weakest = api.IsolationProcess
+	}
 	err = f.children.start(serverName, "server", "run", "--data-dir", f.path(serverName), "--listen", address,
-		"--lease", f.Lease.String(), "--min-isolation", api.IsolationEmulated)
+		"--lease", f.Lease.String(), "--min-isolation", weakest)
 	if err != nil {
 		return Env{}, err
 	}
@@ -92,17 +101,26 @@ func (f *fleet) startNodes(ctx context.Context, env Env, shares []share) ([]*pb.
 	}
 	nodes := make([]*pb.Node, len(names))
 	for i, name := range names {
+		unfitSince := time.Now()
 		err := f.await(ctx, name, func() (err error) {
 			if nodes[i], err = f.client.Nodes.GetNode(ctx, &pb.GetNodeRequest{Name: name}); err != nil {
+				unfitSince = time.Now()
 				return err
 			}
-			if state := nodes[i].GetState(); state == api.NodeUnreachable || state == api.NodeUnfit {
-				return fmt.Errorf("it is %s %s", state, nodes[i].GetProblem())
+			switch state := nodes[i].GetState(); {
+			case state == api.NodeUnreachable:
+				unfitSince = time.Now()
+				return errors.New("it is unreachable")
+			case state == api.NodeUnfit && time.Since(unfitSince) < unfitPatience+f.Lease/4:
+				return errors.New(nodes[i].GetProblem())
 			}
 			return nil
 		})
 		if err != nil {
 			return nil, err
+		}
+		if problem := nodes[i].GetProblem(); problem != "" {
+			return nil, fmt.Errorf("%s cannot take sessions: %s", name, problem)
 		}
 	}
 	return nodes, nil
@@ -129,7 +147,9 @@ func (f *fleet) startNode(ctx context.Context, env Env, name string, partition *
 		return err
 	}
 	return f.children.start(name, "node", "run", "--data-dir", dir, "--name", name, "--addr", env.Addr, "--cacert", env.CACert,
-		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0", "--accel", f.Accel,
+		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0",
+		"--runtime", f.Runtime.Runtime, "--insecure-runtime="+strconv.FormatBool(f.Runtime.Insecure), "--accel", f.Runtime.Accel,
+		"--containerd", f.Runtime.Containerd, "--kata-shim", f.Runtime.KataShim, "--kata-config", f.Runtime.KataConfig,
 		"--cpus", share.cpus.String(), "--reserved-cpus", "none", "--memory", strconv.Itoa(share.memoryMiB)+"MiB")
 }
 

@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 
 	"k8s.io/utils/cpuset"
 )
@@ -200,4 +203,20 @@ func numaNodes(dir string, online cpuset.CPUSet) (map[int]int, error) {
 		}
 	}
 	return nodeOf, nil
+}
+
+// OnlineCPUs returns the online CPUs under sysroot, in ascending order. It is cheap enough to poll.
+func OnlineCPUs(sysroot string) ([]int, error) {
+	online, err := onlineCPUs(filepath.Join(sysroot, cpuDir))
+	return online.List(), err
+}
+
+// WithoutOffline drops from ids the CPUs that the machine has but that are offline. nil stays nil.
+func WithoutOffline(sysroot string, ids []int) []int {
+	dir := filepath.Join(sysroot, cpuDir)
+	online, err := onlineCPUs(dir)
+	return slices.DeleteFunc(slices.Clone(ids), func(id int) bool {
+		_, absent := os.Stat(filepath.Join(dir, "cpu"+strconv.Itoa(id)))
+		return err == nil && absent == nil && !online.Contains(id)
+	})
 }
