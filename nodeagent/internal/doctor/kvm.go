@@ -100,3 +100,8 @@ func createObject(parent int, request uint) (fd int, err error) {
 		}
 	}
 }
+
+func onlyForRoot(device string) bool {
+	var stat unix.Stat_t
+	return unix.Stat(device, &stat) == nil && stat.Mode&0o006 != 0o006 && (stat.Mode&0o060 != 0o060 || stat.Gid == 0)
+}

@@ -92,7 +92,7 @@ func (c Config) readKernelThread(pid string) (kernelThread, bool) {
 	name := stat[start+1 : end]
 	kind, _, _ := strings.Cut(name, "/")
 	return kernelThread{
-		kind:          strings.TrimRight(kind, "0123456789-_:"),
+		kind:          strings.TrimRight(kind, "0123456789-_:."),
 		cpus:          cpus,
 		fixed:         flags&flagFixedCPUs != 0,
 		unboundWorker: strings.HasPrefix(name, "kworker/u"),

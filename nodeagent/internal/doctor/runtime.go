@@ -155,13 +155,12 @@ func (c Config) kvmTests(ctx context.Context) kvmTests {
 	tests := kvmTests{create: createVM}
 	_, noKernel := microvm.CheckKernel(c.microvm())
 	_, noGuest := microvm.CheckGuest(c.microvm())
-	device, _ := os.Stat(c.path("dev/kvm"))
 	switch {
 	case os.Geteuid() != 0:
 		tests.whyNoBoot = "run as root for a probe boot"
 	case errors.Join(microvm.CheckPrograms(), noKernel, noGuest) != nil:
 		tests.whyNoBoot = "run `make setup` for a probe boot, or start a session"
-	case c.Runtime == runtimeKata && device != nil && device.Mode()&0o060 != 0o060:
+	case c.Runtime == runtimeKata && onlyForRoot(c.path("dev/kvm")):
 		// Kata's VMM is root, and the probe's is not.
 		tests.whyNoBoot = "run `chgrp kvm /dev/kvm && chmod 660 /dev/kvm` for a probe boot, or start a session"
 	default:
