@@ -17,8 +17,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
-// counter prints 1, 2, 3 and so on, and keeps its core busy in between.
-const counter = `while :; do echo $((n += 1)); i=0; while [ $((i += 1)) -lt 1000 ]; do :; done; done`
+// counter prints 1, 2, 3 and so on.
+const counter = `while :; do echo $((n += 1)); sleep 0.1; done`
 
 // call is one run of the CLI.
 type call struct {
@@ -128,6 +128,10 @@ func (f *fleet) awaitNode(name, state string) {
 
 func (f *fleet) await(id, state string) (session *pb.Session) {
 	f.t.Helper()
+	if state == api.SessionRunning {
+		// Polling would take the CPU that the boot needs.
+		f.ok("session", "wait", id, "--for", state, "--timeout", "15m")
+	}
 	testkit.Eventually(f.t, func() error {
 		if session = f.session(id); session.GetState() == state {
 			return nil

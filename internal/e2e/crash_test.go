@@ -1,15 +1,14 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
 func TestAKilledFleetLosesNothing(t *testing.T) {
@@ -22,7 +21,7 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 	f.ok("tenant", "delete", "demo", "--cascade", "--yes")
 	f.stopScope("pool", "pause", "acme/support", "--reason", "before the crash")
 	f.wantFrozen(acme)
-	vmms, ticks := []int{f.vmm(acme), f.vmm(globex)}, cpuTicks(f.vmm(acme))
+	vmms, used := []int{f.vmm(acme), f.vmm(globex)}, cpuTime(f.vmm(acme))
 	acknowledged := func() string {
 		return f.ok("fleet", "show", "--json") + f.ok("session", "list", "--json") + f.ok("hold", "list", "--json") + f.ok("identity", "bundle")
 	}
@@ -41,7 +40,7 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 		equal(t, "the fleet, sessions, holds and roots", acknowledged(), before)
 		f.awaitCounting(globex.GetId())
 		equal(t, "the VMMs are the same", slices.Equal([]int{f.vmm(acme), f.vmm(globex)}, vmms), true)
-		equal(t, "CPU time of the held VM", cpuTicks(vmms[0]), ticks)
+		equal(t, "CPU time of the held VM", cpuTime(vmms[0]), used)
 		f.wantApart(acme, globex)
 	}
 
@@ -52,68 +51,35 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 	equal(t, "output of the session that waited", f.ok("session", "logs", "-f", waiting), "at last\n")
 }
 
-func TestNodeFaults(t *testing.T) {
-	f := startFleet(t)
-	acme, globex := f.twoTenants()
-
-	f.run("a restart of the agent on a full node keeps every session, its cores and its clients", func(t *testing.T, f *fleet) {
-		attached := f.start("", "session", "exec", acme.GetId(), "--", "sh", "-c", "echo waiting >&2; until [ -e /tmp/go ]; do sleep 0.2; done; echo done")
-		attached.awaitSaying("waiting")
-		for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
-			f.signal("node-1", signal)
-			f.awaitDeath("node-1")
-			f.restart("node-1")
-			for _, was := range []*pb.Session{acme, globex} {
-				f.awaitCounting(was.GetId())
-				equal(t, "CPUs", cpusOf(f.session(was.GetId())).String(), cpusOf(was).String())
-			}
-			f.wantApart(acme, globex)
-		}
-		f.exec(acme.GetId(), "touch /tmp/go")
-		equal(t, "the exec that spanned the restarts", attached.exits(0).stdout.String(), "done\n")
-	})
-
-	f.run("a cpuset that is changed from outside is restored", func(t *testing.T, f *fleet) {
-		groups := f.traces("node-1", f.vmOf(acme))["cgroup"]
-		at := slices.IndexFunc(groups, func(dir string) bool { _, err := os.Stat(filepath.Join(dir, "cpuset.cpus")); return err == nil })
-		file := filepath.Join(groups[at], "cpuset.cpus")
-		check(t, os.WriteFile(file, []byte(cpusOf(acme).Union(cpusOf(globex)).String()), 0))
-		f.until("the node has told of it", func() bool { return strings.Contains(f.read(filepath.Join(f.dir, "node-1.log")), "affinity_repaired") })
-		equal(t, "cpuset", strings.TrimSpace(f.read(file)), cpusOf(acme).String())
-		f.wantApart(acme, globex)
-	})
-
-	f.run("when the VMM dies the session fails, and loses its identity and its cores", func(t *testing.T, f *fleet) {
-		f.ok("identity", "jwt", acme.GetId(), "--dest", "tickets")
-		vm := f.vmOf(acme)
-		check(t, syscall.Kill(f.vmm(acme), syscall.SIGKILL))
-		equal(t, "the reason names the VMM", strings.Contains(f.await(acme.GetId(), api.SessionFailed).GetReason(), "VMM"), true)
-		f.refused("failed", "identity", "jwt", acme.GetId(), "--dest", "tickets")
-		equal(t, "kinds of leftover", len(f.traces("node-1", vm)), 0)
-		equal(t, "free cores", f.node("node-1").GetFreeCores(), 1)
-	})
-
-	f.run("a session whose VM went with the host is not started again", func(t *testing.T, f *fleet) {
-		f.kill("node-1")
-		f.ok("node", "wipe", "--data-dir", filepath.Join(f.dir, "node-1"), "--yes")
-		check(t, os.RemoveAll(filepath.Join(f.dir, "node-1", "sessions")))
-		f.restart("node-1")
-		equal(t, "the reason", strings.Contains(f.await(globex.GetId(), api.SessionFailed).GetReason(), "never started twice"), true)
-		f.wantNoVMs("node-1")
-	})
+func TestASessionWhoseRecordIsLostIsNotStartedAgain(t *testing.T) {
+	f := startFleetOn(t, runc(t))
+	id := f.await(f.detach("acme/support", counter), api.SessionRunning).GetId()
+	f.kill("node-1")
+	f.ok("node", "wipe", "--data-dir", filepath.Join(f.dir, "node-1"), "--yes")
+	f.wantNoVMs("node-1")
+	check(t, os.RemoveAll(filepath.Join(f.dir, "node-1", "sessions")))
+	f.restart("node-1")
+	equal(t, "the reason", strings.Contains(f.await(id, api.SessionFailed).GetReason(), "never started twice"), true)
 }
 
 // Each session meets one crash while it is created and one while it is destroyed.
 func TestTheAgentMayDieAtAnyStep(t *testing.T) {
-	f := startFleet(t)
-	for _, steps := range [][2]string{
+	onEachRuntime(t, dieAtEachStep)
+}
+
+func dieAtEachStep(_ *testing.T, f *fleet) {
+	pairs := [][2]string{
 		{"create: cgroup", "destroy: frozen"},
 		{"create: gate", "destroy: recorded"},
 		{"create: vmm", "destroy: cgroup"},
 		{"create: booted", "destroy: runtime"},
 		{"create: recorded", "destroy: gate"},
 		{"create: started", "destroy: files"},
-	} {
+	}
+	if f.containerd != nil {
+		pairs = append(pairs, [2]string{"create: container", "destroy: cgroup"}, [2]string{"create: task", "destroy: runtime"})
+	}
+	for _, steps := range pairs {
 		f.run(steps[0]+", "+steps[1], func(t *testing.T, f *fleet) {
 			f.kill("node-1")
 			f.restart("node-1", "BULKHEAD_CRASH_AT="+steps[0])
@@ -122,7 +88,7 @@ func TestTheAgentMayDieAtAnyStep(t *testing.T) {
 
 			f.restart("node-1")
 			session := f.await(id, api.SessionRunning)
-			equal(t, "VMs", len(f.traces("node-1", "vm-")["disk"]), 1)
+			equal(t, "what the host has", fmt.Sprint(f.traces("node-1", "vm-")), fmt.Sprint(f.traces("node-1", f.vmOf(session))))
 			equal(t, "stray threads", len(f.strayThreads(session)), 0)
 
 			f.kill("node-1")

@@ -1,10 +1,12 @@
 package e2e
 
 import (
+	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
 func TestPartitionsAndGroups(t *testing.T) {
@@ -30,6 +32,16 @@ func TestPartitionsAndGroups(t *testing.T) {
 		equal(t, "claimed by", f.node("node-1").GetClaimedBy(), "acme")
 	})
 
+	f.run("run says why it waits, and an interrupt takes it out of the queue", func(t *testing.T, f *fleet) {
+		c := f.start("", "run", "--pool", "demo/default", "--label", "job=7", "--", "true")
+		c.awaitSaying("another tenant")
+		check(t, c.cmd.Process.Signal(os.Interrupt))
+		c.exits(130)
+		listed := decode(f, f.ok("session", "list", "--label", "job=7", "--json"), &pb.ListSessionsResponse{})
+		equal(t, "state", listed.GetSessions()[0].GetState(), api.SessionExited)
+		f.refused("there is no pool", "run", "--pool", "demo/nope", "--", "true")
+	})
+
 	f.run("a bad file changes nothing", func(t *testing.T, f *fleet) {
 		before := f.ok("fleet", "show", "--json")
 		file := f.write("bad.yaml", "tenants: [{name: new}]\npools:\n  - name: p\n    tenant: new\n    sensitivity: internal\n    image: builtin:busybox\n    memory: 512\n")
@@ -42,6 +54,7 @@ func TestPartitionsAndGroups(t *testing.T) {
 		f.refused("already running", "dev", "--data-dir", f.dir)
 		f.refused("pass fewer --partition", "dev", "--data-dir", filepath.Join(f.dir, "other"), "--cpus", f.twoCores().String(),
 			"--partition", "public:shared,internal:shared,internal:acme")
+		f.refused("--insecure-runtime", "dev", "--data-dir", filepath.Join(f.dir, "other"), "--runtime", "runc")
 		f.start("", "dev", "--partition", "restricted:shared").exits(2).says("shared")
 	})
 }

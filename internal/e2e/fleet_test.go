@@ -23,6 +23,7 @@ import (
 
 // fleet is a running `bulkhead dev` on two physical cores, with the example fleet applied.
 type fleet struct {
+	runtime
 	t        *testing.T
 	binary   string
 	dir      string
@@ -36,15 +37,24 @@ type fleet struct {
 
 func startFleet(t *testing.T, args ...string) *fleet {
 	t.Helper()
-	f := &fleet{t: t, binary: bulkheadBinary(t), commands: map[string][]string{}}
+	return startFleetOn(t, microVM(t), args...)
+}
+
+func startFleetOn(t *testing.T, runtime runtime, args ...string) *fleet {
+	t.Helper()
+	f := &fleet{runtime: runtime, t: t, binary: bulkheadBinary(t), commands: map[string][]string{}}
 	// Not under /tmp, which may be memory: scratch disks would count against the VMs' limits.
 	var err error
 	f.dir, err = os.MkdirTemp("/var/tmp", "bulkhead-e2e-")
 	check(t, err)
 	t.Cleanup(f.stop)
-	f.devArgs = append([]string{"dev", "--data-dir", f.dir, "--accel", "tcg", "--cpus", f.twoCores().String()}, args...)
+	f.devArgs = slices.Concat([]string{"dev", "--data-dir", f.dir, "--cpus", f.twoCores().String()}, runtime.flags, args)
+	if inLab() {
+		f.devArgs = append(f.devArgs, "--lease", "40s") // Everything there runs tens of times slower.
+	}
 	f.startDev()
-	f.ok("apply", "-f", testkit.RepoPath(t, "examples", "fleet.yaml"))
+	example := f.read(testkit.RepoPath(t, "examples", "fleet.yaml"))
+	f.ok("apply", "-f", f.write("fleet.yaml", strings.ReplaceAll(example, "128MiB", f.minMemory)))
 	return f
 }
 
@@ -187,6 +197,9 @@ func (f *fleet) stop() {
 		if left := f.traces(name, ""); strings.HasPrefix(name, "node") && len(left) > 0 {
 			t.Errorf("%s left behind: %v", name, left)
 		}
+	}
+	if f.containerd != nil && !t.Failed() {
+		testkit.Eventually(t, f.containerd.Leftovers)
 	}
 	races, _ := filepath.Glob(filepath.Join(f.dir, "race.*"))
 	for _, race := range races {

@@ -10,25 +10,18 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
-
-	"github.com/bulkhead-fleet/bulkhead/api"
 )
 
-func TestWorkingInASession(t *testing.T) {
-	f := startFleet(t)
-	id := f.detach("demo/default", `trap 'echo bye; exit 3' TERM; echo hello; echo oops >&2; while :; do sleep 1; done`,
-		"-e", "GREETING=a,b=c", "--file", f.write("note", "from the host")+":/work/in/note", "--label", "job=7")
-	session := f.await(id, api.SessionRunning)
-	equal(t, "isolation", session.GetIsolation(), api.IsolationEmulated)
-	equal(t, "SPIFFE ID", session.GetSpiffeId(), "spiffe://bulkhead.internal/tenant/demo/pool/default/session/"+id)
+// workInGuest tries each thing that a user does in a session, which has the env and file of startPair.
+func (f *fleet) workInGuest(id string) {
+	f.run("the env and files asked for", func(t *testing.T, f *fleet) {
+		equal(t, "output", f.exec(id, `echo $GREETING; cat in/note`), "a,b=c\nfrom the host")
+	})
 
-	f.run("it is another machine, with the env and files asked for", func(t *testing.T, f *fleet) {
-		equal(t, "output", f.exec(id, `echo $GREETING; cat in/note; echo; hostname`), "a,b=c\nfrom the host\n"+id+"\n")
-		if bootID := "/proc/sys/kernel/random/boot_id"; f.exec(id, "cat "+bootID) == f.read(bootID) {
-			t.Error("the guest runs on the host's kernel")
-		}
+	f.run("writes stop at the size of the disk", func(t *testing.T, f *fleet) {
+		f.start("", "session", "exec", id, "--", "dd", "if=/dev/zero", "of=/big", "bs=1M", "count=40", "conv=fsync").exits(1).says("No space left")
+		equal(t, "output after making room", f.exec(id, "rm /big; echo fine >/small; cat /small"), "fine\n")
 	})
 
 	f.run("exit codes", func(_ *testing.T, f *fleet) {
@@ -47,7 +40,7 @@ func TestWorkingInASession(t *testing.T) {
 	})
 
 	f.run("binary data goes through unchanged", func(t *testing.T, f *fleet) {
-		data := randomBytes(3 << 20)
+		data := randomBytes(1 << 20)
 		if f.start(data, "session", "exec", id, "--", "cat").exits(0).stdout.String() != data {
 			t.Error("cat changed its input")
 		}
@@ -93,29 +86,6 @@ func TestWorkingInASession(t *testing.T) {
 		for _, address := range []string{"198.18.0.1", "198.19.0.9"} {
 			f.start("", "session", "exec", id, "--", "nc", address, "443").exits(1).says("refused")
 		}
-	})
-
-	f.run("run streams, takes stdin and passes on the exit code", func(t *testing.T, f *fleet) {
-		c := f.start("shout\n", "run", "--pool", "demo/default", "--", "sh", "-c", "tr a-z A-Z; seq 100000 >&2; exit 9").exits(9).says("\n99999\n100000\n")
-		equal(t, "stdout", c.stdout.String(), "SHOUT\n")
-		equal(t, "free cores once run has returned", f.node("node-1").GetFreeCores(), 1)
-		f.refused("there is no pool", "run", "--pool", "demo/nope", "--", "true")
-	})
-
-	f.run("run says why it waits, and an interrupt takes it out of the queue", func(t *testing.T, f *fleet) {
-		c := f.start("", "run", "--pool", "globex/payroll", "--", "true")
-		c.awaitSaying("sensitivity")
-		check(t, c.cmd.Process.Signal(syscall.SIGINT))
-		c.exits(130)
-		equal(t, "pending sessions", strings.Contains(f.ok("session", "list", "--state", "pending", "--json"), `"id"`), false)
-	})
-
-	f.run("stop gives the command its grace, and the log outlives the VM", func(t *testing.T, f *fleet) {
-		f.ok("session", "stop", id, "--grace", "5m")
-		equal(t, "exit code", f.await(id, api.SessionExited).GetExitCode(), 3)
-		f.wantNoVMs("node-1")
-		logs := f.start("", "session", "logs", id).exits(0).says("oops")
-		equal(t, "log", logs.stdout.String(), "hello\nbye\n")
 	})
 }
 

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
@@ -11,7 +12,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -59,23 +62,28 @@ func (f *fleet) traces(node, prefix string) map[string][]string {
 	for _, pid := range processesIn(below) {
 		found["process"] = append(found["process"], strconv.Itoa(pid))
 	}
+	disks := filepath.Join(f.dir, node, "vms") + "/" + prefix
 	for mount := range strings.Lines(f.read("/proc/self/mountinfo")) {
 		if strings.Contains(mount, vms) {
 			found["namespace"] = append(found["namespace"], mount)
+		} else if strings.Contains(mount, disks) {
+			found["disk"] = append(found["disk"], mount)
 		}
+	}
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, loop := range loops {
+		if file, _ := os.ReadFile(loop); strings.HasPrefix(string(file), disks) {
+			found["disk"] = append(found["disk"], loop)
+		}
+	}
+	for _, leftover := range f.leftovers(cmp.Or(prefix, "vm-")) {
+		found["runtime"] = append(found["runtime"], leftover)
 	}
 	return found
 }
 
-func processesIn(cgroup string) (pids []int) {
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if groups, _ := os.ReadFile("/proc/" + entry.Name() + "/cgroup"); err == nil && strings.Contains(string(groups), ":/"+cgroup) && alive(pid) {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
+func processesIn(cgroup string) []int {
+	return slices.DeleteFunc(allProcesses(), func(pid int) bool { return !strings.Contains(procFile(pid, "cgroup"), ":/"+cgroup) || !alive(pid) })
 }
 
 func (f *fleet) wantNoVMs(node string) {
@@ -85,36 +93,70 @@ func (f *fleet) wantNoVMs(node string) {
 	}
 }
 
-// vmm returns the process that runs a session's guest.
+// processesOf finds a session's host processes without relying on its cgroup alone: also those whose
+// arguments name its VM, their descendants, and the vhost threads that work for them.
+func (f *fleet) processesOf(session *pb.Session) []int {
+	f.t.Helper()
+	vm := f.vmOf(session)
+	found := processesIn(f.treeOf(session.GetNode()) + "/" + vm)
+	for grew := true; grew; {
+		grew = false
+		for _, pid := range allProcesses() {
+			owner, _ := strconv.Atoi(strings.TrimPrefix(procFile(pid, "comm"), "vhost-"))
+			related := strings.Contains(procFile(pid, "cmdline"), vm) || slices.Contains(found, parentOf(pid)) || slices.Contains(found, owner)
+			if related && !slices.Contains(found, pid) && alive(pid) {
+				found, grew = append(found, pid), true
+			}
+		}
+	}
+	return found
+}
+
+// vmm returns the process that runs a session's guest: QEMU, or under runc the container's init.
 func (f *fleet) vmm(session *pb.Session) int {
 	f.t.Helper()
-	pids := processesIn(f.treeOf(session.GetNode()) + "/" + f.vmOf(session))
-	if len(pids) != 1 {
-		f.t.Fatalf("session %s has the processes %v, want one", session.GetId(), pids)
+	pids := f.processesOf(session)
+	at := slices.IndexFunc(pids, func(pid int) bool { return strings.HasPrefix(procFile(pid, "comm"), f.vmmName) })
+	if at < 0 {
+		f.t.Fatalf("none of the processes %v of session %s is %s", pids, session.GetId(), f.vmmName)
 	}
-	return pids[0]
+	return pids[at]
 }
 
-// statField returns a numeric field of /proc/PID/stat, numbered as in proc(5), or 0.
-func statField(pid, number int) int {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	if err != nil {
-		return 0
+func allProcesses() (pids []int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			pids = append(pids, pid)
+		}
 	}
-	value, _ := strconv.Atoi(strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))[number-3])
-	return value
+	return pids
 }
 
-func parentOf(pid int) int { return statField(pid, 4) }
+// procFile is empty for a process that has gone.
+func procFile(pid int, name string) string {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return strings.TrimSpace(string(content))
+}
 
-// cpuTicks is the CPU time of all of a process's threads, in hundredths of a second.
-func cpuTicks(pid int) int { return statField(pid, 14) + statField(pid, 15) }
+func parentOf(pid int) (parent int) {
+	_, rest, _ := strings.Cut(procFile(pid, "status"), "\nPPid:")
+	_, _ = fmt.Sscan(rest, &parent) // Zero for a process that has gone.
+	return parent
+}
+
+// cpuTime is that of all of a process's threads, to the nanosecond, by its POSIX CPU clock.
+func cpuTime(pid int) time.Duration {
+	var used unix.Timespec
+	_ = unix.ClockGettime(int32(^pid<<3|2), &used) // Zero for a process that has gone.
+	return time.Duration(used.Nano())
+}
 
 // gainsCPU spins on a session's cores for a while, which a runnable VMM would have had a share of.
 func (f *fleet) gainsCPU(session *pb.Session) bool {
 	f.t.Helper()
 	vmm := f.vmm(session)
-	before := cpuTicks(vmm)
+	before := cpuTime(vmm)
 	spinner := exec.Command("sh", "-c", "while :; do :; done")
 	check(f.t, spinner.Start())
 	defer func() {
@@ -122,8 +164,8 @@ func (f *fleet) gainsCPU(session *pb.Session) bool {
 		_ = spinner.Wait() // It was killed.
 	}()
 	check(f.t, host.PinThread(spinner.Process.Pid, wire.Convert[int](session.GetCpus())))
-	f.until("the spinner has run", func() bool { return cpuTicks(spinner.Process.Pid) >= 30 })
-	return cpuTicks(vmm) > before
+	f.until("the spinner has run", func() bool { return cpuTime(spinner.Process.Pid) >= 300*time.Millisecond })
+	return cpuTime(vmm) > before
 }
 
 func (f *fleet) wantFrozen(sessions ...*pb.Session) {
@@ -146,19 +188,25 @@ func cpusOf(session *pb.Session) cpuset.CPUSet {
 	return cpuset.New(wire.Convert[int](session.GetCpus())...)
 }
 
-// strayThreads returns the threads of a session's VMM that may run outside its CPUs.
+// strayThreads returns the host threads of a session that may run outside its CPUs.
 func (f *fleet) strayThreads(session *pb.Session) (strays []string) {
 	f.t.Helper()
-	threads, err := fs.Glob(os.DirFS(fmt.Sprintf("/proc/%d/task", f.vmm(session))), "*")
-	check(f.t, err)
-	if len(threads) < 2 {
-		f.t.Fatalf("the VMM has the threads %v, want a main one and a vCPU at least", threads)
-	}
-	for _, thread := range threads {
-		tid, _ := strconv.Atoi(thread)
-		if cpus, err := host.ThreadCPUs(tid); err == nil && !cpuset.New(cpus...).IsSubsetOf(cpusOf(session)) {
-			strays = append(strays, fmt.Sprint(tid, " on ", cpus))
+	checked := 0
+	for _, pid := range f.processesOf(session) {
+		threads, _ := fs.Glob(os.DirFS(fmt.Sprintf("/proc/%d/task", pid)), "*")
+		for _, thread := range threads {
+			tid, _ := strconv.Atoi(thread)
+			cpus, err := host.ThreadCPUs(tid)
+			if err != nil {
+				continue // It has ended.
+			}
+			if checked++; !cpuset.New(cpus...).IsSubsetOf(cpusOf(session)) {
+				strays = append(strays, fmt.Sprint(procFile(tid, "comm"), " on ", cpus))
+			}
 		}
+	}
+	if checked < 2 {
+		f.t.Fatalf("session %s has %d threads, which is too few to be all", session.GetId(), checked)
 	}
 	return strays
 }

@@ -11,11 +11,13 @@ import (
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/containerdtest"
 )
 
 var binDir string
 
 func TestMain(m *testing.M) {
+	containerdtest.Isolate()
 	var err error
 	if binDir, err = os.MkdirTemp("", "bulkhead-e2e-"); err != nil {
 		panic(err)
@@ -26,6 +28,10 @@ func TestMain(m *testing.M) {
 
 // buildBinaries gives the daemons the race detector if the tests have it.
 var buildBinaries = sync.OnceValue(func() error {
+	if prebuilt := os.Getenv("BULKHEAD_TEST_BIN"); prebuilt != "" {
+		binDir = prebuilt
+		return nil
+	}
 	flags := []string{"-tags=crashpoints"}
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		flags = append(flags, "-race")
@@ -48,10 +54,6 @@ func build(name string, env, flags []string) error {
 func bulkheadBinary(t *testing.T) string {
 	t.Helper()
 	testkit.NeedRoot(t)
-	testkit.NeedCommand(t, "qemu-system-x86_64")
-	if _, err := os.Stat(testkit.RepoPath(t, "lib", "bulkhead", "kernel")); err != nil {
-		testkit.Missing(t, "the guest kernel; run `make setup`")
-	}
 	check(t, buildBinaries())
 	return filepath.Join(binDir, "bulkhead")
 }

@@ -131,10 +131,10 @@ func TestAStopHoldsWithoutTheNodeAgent(t *testing.T) {
 	// The command has waited for the deadline.
 	f.wantFrozen(acme, globex)
 
-	ticks := cpuTicks(f.vmm(acme))
+	used := cpuTime(f.vmm(acme))
 	f.signal("node-1", syscall.SIGCONT)
 	f.awaitCounting(globex.GetId())
-	equal(t, "CPU time of the held VM after its node came back", cpuTicks(f.vmm(acme)), ticks)
+	equal(t, "CPU time of the held VM after its node came back", cpuTime(f.vmm(acme)), used)
 	f.until("the receipt is confirmed", func() bool {
 		return decode(f, f.ok("receipt", "show", receipt.GetId(), "--json"), &pb.Receipt{}).GetConfirmed()
 	})

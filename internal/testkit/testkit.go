@@ -11,7 +11,12 @@ import (
 )
 
 // patience only ends a test that would otherwise hang; no test depends on its value.
-const patience = 3 * time.Minute
+func patience() time.Duration {
+	if os.Getenv("BULKHEAD_LAB") != "" {
+		return 8 * time.Minute
+	}
+	return 3 * time.Minute
+}
 
 // Missing skips a test that lacks a prerequisite. In CI it fails the test instead.
 func Missing(t testing.TB, format string, args ...any) {
@@ -60,7 +65,7 @@ func RepoPath(t testing.TB, elements ...string) string {
 // Eventually polls check until it returns nil, and fails the test with its last error if it never does.
 func Eventually(t testing.TB, check func() error) {
 	t.Helper()
-	giveUp := time.Now().Add(patience)
+	giveUp := time.Now().Add(patience())
 	for pause := time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
 		err := check()
 		if err == nil {
