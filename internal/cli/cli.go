@@ -99,7 +99,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.validateCommand(), a.applyCommand(), a.runCommand(),
 		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
 		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.versionCommand(),
-		a.devCommand(), a.serverCommand(),
+		a.devCommand(), a.doctorCommand(), a.serverCommand(),
 	)
 	root.InitDefaultCompletionCmd()
 	refuseUnknownCommands(root)
