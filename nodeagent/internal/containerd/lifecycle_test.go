@@ -22,10 +22,6 @@ func TestLifecycle(t *testing.T) {
 	onEachShim(t, func(t *testing.T, n *node) {
 		check(t, n.runtime.Check(t.Context()))
 		spec := n.spec()
-		if cpus, _ := host.AllowedCPUs(); n.isKata() && len(cpus) > 2 {
-			// Kata's own default is one vCPU, so only another number shows that ours is heeded.
-			spec.VCPUs, spec.CPUs = 2, cpus[len(cpus)-2:]
-		}
 		v := n.boot(spec)
 		if v.Isolation() != n.runtime.Isolation() {
 			t.Errorf("the host sees %s isolation", v.Isolation())
@@ -61,6 +57,20 @@ func TestLifecycle(t *testing.T) {
 		processes := n.members(spec.ID)
 		check(t, v.Destroy(t.Context()))
 		n.checkGone(spec.ID, processes)
+	})
+}
+
+// Kata's own default is one vCPU, so only another number shows that ours is heeded.
+func TestTwoVCPUs(t *testing.T) {
+	cpus, err := host.AllowedCPUs()
+	if len(cpus) < 2 {
+		testkit.Missing(t, "two CPUs (%v)", err)
+	}
+	onEachShim(t, func(t *testing.T, n *node) {
+		spec := n.spec()
+		spec.VCPUs, spec.CPUs = 2, cpus[len(cpus)-2:]
+		checkSize(t, n, n.boot(spec), spec)
+		checkPlacement(t, n, spec)
 	})
 }
 

@@ -93,7 +93,7 @@ func (e entry) killStragglers(ctx context.Context) error {
 func (e entry) removeShimFiles() error {
 	// All shims name their socket after this hash, runtime-rs in capitals.
 	socket := fmt.Sprintf("%x", sha256.Sum256([]byte(filepath.Join(e.Address, e.Namespace, e.ID))))
-	var errs []error
+	errs := []error{vm.RemoveTree(filepath.Join(defaults.DefaultStateDir, "runc", e.Namespace, e.ID))}
 	for _, state := range []string{filepath.Dir(e.Address), defaults.DefaultStateDir} {
 		for _, name := range []string{socket, strings.ToUpper(socket)} {
 			errs = append(errs, ignoreMissing(os.Remove(filepath.Join(state, "s", name))))

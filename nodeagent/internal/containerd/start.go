@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -105,7 +104,7 @@ func (r *Runtime) prepare(ctx context.Context, machine vm.Machine) (container co
 	}
 
 	// Kata's shim joins the container's cgroup by itself, before it starts anything.
-	var options any = &runcoptions.Options{ShimCgroup: shimCgroup, Root: filepath.Join(machine.RunDir, "runc")}
+	var options any = &runcoptions.Options{ShimCgroup: shimCgroup}
 	container = containers.Container{ID: machine.ID, Runtime: containers.RuntimeInfo{Name: plugins.RuntimeRuncV2}}
 	if r.kata != nil {
 		container.Runtime.Name, options = r.kata.Shim, &runtimeoptions.Options{ConfigPath: r.kata.Config}
@@ -120,7 +119,8 @@ func (r *Runtime) prepare(ctx context.Context, machine vm.Machine) (container co
 // run returns the host's process that stands for the container: the VMM, or under runc the init.
 // The task has no standard streams, so nothing that a guest writes passes through containerd.
 func run(ctx context.Context, c *client.Client, container containers.Container) (pid int, err error) {
-	brief, cancel := context.WithTimeout(ctx, callTimeout)
+	// Not cancelled, or the record could appear after Reap has looked for it.
+	brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	if _, err := c.ContainerService().Create(brief, container); err != nil {
 		return 0, fmt.Errorf("cannot create the container: %w", err)

@@ -21,6 +21,9 @@ const (
 	kvmDevice = "/dev/kvm"
 	// probeTimeout is many times what a boot takes where KVM works.
 	probeTimeout = 15 * time.Second
+	// patientProbeTimeout applies when there is no falling back to emulation. KVM on a host that is
+	// itself emulated works, but needs longer than probeTimeout.
+	patientProbeTimeout = 90 * time.Second
 	// probeKillTimeout bounds the wait for a killed probe, which a broken KVM might never let go.
 	probeKillTimeout = 5 * time.Second
 
@@ -40,9 +43,13 @@ func (r *Runtime) chooseAccelerator(ctx context.Context, wanted, device string) 
 	if wanted == accelTCG {
 		return emulation(), nil
 	}
+	timeout := probeTimeout
+	if wanted == accelKVM {
+		timeout = patientProbeTimeout
+	}
 	accel, err := hardware(device)
 	if err == nil {
-		err = r.rememberedProbe(ctx, wanted == accelKVM, func() error { return r.probe(ctx, accel, probeTimeout) })
+		err = r.rememberedProbe(ctx, wanted == accelKVM, func() error { return r.probe(ctx, accel, timeout) })
 	}
 	switch {
 	case err == nil:

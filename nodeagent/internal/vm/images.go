@@ -50,6 +50,8 @@ type imageRecord struct {
 	Tenant string       `json:"tenant"`
 	Digest string       `json:"digest"`
 	Config image.Config `json:"config"`
+	// Bytes saves walking an image of many files each time that room is made. Older records lack it.
+	Bytes int64 `json:"bytes,omitempty"`
 }
 
 // imageCache has one directory per tenant and digest. A directory gets its name only when it is
@@ -176,15 +178,27 @@ func (c *imageCache) claim(ctx context.Context, dir string) (release func(), err
 func (c *imageCache) lookup(dir string) *Image {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var record imageRecord
-	data, err := os.ReadFile(filepath.Join(dir, recordFile))
-	if err != nil || json.Unmarshal(data, &record) != nil || record.Format != imageFormat {
+	record, ok := readImageRecord(dir)
+	if !ok {
 		return nil
 	}
 	if err := os.Chtimes(dir, time.Time{}, time.Now()); err != nil {
 		c.log.Warn().Err(err).Msg("cannot mark an image as used")
 	}
 	return &Image{Digest: record.Digest, Config: record.Config, dir: dir}
+}
+
+func readImageRecord(dir string) (record imageRecord, ok bool) {
+	data, err := os.ReadFile(filepath.Join(dir, recordFile))
+	ok = err == nil && json.Unmarshal(data, &record) == nil && record.Format == imageFormat
+	return record, ok
+}
+
+func entryBytes(dir string) int64 {
+	if record, ok := readImageRecord(dir); ok && record.Bytes > 0 {
+		return record.Bytes
+	}
+	return treeBytes(dir)
 }
 
 func (c *imageCache) unpack(ctx context.Context, tenant string, source *image.Image, dir string) error {
@@ -201,7 +215,8 @@ func (c *imageCache) unpack(ctx context.Context, tenant string, source *image.Im
 	if err := c.runtime.Unpack(ctx, source, fresh); err != nil {
 		return err
 	}
-	record, err := json.Marshal(imageRecord{Format: imageFormat, Tenant: tenant, Digest: source.Digest, Config: source.Config})
+	bytes := treeBytes(fresh)
+	record, err := json.Marshal(imageRecord{Format: imageFormat, Tenant: tenant, Digest: source.Digest, Config: source.Config, Bytes: bytes})
 	if err != nil {
 		return err
 	}
@@ -217,7 +232,7 @@ func (c *imageCache) unpack(ctx context.Context, tenant string, source *image.Im
 	if err := os.RemoveAll(dir); err != nil {
 		return err
 	}
-	if err := c.makeRoom(treeBytes(fresh), partial); err != nil {
+	if err := c.makeRoom(bytes, partial); err != nil {
 		return err
 	}
 	return os.Rename(fresh, dir)
@@ -244,7 +259,7 @@ func (c *imageCache) makeRoom(bytes int64, trash string) error {
 		if err != nil || strings.HasPrefix(name, partialPrefix) {
 			continue
 		}
-		e := entry{dir: dir, bytes: treeBytes(dir), used: info.ModTime()}
+		e := entry{dir: dir, bytes: entryBytes(dir), used: info.ModTime()}
 		total += e.bytes
 		if inUse[dir] || time.Since(e.used).Abs() < evictionGrace {
 			pinned += e.bytes
