@@ -46,6 +46,9 @@ type Client struct {
 	Stops    bulkheadv1connect.StopServiceClient
 	Nodes    bulkheadv1connect.NodeServiceClient
 	Identity bulkheadv1connect.IdentityServiceClient
+	Tokens   bulkheadv1connect.TokenServiceClient
+	Servers  bulkheadv1connect.ServerServiceClient
+	Recovery bulkheadv1connect.RecoveryServiceClient
 
 	servers *transport.Client
 }
@@ -72,6 +75,9 @@ func NewClient(config Config) (*Client, error) {
 		Stops:    bulkheadv1connect.NewStopServiceClient(caller, transport.BaseURL, options),
 		Nodes:    bulkheadv1connect.NewNodeServiceClient(caller, transport.BaseURL, options),
 		Identity: bulkheadv1connect.NewIdentityServiceClient(caller, transport.BaseURL, options),
+		Tokens:   bulkheadv1connect.NewTokenServiceClient(caller, transport.BaseURL, options),
+		Servers:  bulkheadv1connect.NewServerServiceClient(caller, transport.BaseURL, options),
+		Recovery: bulkheadv1connect.NewRecoveryServiceClient(caller, transport.BaseURL, options),
 		servers:  servers,
 	}, nil
 }

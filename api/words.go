@@ -34,6 +34,7 @@ const (
 	NodeDraining    = "draining"
 	NodeDrained     = "drained"
 	NodeReleasing   = "releasing"
+	NodeSuspended   = "suspended"
 	NodePaused      = "paused"
 	NodeRevoked     = "revoked"
 )
@@ -54,6 +55,41 @@ const (
 	ActionResume = "resume"
 )
 
+// The kinds of hold, which say what placed one and so who may lift it.
+const (
+	HoldOperator = "operator"
+	HoldTenant   = "tenant"
+	HoldHarness  = "harness"
+	HoldLocal    = "local"
+	HoldRestore  = "restore"
+	HoldRamp     = "ramp"
+)
+
+// What a node that has lost its lease does with a pool's VMs.
+const (
+	OnDisconnectFreeze      = "freeze"
+	OnDisconnectKeepRunning = "keep_running"
+)
+
+// The roles of tokens.
+const (
+	RoleOperator    = "operator"
+	RoleOnCall      = "on-call"
+	RoleTenantAdmin = "tenant-admin"
+	RoleHarness     = "harness"
+	RoleStopper     = "stopper"
+	RoleAuditor     = "auditor"
+)
+
+// The states of a server.
+const (
+	ServerLeader      = "leader"
+	ServerFollower    = "follower"
+	ServerCandidate   = "candidate"
+	ServerJoining     = "joining"
+	ServerUnreachable = "unreachable"
+)
+
 // How a session is isolated from its host, strongest first. Only KVM is a security boundary.
 const (
 	IsolationKVM      = "kvm"
@@ -69,17 +105,21 @@ const MaxChunkBytes = 256 << 10
 
 // The reasons of a Refusal.
 const (
-	RefusalHeld          = "held"
-	RefusalQueueFull     = "queue_full"
-	RefusalOverQuota     = "over_quota"
-	RefusalKeyReused     = "key_reused"
-	RefusalInUse         = "in_use"
-	RefusalNotRunning    = "not_running"
-	RefusalNotGranted    = "not_granted"
-	RefusalNodeRevoked   = "node_revoked"
-	RefusalNodeDraining  = "node_draining"
-	RefusalNotDrained    = "not_drained"
-	RefusalNodeReleasing = "node_releasing"
+	RefusalHeld           = "held"
+	RefusalQueueFull      = "queue_full"
+	RefusalOverQuota      = "over_quota"
+	RefusalKeyReused      = "key_reused"
+	RefusalInUse          = "in_use"
+	RefusalNotRunning     = "not_running"
+	RefusalNotGranted     = "not_granted"
+	RefusalNodeRevoked    = "node_revoked"
+	RefusalNodeDraining   = "node_draining"
+	RefusalNotDrained     = "not_drained"
+	RefusalNodeReleasing  = "node_releasing"
+	RefusalRateLimited    = "rate_limited"
+	RefusalUpgradePending = "upgrade_pending"
+	// RefusalNoLeader means that the call was not attempted, so that any call may be repeated after it.
+	RefusalNoLeader = "no_leader"
 )
 
 // RefusalOf returns the typed refusal that err carries, or nil.

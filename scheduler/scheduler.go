@@ -171,7 +171,7 @@ func (s *server) serve(ctx context.Context) error {
 		State: s.state, Raft: s.raft, Dispatcher: s.dispatcher, Presence: s.presence, Receipts: receipts, Issuer: keys.issuer,
 	}, options)
 	mux.Handle(wireconnect.NewSyncServiceHandler(&nodesync.Service{
-		State: s.state, Raft: s.raft, CA: keys.ca, Presence: s.presence, Receipts: receipts,
+		State: s.state, Raft: s.raft, CA: keys.ca, Presence: s.presence, Receipts: receipts, Servers: func() []string { return nil },
 	}, options))
 	guests := relay.New(s.state, certificate.toNode)
 	defer guests.Close()

@@ -98,7 +98,7 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(
 		a.validateCommand(), a.applyCommand(), a.runCommand(),
 		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
-		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.versionCommand(),
+		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
 		a.devCommand(), a.doctorCommand(), a.serverCommand(),
 	)
 	root.InitDefaultCompletionCmd()

@@ -20,7 +20,7 @@ import (
 func (a *app) nodeCommand() *cobra.Command {
 	return noun("node", "Run, admit, list and stop the hosts that run sessions", append([]*cobra.Command{
 		a.nodeListCommand(), a.nodeShowCommand(), a.nodeTokenCommand(), a.nodeDrainCommand(), a.nodeReleaseCommand(),
-		a.nodeRemoveCommand(), a.topologyCommand(),
+		a.nodeRemoveCommand(), a.nodeConfirmCommand(), a.nodeLocalCommand(), a.topologyCommand(),
 		a.nodeRunCommand(), a.nodeWatchdogCommand(), a.nodeWipeCommand(),
 	}, a.holdVerbs(api.ScopeNode, "NAME", "node-1")...)...)
 }

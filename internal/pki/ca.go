@@ -128,6 +128,12 @@ func NodeName(leaf *x509.Certificate) (string, bool) {
 	return name, true
 }
 
+// IsServer reports whether a leaf is a server's. The caller must have verified it against the cluster's root.
+func IsServer(leaf *x509.Certificate) bool {
+	id, err := x509svid.IDFromCert(leaf)
+	return err == nil && !leaf.IsCA && id.Path() == serverPath
+}
+
 func newLeaf(id spiffeid.ID, pub crypto.PublicKey, now time.Time) authority.Leaf {
 	return authority.Leaf{ID: id, PublicKey: pub, NotBefore: now.Add(-leafBackdate), NotAfter: now.Add(leafLifetime)}
 }

@@ -107,6 +107,19 @@ type Command struct {
 	//	*Command_ExpireDrain
 	//	*Command_ReleaseNode
 	//	*Command_RecordErasure
+	//	*Command_AddToken
+	//	*Command_RevokeToken
+	//	*Command_ConfirmToken
+	//	*Command_RevokeJoinGrant
+	//	*Command_AdvanceRamp
+	//	*Command_ConfirmReceipts
+	//	*Command_LoseNode
+	//	*Command_Recover
+	//	*Command_RaiseEpoch
+	//	*Command_ConfirmNode
+	//	*Command_AddServerGrant
+	//	*Command_UseServerGrant
+	//	*Command_RaiseLogVersion
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -248,7 +261,7 @@ func (x *Command) GetStopSession() *StopSession {
 	return nil
 }
 
-func (x *Command) GetAddHold() *v1.Hold {
+func (x *Command) GetAddHold() *AddHold {
 	if x != nil {
 		if x, ok := x.Kind.(*Command_AddHold); ok {
 			return x.AddHold
@@ -311,6 +324,123 @@ func (x *Command) GetRecordErasure() *RecordErasure {
 	return nil
 }
 
+func (x *Command) GetAddToken() *Token {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AddToken); ok {
+			return x.AddToken
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRevokeToken() *RevokeToken {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RevokeToken); ok {
+			return x.RevokeToken
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetConfirmToken() *ConfirmToken {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ConfirmToken); ok {
+			return x.ConfirmToken
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRevokeJoinGrant() *RevokeJoinGrant {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RevokeJoinGrant); ok {
+			return x.RevokeJoinGrant
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetAdvanceRamp() *AdvanceRamp {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AdvanceRamp); ok {
+			return x.AdvanceRamp
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetConfirmReceipts() *ConfirmReceipts {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ConfirmReceipts); ok {
+			return x.ConfirmReceipts
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetLoseNode() *LoseNode {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_LoseNode); ok {
+			return x.LoseNode
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRecover() *Recover {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_Recover); ok {
+			return x.Recover
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRaiseEpoch() *RaiseEpoch {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RaiseEpoch); ok {
+			return x.RaiseEpoch
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetConfirmNode() *ConfirmNode {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ConfirmNode); ok {
+			return x.ConfirmNode
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetAddServerGrant() *ServerGrant {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AddServerGrant); ok {
+			return x.AddServerGrant
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetUseServerGrant() *UseServerGrant {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_UseServerGrant); ok {
+			return x.UseServerGrant
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRaiseLogVersion() *RaiseLogVersion {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RaiseLogVersion); ok {
+			return x.RaiseLogVersion
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -360,7 +490,7 @@ type Command_StopSession struct {
 }
 
 type Command_AddHold struct {
-	AddHold *v1.Hold `protobuf:"bytes,12,opt,name=add_hold,json=addHold,proto3,oneof"`
+	AddHold *AddHold `protobuf:"bytes,12,opt,name=add_hold,json=addHold,proto3,oneof"`
 }
 
 type Command_LiftHolds struct {
@@ -385,6 +515,58 @@ type Command_ReleaseNode struct {
 
 type Command_RecordErasure struct {
 	RecordErasure *RecordErasure `protobuf:"bytes,18,opt,name=record_erasure,json=recordErasure,proto3,oneof"`
+}
+
+type Command_AddToken struct {
+	AddToken *Token `protobuf:"bytes,19,opt,name=add_token,json=addToken,proto3,oneof"`
+}
+
+type Command_RevokeToken struct {
+	RevokeToken *RevokeToken `protobuf:"bytes,20,opt,name=revoke_token,json=revokeToken,proto3,oneof"`
+}
+
+type Command_ConfirmToken struct {
+	ConfirmToken *ConfirmToken `protobuf:"bytes,21,opt,name=confirm_token,json=confirmToken,proto3,oneof"`
+}
+
+type Command_RevokeJoinGrant struct {
+	RevokeJoinGrant *RevokeJoinGrant `protobuf:"bytes,22,opt,name=revoke_join_grant,json=revokeJoinGrant,proto3,oneof"`
+}
+
+type Command_AdvanceRamp struct {
+	AdvanceRamp *AdvanceRamp `protobuf:"bytes,23,opt,name=advance_ramp,json=advanceRamp,proto3,oneof"`
+}
+
+type Command_ConfirmReceipts struct {
+	ConfirmReceipts *ConfirmReceipts `protobuf:"bytes,24,opt,name=confirm_receipts,json=confirmReceipts,proto3,oneof"`
+}
+
+type Command_LoseNode struct {
+	LoseNode *LoseNode `protobuf:"bytes,25,opt,name=lose_node,json=loseNode,proto3,oneof"`
+}
+
+type Command_Recover struct {
+	Recover *Recover `protobuf:"bytes,26,opt,name=recover,proto3,oneof"`
+}
+
+type Command_RaiseEpoch struct {
+	RaiseEpoch *RaiseEpoch `protobuf:"bytes,27,opt,name=raise_epoch,json=raiseEpoch,proto3,oneof"`
+}
+
+type Command_ConfirmNode struct {
+	ConfirmNode *ConfirmNode `protobuf:"bytes,28,opt,name=confirm_node,json=confirmNode,proto3,oneof"`
+}
+
+type Command_AddServerGrant struct {
+	AddServerGrant *ServerGrant `protobuf:"bytes,29,opt,name=add_server_grant,json=addServerGrant,proto3,oneof"`
+}
+
+type Command_UseServerGrant struct {
+	UseServerGrant *UseServerGrant `protobuf:"bytes,30,opt,name=use_server_grant,json=useServerGrant,proto3,oneof"`
+}
+
+type Command_RaiseLogVersion struct {
+	RaiseLogVersion *RaiseLogVersion `protobuf:"bytes,31,opt,name=raise_log_version,json=raiseLogVersion,proto3,oneof"`
 }
 
 func (*Command_Bootstrap) isCommand_Kind() {}
@@ -422,6 +604,32 @@ func (*Command_ExpireDrain) isCommand_Kind() {}
 func (*Command_ReleaseNode) isCommand_Kind() {}
 
 func (*Command_RecordErasure) isCommand_Kind() {}
+
+func (*Command_AddToken) isCommand_Kind() {}
+
+func (*Command_RevokeToken) isCommand_Kind() {}
+
+func (*Command_ConfirmToken) isCommand_Kind() {}
+
+func (*Command_RevokeJoinGrant) isCommand_Kind() {}
+
+func (*Command_AdvanceRamp) isCommand_Kind() {}
+
+func (*Command_ConfirmReceipts) isCommand_Kind() {}
+
+func (*Command_LoseNode) isCommand_Kind() {}
+
+func (*Command_Recover) isCommand_Kind() {}
+
+func (*Command_RaiseEpoch) isCommand_Kind() {}
+
+func (*Command_ConfirmNode) isCommand_Kind() {}
+
+func (*Command_AddServerGrant) isCommand_Kind() {}
+
+func (*Command_UseServerGrant) isCommand_Kind() {}
+
+func (*Command_RaiseLogVersion) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -485,8 +693,10 @@ type Cluster struct {
 	// Signs the certificates of servers and nodes.
 	Ca *SigningKey `protobuf:"bytes,5,opt,name=ca,proto3" json:"ca,omitempty"`
 	// The first of each list signs SVIDs.
-	X509Keys      []*SigningKey `protobuf:"bytes,6,rep,name=x509_keys,json=x509Keys,proto3" json:"x509_keys,omitempty"`
-	JwtKeys       []*SigningKey `protobuf:"bytes,7,rep,name=jwt_keys,json=jwtKeys,proto3" json:"jwt_keys,omitempty"`
+	X509Keys []*SigningKey `protobuf:"bytes,6,rep,name=x509_keys,json=x509Keys,proto3" json:"x509_keys,omitempty"`
+	JwtKeys  []*SigningKey `protobuf:"bytes,7,rep,name=jwt_keys,json=jwtKeys,proto3" json:"jwt_keys,omitempty"`
+	// The version of the log that every member can apply. No newer command is written.
+	LogVersion    uint32 `protobuf:"varint,8,opt,name=log_version,json=logVersion,proto3" json:"log_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +778,13 @@ func (x *Cluster) GetJwtKeys() []*SigningKey {
 		return x.JwtKeys
 	}
 	return nil
+}
+
+func (x *Cluster) GetLogVersion() uint32 {
+	if x != nil {
+		return x.LogVersion
+	}
+	return 0
 }
 
 // Limits are in the log because every replica must refuse and prune alike.
@@ -717,66 +934,6 @@ func (x *SigningKey) GetSealed() []byte {
 	return nil
 }
 
-type Token struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Hash          []byte                 `protobuf:"bytes,1,opt,name=hash,proto3" json:"hash,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Role          string                 `protobuf:"bytes,3,opt,name=role,proto3" json:"role,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Token) Reset() {
-	*x = Token{}
-	mi := &file_log_proto_msgTypes[6]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Token) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Token) ProtoMessage() {}
-
-func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[6]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Token.ProtoReflect.Descriptor instead.
-func (*Token) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{6}
-}
-
-func (x *Token) GetHash() []byte {
-	if x != nil {
-		return x.Hash
-	}
-	return nil
-}
-
-func (x *Token) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-func (x *Token) GetRole() string {
-	if x != nil {
-		return x.Role
-	}
-	return ""
-}
-
 type SetLease struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Lease         *durationpb.Duration   `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
@@ -786,7 +943,7 @@ type SetLease struct {
 
 func (x *SetLease) Reset() {
 	*x = SetLease{}
-	mi := &file_log_proto_msgTypes[7]
+	mi := &file_log_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -798,7 +955,7 @@ func (x *SetLease) String() string {
 func (*SetLease) ProtoMessage() {}
 
 func (x *SetLease) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[7]
+	mi := &file_log_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -811,7 +968,7 @@ func (x *SetLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLease.ProtoReflect.Descriptor instead.
 func (*SetLease) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{7}
+	return file_log_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SetLease) GetLease() *durationpb.Duration {
@@ -819,6 +976,165 @@ func (x *SetLease) GetLease() *durationpb.Duration {
 		return x.Lease
 	}
 	return nil
+}
+
+// RaiseLogVersion stops any server that cannot apply that version.
+type RaiseLogVersion struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RaiseLogVersion) Reset() {
+	*x = RaiseLogVersion{}
+	mi := &file_log_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RaiseLogVersion) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RaiseLogVersion) ProtoMessage() {}
+
+func (x *RaiseLogVersion) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RaiseLogVersion.ProtoReflect.Descriptor instead.
+func (*RaiseLogVersion) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *RaiseLogVersion) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+// ServerGrant is what a server token allows.
+type ServerGrant struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	TokenHash       []byte                 `protobuf:"bytes,1,opt,name=token_hash,json=tokenHash,proto3" json:"token_hash,omitempty"`
+	ExpiresUnixNano int64                  `protobuf:"varint,2,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
+	// The id of the server that has used it, which may ask again.
+	UsedBy        string `protobuf:"bytes,3,opt,name=used_by,json=usedBy,proto3" json:"used_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServerGrant) Reset() {
+	*x = ServerGrant{}
+	mi := &file_log_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServerGrant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServerGrant) ProtoMessage() {}
+
+func (x *ServerGrant) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServerGrant.ProtoReflect.Descriptor instead.
+func (*ServerGrant) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ServerGrant) GetTokenHash() []byte {
+	if x != nil {
+		return x.TokenHash
+	}
+	return nil
+}
+
+func (x *ServerGrant) GetExpiresUnixNano() int64 {
+	if x != nil {
+		return x.ExpiresUnixNano
+	}
+	return 0
+}
+
+func (x *ServerGrant) GetUsedBy() string {
+	if x != nil {
+		return x.UsedBy
+	}
+	return ""
+}
+
+type UseServerGrant struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TokenHash     []byte                 `protobuf:"bytes,1,opt,name=token_hash,json=tokenHash,proto3" json:"token_hash,omitempty"`
+	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UseServerGrant) Reset() {
+	*x = UseServerGrant{}
+	mi := &file_log_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UseServerGrant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UseServerGrant) ProtoMessage() {}
+
+func (x *UseServerGrant) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UseServerGrant.ProtoReflect.Descriptor instead.
+func (*UseServerGrant) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *UseServerGrant) GetTokenHash() []byte {
+	if x != nil {
+		return x.TokenHash
+	}
+	return nil
+}
+
+func (x *UseServerGrant) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
 }
 
 type SetFleet struct {
@@ -833,7 +1149,7 @@ type SetFleet struct {
 
 func (x *SetFleet) Reset() {
 	*x = SetFleet{}
-	mi := &file_log_proto_msgTypes[8]
+	mi := &file_log_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -845,7 +1161,7 @@ func (x *SetFleet) String() string {
 func (*SetFleet) ProtoMessage() {}
 
 func (x *SetFleet) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[8]
+	mi := &file_log_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -858,7 +1174,7 @@ func (x *SetFleet) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetFleet.ProtoReflect.Descriptor instead.
 func (*SetFleet) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{8}
+	return file_log_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SetFleet) GetFleet() *v1.Fleet {
@@ -873,143 +1189,6 @@ func (x *SetFleet) GetBaseRevision() uint64 {
 		return x.BaseRevision
 	}
 	return 0
-}
-
-// JoinGrant is what a join token allows.
-type JoinGrant struct {
-	state           protoimpl.MessageState `protogen:"open.v1"`
-	TokenHash       []byte                 `protobuf:"bytes,1,opt,name=token_hash,json=tokenHash,proto3" json:"token_hash,omitempty"`
-	Partition       *v1.Partition          `protobuf:"bytes,2,opt,name=partition,proto3" json:"partition,omitempty"`
-	ExpiresUnixNano int64                  `protobuf:"varint,3,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
-	MaxCpus         uint32                 `protobuf:"varint,4,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
-	MaxMemoryMib    uint32                 `protobuf:"varint,5,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
-}
-
-func (x *JoinGrant) Reset() {
-	*x = JoinGrant{}
-	mi := &file_log_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *JoinGrant) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*JoinGrant) ProtoMessage() {}
-
-func (x *JoinGrant) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use JoinGrant.ProtoReflect.Descriptor instead.
-func (*JoinGrant) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *JoinGrant) GetTokenHash() []byte {
-	if x != nil {
-		return x.TokenHash
-	}
-	return nil
-}
-
-func (x *JoinGrant) GetPartition() *v1.Partition {
-	if x != nil {
-		return x.Partition
-	}
-	return nil
-}
-
-func (x *JoinGrant) GetExpiresUnixNano() int64 {
-	if x != nil {
-		return x.ExpiresUnixNano
-	}
-	return 0
-}
-
-func (x *JoinGrant) GetMaxCpus() uint32 {
-	if x != nil {
-		return x.MaxCpus
-	}
-	return 0
-}
-
-func (x *JoinGrant) GetMaxMemoryMib() uint32 {
-	if x != nil {
-		return x.MaxMemoryMib
-	}
-	return 0
-}
-
-type JoinNode struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TokenHash     []byte                 `protobuf:"bytes,1,opt,name=token_hash,json=tokenHash,proto3" json:"token_hash,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	KeyHash       []byte                 `protobuf:"bytes,3,opt,name=key_hash,json=keyHash,proto3" json:"key_hash,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *JoinNode) Reset() {
-	*x = JoinNode{}
-	mi := &file_log_proto_msgTypes[10]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *JoinNode) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*JoinNode) ProtoMessage() {}
-
-func (x *JoinNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[10]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use JoinNode.ProtoReflect.Descriptor instead.
-func (*JoinNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{10}
-}
-
-func (x *JoinNode) GetTokenHash() []byte {
-	if x != nil {
-		return x.TokenHash
-	}
-	return nil
-}
-
-func (x *JoinNode) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-func (x *JoinNode) GetKeyHash() []byte {
-	if x != nil {
-		return x.KeyHash
-	}
-	return nil
 }
 
 type RegisterNode struct {
@@ -1385,50 +1564,6 @@ func (x *StopSession) GetWho() string {
 	return ""
 }
 
-type LiftHolds struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Scope         *v1.Scope              `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *LiftHolds) Reset() {
-	*x = LiftHolds{}
-	mi := &file_log_proto_msgTypes[18]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *LiftHolds) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*LiftHolds) ProtoMessage() {}
-
-func (x *LiftHolds) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[18]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use LiftHolds.ProtoReflect.Descriptor instead.
-func (*LiftHolds) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{18}
-}
-
-func (x *LiftHolds) GetScope() *v1.Scope {
-	if x != nil {
-		return x.Scope
-	}
-	return nil
-}
-
 type DrainNode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1442,7 +1577,7 @@ type DrainNode struct {
 
 func (x *DrainNode) Reset() {
 	*x = DrainNode{}
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1454,7 +1589,7 @@ func (x *DrainNode) String() string {
 func (*DrainNode) ProtoMessage() {}
 
 func (x *DrainNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1467,7 +1602,7 @@ func (x *DrainNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainNode.ProtoReflect.Descriptor instead.
 func (*DrainNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{19}
+	return file_log_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *DrainNode) GetName() string {
@@ -1507,7 +1642,7 @@ type CancelDrain struct {
 
 func (x *CancelDrain) Reset() {
 	*x = CancelDrain{}
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1519,7 +1654,7 @@ func (x *CancelDrain) String() string {
 func (*CancelDrain) ProtoMessage() {}
 
 func (x *CancelDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1532,7 +1667,7 @@ func (x *CancelDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelDrain.ProtoReflect.Descriptor instead.
 func (*CancelDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{20}
+	return file_log_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CancelDrain) GetName() string {
@@ -1554,7 +1689,7 @@ type ExpireDrain struct {
 
 func (x *ExpireDrain) Reset() {
 	*x = ExpireDrain{}
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1566,7 +1701,7 @@ func (x *ExpireDrain) String() string {
 func (*ExpireDrain) ProtoMessage() {}
 
 func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1579,7 +1714,7 @@ func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpireDrain.ProtoReflect.Descriptor instead.
 func (*ExpireDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{21}
+	return file_log_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ExpireDrain) GetName() string {
@@ -1605,7 +1740,7 @@ type ReleaseNode struct {
 
 func (x *ReleaseNode) Reset() {
 	*x = ReleaseNode{}
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1617,7 +1752,7 @@ func (x *ReleaseNode) String() string {
 func (*ReleaseNode) ProtoMessage() {}
 
 func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1630,7 +1765,7 @@ func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNode.ProtoReflect.Descriptor instead.
 func (*ReleaseNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{22}
+	return file_log_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReleaseNode) GetName() string {
@@ -1650,7 +1785,7 @@ type RecordErasure struct {
 
 func (x *RecordErasure) Reset() {
 	*x = RecordErasure{}
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1662,7 +1797,7 @@ func (x *RecordErasure) String() string {
 func (*RecordErasure) ProtoMessage() {}
 
 func (x *RecordErasure) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1675,7 +1810,7 @@ func (x *RecordErasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordErasure.ProtoReflect.Descriptor instead.
 func (*RecordErasure) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{23}
+	return file_log_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RecordErasure) GetName() string {
@@ -1696,12 +1831,13 @@ var File_log_proto protoreflect.FileDescriptor
 
 const file_log_proto_rawDesc = "" +
 	"\n" +
-	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"join.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
 	"sync.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xb6\t\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xc7\x10\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -1715,8 +1851,8 @@ const file_log_proto_rawDesc = "" +
 	"\x0eplace_sessions\x18\t \x01(\v2\x1f.bulkhead.wire.v1.PlaceSessionsH\x00R\rplaceSessions\x12K\n" +
 	"\x0freport_sessions\x18\n" +
 	" \x01(\v2 .bulkhead.wire.v1.ReportSessionsH\x00R\x0ereportSessions\x12B\n" +
-	"\fstop_session\x18\v \x01(\v2\x1d.bulkhead.wire.v1.StopSessionH\x00R\vstopSession\x12.\n" +
-	"\badd_hold\x18\f \x01(\v2\x11.bulkhead.v1.HoldH\x00R\aaddHold\x12<\n" +
+	"\fstop_session\x18\v \x01(\v2\x1d.bulkhead.wire.v1.StopSessionH\x00R\vstopSession\x126\n" +
+	"\badd_hold\x18\f \x01(\v2\x19.bulkhead.wire.v1.AddHoldH\x00R\aaddHold\x12<\n" +
 	"\n" +
 	"lift_holds\x18\r \x01(\v2\x1b.bulkhead.wire.v1.LiftHoldsH\x00R\tliftHolds\x12<\n" +
 	"\n" +
@@ -1724,11 +1860,25 @@ const file_log_proto_rawDesc = "" +
 	"\fcancel_drain\x18\x0f \x01(\v2\x1d.bulkhead.wire.v1.CancelDrainH\x00R\vcancelDrain\x12B\n" +
 	"\fexpire_drain\x18\x10 \x01(\v2\x1d.bulkhead.wire.v1.ExpireDrainH\x00R\vexpireDrain\x12B\n" +
 	"\frelease_node\x18\x11 \x01(\v2\x1d.bulkhead.wire.v1.ReleaseNodeH\x00R\vreleaseNode\x12H\n" +
-	"\x0erecord_erasure\x18\x12 \x01(\v2\x1f.bulkhead.wire.v1.RecordErasureH\x00R\rrecordErasureB\x06\n" +
+	"\x0erecord_erasure\x18\x12 \x01(\v2\x1f.bulkhead.wire.v1.RecordErasureH\x00R\rrecordErasure\x126\n" +
+	"\tadd_token\x18\x13 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\baddToken\x12B\n" +
+	"\frevoke_token\x18\x14 \x01(\v2\x1d.bulkhead.wire.v1.RevokeTokenH\x00R\vrevokeToken\x12E\n" +
+	"\rconfirm_token\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.ConfirmTokenH\x00R\fconfirmToken\x12O\n" +
+	"\x11revoke_join_grant\x18\x16 \x01(\v2!.bulkhead.wire.v1.RevokeJoinGrantH\x00R\x0frevokeJoinGrant\x12B\n" +
+	"\fadvance_ramp\x18\x17 \x01(\v2\x1d.bulkhead.wire.v1.AdvanceRampH\x00R\vadvanceRamp\x12N\n" +
+	"\x10confirm_receipts\x18\x18 \x01(\v2!.bulkhead.wire.v1.ConfirmReceiptsH\x00R\x0fconfirmReceipts\x129\n" +
+	"\tlose_node\x18\x19 \x01(\v2\x1a.bulkhead.wire.v1.LoseNodeH\x00R\bloseNode\x125\n" +
+	"\arecover\x18\x1a \x01(\v2\x19.bulkhead.wire.v1.RecoverH\x00R\arecover\x12?\n" +
+	"\vraise_epoch\x18\x1b \x01(\v2\x1c.bulkhead.wire.v1.RaiseEpochH\x00R\n" +
+	"raiseEpoch\x12B\n" +
+	"\fconfirm_node\x18\x1c \x01(\v2\x1d.bulkhead.wire.v1.ConfirmNodeH\x00R\vconfirmNode\x12I\n" +
+	"\x10add_server_grant\x18\x1d \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\x0eaddServerGrant\x12L\n" +
+	"\x10use_server_grant\x18\x1e \x01(\v2 .bulkhead.wire.v1.UseServerGrantH\x00R\x0euseServerGrant\x12O\n" +
+	"\x11raise_log_version\x18\x1f \x01(\v2!.bulkhead.wire.v1.RaiseLogVersionH\x00R\x0fraiseLogVersionB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
-	"\boperator\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\"\xc7\x02\n" +
+	"\boperator\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\"\xe8\x02\n" +
 	"\aCluster\x12!\n" +
 	"\ftrust_domain\x18\x01 \x01(\tR\vtrustDomain\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12/\n" +
@@ -1736,7 +1886,9 @@ const file_log_proto_rawDesc = "" +
 	"\x06limits\x18\x04 \x01(\v2\x18.bulkhead.wire.v1.LimitsR\x06limits\x12,\n" +
 	"\x02ca\x18\x05 \x01(\v2\x1c.bulkhead.wire.v1.SigningKeyR\x02ca\x129\n" +
 	"\tx509_keys\x18\x06 \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\bx509Keys\x127\n" +
-	"\bjwt_keys\x18\a \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\"\xd8\x01\n" +
+	"\bjwt_keys\x18\a \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\x12\x1f\n" +
+	"\vlog_version\x18\b \x01(\rR\n" +
+	"logVersion\"\xd8\x01\n" +
 	"\x06Limits\x12\x18\n" +
 	"\apending\x18\x01 \x01(\rR\apending\x12,\n" +
 	"\x12pending_per_tenant\x18\x02 \x01(\rR\x10pendingPerTenant\x127\n" +
@@ -1748,28 +1900,23 @@ const file_log_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12 \n" +
 	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1b\n" +
 	"\tsealed_by\x18\x03 \x01(\tR\bsealedBy\x12\x16\n" +
-	"\x06sealed\x18\x04 \x01(\fR\x06sealed\"C\n" +
-	"\x05Token\x12\x12\n" +
-	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
-	"\x04role\x18\x03 \x01(\tR\x04role\";\n" +
+	"\x06sealed\x18\x04 \x01(\fR\x06sealed\";\n" +
 	"\bSetLease\x12/\n" +
-	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\"Y\n" +
+	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\"+\n" +
+	"\x0fRaiseLogVersion\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\"q\n" +
+	"\vServerGrant\x12\x1d\n" +
+	"\n" +
+	"token_hash\x18\x01 \x01(\fR\ttokenHash\x12*\n" +
+	"\x11expires_unix_nano\x18\x02 \x01(\x03R\x0fexpiresUnixNano\x12\x17\n" +
+	"\aused_by\x18\x03 \x01(\tR\x06usedBy\"?\n" +
+	"\x0eUseServerGrant\x12\x1d\n" +
+	"\n" +
+	"token_hash\x18\x01 \x01(\fR\ttokenHash\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\"Y\n" +
 	"\bSetFleet\x12(\n" +
 	"\x05fleet\x18\x01 \x01(\v2\x12.bulkhead.v1.FleetR\x05fleet\x12#\n" +
-	"\rbase_revision\x18\x02 \x01(\x04R\fbaseRevision\"\xcd\x01\n" +
-	"\tJoinGrant\x12\x1d\n" +
-	"\n" +
-	"token_hash\x18\x01 \x01(\fR\ttokenHash\x124\n" +
-	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12*\n" +
-	"\x11expires_unix_nano\x18\x03 \x01(\x03R\x0fexpiresUnixNano\x12\x19\n" +
-	"\bmax_cpus\x18\x04 \x01(\rR\amaxCpus\x12$\n" +
-	"\x0emax_memory_mib\x18\x05 \x01(\rR\fmaxMemoryMib\"X\n" +
-	"\bJoinNode\x12\x1d\n" +
-	"\n" +
-	"token_hash\x18\x01 \x01(\fR\ttokenHash\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\x12\x19\n" +
-	"\bkey_hash\x18\x03 \x01(\fR\akeyHash\"[\n" +
+	"\rbase_revision\x18\x02 \x01(\x04R\fbaseRevision\"[\n" +
 	"\fRegisterNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x127\n" +
 	"\x05offer\x18\x02 \x01(\v2!.bulkhead.wire.v1.RegisterRequestR\x05offer\" \n" +
@@ -1792,9 +1939,7 @@ const file_log_proto_rawDesc = "" +
 	"\vStopSession\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x10\n" +
-	"\x03who\x18\x03 \x01(\tR\x03who\"5\n" +
-	"\tLiftHolds\x12(\n" +
-	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\"\x99\x01\n" +
+	"\x03who\x18\x03 \x01(\tR\x03who\"\x99\x01\n" +
 	"\tDrainNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03who\x18\x02 \x01(\tR\x03who\x125\n" +
@@ -1823,7 +1968,7 @@ func file_log_proto_rawDescGZIP() []byte {
 	return file_log_proto_rawDescData
 }
 
-var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_log_proto_goTypes = []any{
 	(*Batch)(nil),               // 0: bulkhead.wire.v1.Batch
 	(*Command)(nil),             // 1: bulkhead.wire.v1.Command
@@ -1831,11 +1976,11 @@ var file_log_proto_goTypes = []any{
 	(*Cluster)(nil),             // 3: bulkhead.wire.v1.Cluster
 	(*Limits)(nil),              // 4: bulkhead.wire.v1.Limits
 	(*SigningKey)(nil),          // 5: bulkhead.wire.v1.SigningKey
-	(*Token)(nil),               // 6: bulkhead.wire.v1.Token
-	(*SetLease)(nil),            // 7: bulkhead.wire.v1.SetLease
-	(*SetFleet)(nil),            // 8: bulkhead.wire.v1.SetFleet
-	(*JoinGrant)(nil),           // 9: bulkhead.wire.v1.JoinGrant
-	(*JoinNode)(nil),            // 10: bulkhead.wire.v1.JoinNode
+	(*SetLease)(nil),            // 6: bulkhead.wire.v1.SetLease
+	(*RaiseLogVersion)(nil),     // 7: bulkhead.wire.v1.RaiseLogVersion
+	(*ServerGrant)(nil),         // 8: bulkhead.wire.v1.ServerGrant
+	(*UseServerGrant)(nil),      // 9: bulkhead.wire.v1.UseServerGrant
+	(*SetFleet)(nil),            // 10: bulkhead.wire.v1.SetFleet
 	(*RegisterNode)(nil),        // 11: bulkhead.wire.v1.RegisterNode
 	(*RemoveNode)(nil),          // 12: bulkhead.wire.v1.RemoveNode
 	(*CreateSessions)(nil),      // 13: bulkhead.wire.v1.CreateSessions
@@ -1843,66 +1988,87 @@ var file_log_proto_goTypes = []any{
 	(*PlacedSession)(nil),       // 15: bulkhead.wire.v1.PlacedSession
 	(*ReportSessions)(nil),      // 16: bulkhead.wire.v1.ReportSessions
 	(*StopSession)(nil),         // 17: bulkhead.wire.v1.StopSession
-	(*LiftHolds)(nil),           // 18: bulkhead.wire.v1.LiftHolds
-	(*DrainNode)(nil),           // 19: bulkhead.wire.v1.DrainNode
-	(*CancelDrain)(nil),         // 20: bulkhead.wire.v1.CancelDrain
-	(*ExpireDrain)(nil),         // 21: bulkhead.wire.v1.ExpireDrain
-	(*ReleaseNode)(nil),         // 22: bulkhead.wire.v1.ReleaseNode
-	(*RecordErasure)(nil),       // 23: bulkhead.wire.v1.RecordErasure
-	(*v1.Hold)(nil),             // 24: bulkhead.v1.Hold
-	(*durationpb.Duration)(nil), // 25: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 26: bulkhead.v1.Fleet
-	(*v1.Partition)(nil),        // 27: bulkhead.v1.Partition
-	(*RegisterRequest)(nil),     // 28: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 29: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 30: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 31: bulkhead.wire.v1.SessionStatus
-	(*v1.Scope)(nil),            // 32: bulkhead.v1.Scope
+	(*DrainNode)(nil),           // 18: bulkhead.wire.v1.DrainNode
+	(*CancelDrain)(nil),         // 19: bulkhead.wire.v1.CancelDrain
+	(*ExpireDrain)(nil),         // 20: bulkhead.wire.v1.ExpireDrain
+	(*ReleaseNode)(nil),         // 21: bulkhead.wire.v1.ReleaseNode
+	(*RecordErasure)(nil),       // 22: bulkhead.wire.v1.RecordErasure
+	(*JoinGrant)(nil),           // 23: bulkhead.wire.v1.JoinGrant
+	(*JoinNode)(nil),            // 24: bulkhead.wire.v1.JoinNode
+	(*AddHold)(nil),             // 25: bulkhead.wire.v1.AddHold
+	(*LiftHolds)(nil),           // 26: bulkhead.wire.v1.LiftHolds
+	(*Token)(nil),               // 27: bulkhead.wire.v1.Token
+	(*RevokeToken)(nil),         // 28: bulkhead.wire.v1.RevokeToken
+	(*ConfirmToken)(nil),        // 29: bulkhead.wire.v1.ConfirmToken
+	(*RevokeJoinGrant)(nil),     // 30: bulkhead.wire.v1.RevokeJoinGrant
+	(*AdvanceRamp)(nil),         // 31: bulkhead.wire.v1.AdvanceRamp
+	(*ConfirmReceipts)(nil),     // 32: bulkhead.wire.v1.ConfirmReceipts
+	(*LoseNode)(nil),            // 33: bulkhead.wire.v1.LoseNode
+	(*Recover)(nil),             // 34: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),          // 35: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),         // 36: bulkhead.wire.v1.ConfirmNode
+	(*durationpb.Duration)(nil), // 37: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 38: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 39: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 40: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 41: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 42: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
 	2,  // 1: bulkhead.wire.v1.Command.bootstrap:type_name -> bulkhead.wire.v1.Bootstrap
-	7,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
-	8,  // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
-	9,  // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
-	10, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
+	6,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
+	10, // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
+	23, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	24, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
 	11, // 6: bulkhead.wire.v1.Command.register_node:type_name -> bulkhead.wire.v1.RegisterNode
 	12, // 7: bulkhead.wire.v1.Command.remove_node:type_name -> bulkhead.wire.v1.RemoveNode
 	13, // 8: bulkhead.wire.v1.Command.create_sessions:type_name -> bulkhead.wire.v1.CreateSessions
 	14, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
 	16, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
 	17, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
-	24, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.v1.Hold
-	18, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
-	19, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
-	20, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
-	21, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
-	22, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
-	23, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
-	3,  // 19: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	6,  // 20: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	25, // 21: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 22: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 23: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 24: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 25: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	25, // 26: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	26, // 27: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	27, // 28: bulkhead.wire.v1.JoinGrant.partition:type_name -> bulkhead.v1.Partition
-	28, // 29: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	29, // 30: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	15, // 31: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	30, // 32: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	31, // 33: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	25, // 34: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	32, // 35: bulkhead.wire.v1.LiftHolds.scope:type_name -> bulkhead.v1.Scope
-	25, // 36: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	25, // 37: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	25, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
+	26, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
+	18, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
+	19, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
+	20, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
+	21, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
+	22, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
+	27, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
+	28, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
+	29, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
+	30, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
+	31, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
+	32, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
+	33, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
+	34, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
+	35, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
+	36, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
+	8,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
+	9,  // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
+	7,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
+	3,  // 32: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	27, // 33: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	37, // 34: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 35: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 36: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 37: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 38: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	37, // 39: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	38, // 40: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	39, // 41: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	40, // 42: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	15, // 43: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	41, // 44: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	42, // 45: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	37, // 46: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	37, // 47: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	37, // 48: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	49, // [49:49] is the sub-list for method output_type
+	49, // [49:49] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -1910,6 +2076,10 @@ func file_log_proto_init() {
 	if File_log_proto != nil {
 		return
 	}
+	file_access_proto_init()
+	file_join_proto_init()
+	file_recovery_proto_init()
+	file_stops_proto_init()
 	file_sync_proto_init()
 	file_log_proto_msgTypes[1].OneofWrappers = []any{
 		(*Command_Bootstrap)(nil),
@@ -1930,6 +2100,19 @@ func file_log_proto_init() {
 		(*Command_ExpireDrain)(nil),
 		(*Command_ReleaseNode)(nil),
 		(*Command_RecordErasure)(nil),
+		(*Command_AddToken)(nil),
+		(*Command_RevokeToken)(nil),
+		(*Command_ConfirmToken)(nil),
+		(*Command_RevokeJoinGrant)(nil),
+		(*Command_AdvanceRamp)(nil),
+		(*Command_ConfirmReceipts)(nil),
+		(*Command_LoseNode)(nil),
+		(*Command_Recover)(nil),
+		(*Command_RaiseEpoch)(nil),
+		(*Command_ConfirmNode)(nil),
+		(*Command_AddServerGrant)(nil),
+		(*Command_UseServerGrant)(nil),
+		(*Command_RaiseLogVersion)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1937,7 +2120,7 @@ func file_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_log_proto_rawDesc), len(file_log_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -101,6 +101,9 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_Hold
 	//	*SnapshotRecord_Drain
 	//	*SnapshotRecord_Release
+	//	*SnapshotRecord_Receipt
+	//	*SnapshotRecord_Recovery
+	//	*SnapshotRecord_ServerGrant
 	//	*SnapshotRecord_Checksum
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
@@ -234,6 +237,33 @@ func (x *SnapshotRecord) GetRelease() *v1.Release {
 	return nil
 }
 
+func (x *SnapshotRecord) GetReceipt() *ReceiptRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Receipt); ok {
+			return x.Receipt
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetRecovery() *RecoveryRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Recovery); ok {
+			return x.Recovery
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetServerGrant() *ServerGrant {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_ServerGrant); ok {
+			return x.ServerGrant
+		}
+	}
+	return nil
+}
+
 func (x *SnapshotRecord) GetChecksum() []byte {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Checksum); ok {
@@ -289,6 +319,18 @@ type SnapshotRecord_Release struct {
 	Release *v1.Release `protobuf:"bytes,10,opt,name=release,proto3,oneof"`
 }
 
+type SnapshotRecord_Receipt struct {
+	Receipt *ReceiptRecord `protobuf:"bytes,11,opt,name=receipt,proto3,oneof"`
+}
+
+type SnapshotRecord_Recovery struct {
+	Recovery *RecoveryRecord `protobuf:"bytes,12,opt,name=recovery,proto3,oneof"`
+}
+
+type SnapshotRecord_ServerGrant struct {
+	ServerGrant *ServerGrant `protobuf:"bytes,13,opt,name=server_grant,json=serverGrant,proto3,oneof"`
+}
+
 type SnapshotRecord_Checksum struct {
 	// The trailer: SHA-256 of every byte before it.
 	Checksum []byte `protobuf:"bytes,15,opt,name=checksum,proto3,oneof"`
@@ -313,6 +355,12 @@ func (*SnapshotRecord_Hold) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_Drain) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Release) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Receipt) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Recovery) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_ServerGrant) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Checksum) isSnapshotRecord_Kind() {}
 
@@ -726,58 +774,6 @@ func (x *SessionRecord) GetChangedIndex() uint64 {
 	return 0
 }
 
-type HoldRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sequence      uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Hold          *v1.Hold               `protobuf:"bytes,2,opt,name=hold,proto3" json:"hold,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *HoldRecord) Reset() {
-	*x = HoldRecord{}
-	mi := &file_snapshot_proto_msgTypes[5]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *HoldRecord) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*HoldRecord) ProtoMessage() {}
-
-func (x *HoldRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_snapshot_proto_msgTypes[5]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use HoldRecord.ProtoReflect.Descriptor instead.
-func (*HoldRecord) Descriptor() ([]byte, []int) {
-	return file_snapshot_proto_rawDescGZIP(), []int{5}
-}
-
-func (x *HoldRecord) GetSequence() uint64 {
-	if x != nil {
-		return x.Sequence
-	}
-	return 0
-}
-
-func (x *HoldRecord) GetHold() *v1.Hold {
-	if x != nil {
-		return x.Hold
-	}
-	return nil
-}
-
 type DrainRecord struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
 	Node            string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -795,7 +791,7 @@ type DrainRecord struct {
 
 func (x *DrainRecord) Reset() {
 	*x = DrainRecord{}
-	mi := &file_snapshot_proto_msgTypes[6]
+	mi := &file_snapshot_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -807,7 +803,7 @@ func (x *DrainRecord) String() string {
 func (*DrainRecord) ProtoMessage() {}
 
 func (x *DrainRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_snapshot_proto_msgTypes[6]
+	mi := &file_snapshot_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -820,7 +816,7 @@ func (x *DrainRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRecord.ProtoReflect.Descriptor instead.
 func (*DrainRecord) Descriptor() ([]byte, []int) {
-	return file_snapshot_proto_rawDescGZIP(), []int{6}
+	return file_snapshot_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DrainRecord) GetNode() string {
@@ -883,8 +879,9 @@ var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\tlog.proto\x1a\n" +
-	"sync.proto\"\xd6\x04\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"join.proto\x1a\tlog.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
+	"sync.proto\"\x97\x06\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -898,7 +895,10 @@ const file_snapshot_proto_rawDesc = "" +
 	"\x04hold\x18\b \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\x04hold\x125\n" +
 	"\x05drain\x18\t \x01(\v2\x1d.bulkhead.wire.v1.DrainRecordH\x00R\x05drain\x120\n" +
 	"\arelease\x18\n" +
-	" \x01(\v2\x14.bulkhead.v1.ReleaseH\x00R\arelease\x12\x1c\n" +
+	" \x01(\v2\x14.bulkhead.v1.ReleaseH\x00R\arelease\x12;\n" +
+	"\areceipt\x18\v \x01(\v2\x1f.bulkhead.wire.v1.ReceiptRecordH\x00R\areceipt\x12>\n" +
+	"\brecovery\x18\f \x01(\v2 .bulkhead.wire.v1.RecoveryRecordH\x00R\brecovery\x12B\n" +
+	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12\x1c\n" +
 	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksumB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
@@ -942,11 +942,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\x0eended_sequence\x18\x0e \x01(\x04R\rendedSequence\x12#\n" +
 	"\rchanged_index\x18\x0f \x01(\x04R\fchangedIndexB\f\n" +
 	"\n" +
-	"_exit_code\"O\n" +
-	"\n" +
-	"HoldRecord\x12\x1a\n" +
-	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12%\n" +
-	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\"\x9b\x02\n" +
+	"_exit_code\"\x9b\x02\n" +
 	"\vDrainRecord\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x10\n" +
@@ -979,7 +975,7 @@ func file_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_snapshot_proto_goTypes = []any{
 	(Phase)(0),                  // 0: bulkhead.wire.v1.Phase
 	(*SnapshotRecord)(nil),      // 1: bulkhead.wire.v1.SnapshotRecord
@@ -987,48 +983,52 @@ var file_snapshot_proto_goTypes = []any{
 	(*NodeRecord)(nil),          // 3: bulkhead.wire.v1.NodeRecord
 	(*CreateKey)(nil),           // 4: bulkhead.wire.v1.CreateKey
 	(*SessionRecord)(nil),       // 5: bulkhead.wire.v1.SessionRecord
-	(*HoldRecord)(nil),          // 6: bulkhead.wire.v1.HoldRecord
-	(*DrainRecord)(nil),         // 7: bulkhead.wire.v1.DrainRecord
-	(*Token)(nil),               // 8: bulkhead.wire.v1.Token
-	(*JoinGrant)(nil),           // 9: bulkhead.wire.v1.JoinGrant
-	(*v1.Pool)(nil),             // 10: bulkhead.v1.Pool
+	(*DrainRecord)(nil),         // 6: bulkhead.wire.v1.DrainRecord
+	(*Token)(nil),               // 7: bulkhead.wire.v1.Token
+	(*JoinGrant)(nil),           // 8: bulkhead.wire.v1.JoinGrant
+	(*v1.Pool)(nil),             // 9: bulkhead.v1.Pool
+	(*HoldRecord)(nil),          // 10: bulkhead.wire.v1.HoldRecord
 	(*v1.Release)(nil),          // 11: bulkhead.v1.Release
-	(*Cluster)(nil),             // 12: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 13: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 14: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 15: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 16: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 17: bulkhead.wire.v1.Termination
-	(*v1.Hold)(nil),             // 18: bulkhead.v1.Hold
-	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
+	(*ReceiptRecord)(nil),       // 12: bulkhead.wire.v1.ReceiptRecord
+	(*RecoveryRecord)(nil),      // 13: bulkhead.wire.v1.RecoveryRecord
+	(*ServerGrant)(nil),         // 14: bulkhead.wire.v1.ServerGrant
+	(*Cluster)(nil),             // 15: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 16: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 17: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 18: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 19: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 20: bulkhead.wire.v1.Termination
+	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
-	8,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
-	9,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	7,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
+	8,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
 	3,  // 3: bulkhead.wire.v1.SnapshotRecord.node:type_name -> bulkhead.wire.v1.NodeRecord
-	10, // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
+	9,  // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
 	4,  // 5: bulkhead.wire.v1.SnapshotRecord.create_key:type_name -> bulkhead.wire.v1.CreateKey
 	5,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
-	6,  // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
-	7,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
+	10, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
+	6,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
 	11, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
-	12, // 10: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	13, // 11: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	9,  // 12: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	14, // 13: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	15, // 14: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 15: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	16, // 16: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	17, // 17: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	18, // 18: bulkhead.wire.v1.HoldRecord.hold:type_name -> bulkhead.v1.Hold
-	19, // 19: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	19, // 20: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	12, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
+	13, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
+	14, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
+	15, // 13: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	16, // 14: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	8,  // 15: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	17, // 16: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	18, // 17: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 18: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	19, // 19: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	20, // 20: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	21, // 21: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	21, // 22: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1036,7 +1036,11 @@ func file_snapshot_proto_init() {
 	if File_snapshot_proto != nil {
 		return
 	}
+	file_access_proto_init()
+	file_join_proto_init()
 	file_log_proto_init()
+	file_recovery_proto_init()
+	file_stops_proto_init()
 	file_sync_proto_init()
 	file_snapshot_proto_msgTypes[0].OneofWrappers = []any{
 		(*SnapshotRecord_Header)(nil),
@@ -1049,6 +1053,9 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_Hold)(nil),
 		(*SnapshotRecord_Drain)(nil),
 		(*SnapshotRecord_Release)(nil),
+		(*SnapshotRecord_Receipt)(nil),
+		(*SnapshotRecord_Recovery)(nil),
+		(*SnapshotRecord_ServerGrant)(nil),
 		(*SnapshotRecord_Checksum)(nil),
 	}
 	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
@@ -1058,7 +1065,7 @@ func file_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_snapshot_proto_rawDesc), len(file_snapshot_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

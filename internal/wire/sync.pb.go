@@ -23,6 +23,87 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type BeckonRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each HOST:PORT.
+	Servers       []string `protobuf:"bytes,1,rep,name=servers,proto3" json:"servers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BeckonRequest) Reset() {
+	*x = BeckonRequest{}
+	mi := &file_sync_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BeckonRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BeckonRequest) ProtoMessage() {}
+
+func (x *BeckonRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BeckonRequest.ProtoReflect.Descriptor instead.
+func (*BeckonRequest) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *BeckonRequest) GetServers() []string {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
+type BeckonResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BeckonResponse) Reset() {
+	*x = BeckonResponse{}
+	mi := &file_sync_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BeckonResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BeckonResponse) ProtoMessage() {}
+
+func (x *BeckonResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BeckonResponse.ProtoReflect.Descriptor instead.
+func (*BeckonResponse) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{1}
+}
+
 // Position is a point in the fleet's history.
 type Position struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -35,7 +116,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_sync_proto_msgTypes[0]
+	mi := &file_sync_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -47,7 +128,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[0]
+	mi := &file_sync_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -60,7 +141,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{0}
+	return file_sync_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -89,7 +170,7 @@ type JoinRequest struct {
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_sync_proto_msgTypes[1]
+	mi := &file_sync_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -101,7 +182,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[1]
+	mi := &file_sync_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -114,7 +195,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{1}
+	return file_sync_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *JoinRequest) GetToken() string {
@@ -149,7 +230,7 @@ type JoinResponse struct {
 
 func (x *JoinResponse) Reset() {
 	*x = JoinResponse{}
-	mi := &file_sync_proto_msgTypes[2]
+	mi := &file_sync_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -161,7 +242,7 @@ func (x *JoinResponse) String() string {
 func (*JoinResponse) ProtoMessage() {}
 
 func (x *JoinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[2]
+	mi := &file_sync_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -174,7 +255,7 @@ func (x *JoinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinResponse.ProtoReflect.Descriptor instead.
 func (*JoinResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{2}
+	return file_sync_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *JoinResponse) GetCertificate() []byte {
@@ -187,6 +268,96 @@ func (x *JoinResponse) GetCertificate() []byte {
 func (x *JoinResponse) GetPartition() *v1.Partition {
 	if x != nil {
 		return x.Partition
+	}
+	return nil
+}
+
+type RenewCertificateRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// PEM.
+	Csr           []byte `protobuf:"bytes,1,opt,name=csr,proto3" json:"csr,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenewCertificateRequest) Reset() {
+	*x = RenewCertificateRequest{}
+	mi := &file_sync_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenewCertificateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenewCertificateRequest) ProtoMessage() {}
+
+func (x *RenewCertificateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenewCertificateRequest.ProtoReflect.Descriptor instead.
+func (*RenewCertificateRequest) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *RenewCertificateRequest) GetCsr() []byte {
+	if x != nil {
+		return x.Csr
+	}
+	return nil
+}
+
+type RenewCertificateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// DER.
+	Certificate   []byte `protobuf:"bytes,1,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RenewCertificateResponse) Reset() {
+	*x = RenewCertificateResponse{}
+	mi := &file_sync_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RenewCertificateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RenewCertificateResponse) ProtoMessage() {}
+
+func (x *RenewCertificateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RenewCertificateResponse.ProtoReflect.Descriptor instead.
+func (*RenewCertificateResponse) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *RenewCertificateResponse) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
 	}
 	return nil
 }
@@ -204,7 +375,7 @@ type RegisterRequest struct {
 
 func (x *RegisterRequest) Reset() {
 	*x = RegisterRequest{}
-	mi := &file_sync_proto_msgTypes[3]
+	mi := &file_sync_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -216,7 +387,7 @@ func (x *RegisterRequest) String() string {
 func (*RegisterRequest) ProtoMessage() {}
 
 func (x *RegisterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[3]
+	mi := &file_sync_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -229,7 +400,7 @@ func (x *RegisterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterRequest.ProtoReflect.Descriptor instead.
 func (*RegisterRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{3}
+	return file_sync_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RegisterRequest) GetAddress() string {
@@ -270,7 +441,7 @@ type RegisterResponse struct {
 
 func (x *RegisterResponse) Reset() {
 	*x = RegisterResponse{}
-	mi := &file_sync_proto_msgTypes[4]
+	mi := &file_sync_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -282,7 +453,7 @@ func (x *RegisterResponse) String() string {
 func (*RegisterResponse) ProtoMessage() {}
 
 func (x *RegisterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[4]
+	mi := &file_sync_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -295,7 +466,7 @@ func (x *RegisterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterResponse.ProtoReflect.Descriptor instead.
 func (*RegisterResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{4}
+	return file_sync_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RegisterResponse) GetProblem() string {
@@ -318,7 +489,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_sync_proto_msgTypes[5]
+	mi := &file_sync_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -330,7 +501,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[5]
+	mi := &file_sync_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -343,7 +514,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{5}
+	return file_sync_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Capacity) GetCpus() []*CPU {
@@ -386,7 +557,7 @@ type CPU struct {
 
 func (x *CPU) Reset() {
 	*x = CPU{}
-	mi := &file_sync_proto_msgTypes[6]
+	mi := &file_sync_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +569,7 @@ func (x *CPU) String() string {
 func (*CPU) ProtoMessage() {}
 
 func (x *CPU) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[6]
+	mi := &file_sync_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -411,7 +582,7 @@ func (x *CPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CPU.ProtoReflect.Descriptor instead.
 func (*CPU) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{6}
+	return file_sync_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CPU) GetId() uint32 {
@@ -452,7 +623,7 @@ type Memory struct {
 
 func (x *Memory) Reset() {
 	*x = Memory{}
-	mi := &file_sync_proto_msgTypes[7]
+	mi := &file_sync_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -464,7 +635,7 @@ func (x *Memory) String() string {
 func (*Memory) ProtoMessage() {}
 
 func (x *Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[7]
+	mi := &file_sync_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -477,7 +648,7 @@ func (x *Memory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Memory.ProtoReflect.Descriptor instead.
 func (*Memory) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{7}
+	return file_sync_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Memory) GetNuma() int32 {
@@ -505,7 +676,7 @@ type Placement struct {
 
 func (x *Placement) Reset() {
 	*x = Placement{}
-	mi := &file_sync_proto_msgTypes[8]
+	mi := &file_sync_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -517,7 +688,7 @@ func (x *Placement) String() string {
 func (*Placement) ProtoMessage() {}
 
 func (x *Placement) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[8]
+	mi := &file_sync_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -530,7 +701,7 @@ func (x *Placement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Placement.ProtoReflect.Descriptor instead.
 func (*Placement) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{8}
+	return file_sync_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Placement) GetNode() string {
@@ -555,14 +726,16 @@ func (x *Placement) GetMemory() []*Memory {
 }
 
 type FollowRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The latest position that the caller has acted on.
+	Seen          *Position `protobuf:"bytes,1,opt,name=seen,proto3" json:"seen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FollowRequest) Reset() {
 	*x = FollowRequest{}
-	mi := &file_sync_proto_msgTypes[9]
+	mi := &file_sync_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -574,7 +747,7 @@ func (x *FollowRequest) String() string {
 func (*FollowRequest) ProtoMessage() {}
 
 func (x *FollowRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[9]
+	mi := &file_sync_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -587,7 +760,14 @@ func (x *FollowRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FollowRequest.ProtoReflect.Descriptor instead.
 func (*FollowRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{9}
+	return file_sync_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *FollowRequest) GetSeen() *Position {
+	if x != nil {
+		return x.Seen
+	}
+	return nil
 }
 
 type FollowResponse struct {
@@ -607,7 +787,7 @@ type FollowResponse struct {
 
 func (x *FollowResponse) Reset() {
 	*x = FollowResponse{}
-	mi := &file_sync_proto_msgTypes[10]
+	mi := &file_sync_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -619,7 +799,7 @@ func (x *FollowResponse) String() string {
 func (*FollowResponse) ProtoMessage() {}
 
 func (x *FollowResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[10]
+	mi := &file_sync_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -632,7 +812,7 @@ func (x *FollowResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FollowResponse.ProtoReflect.Descriptor instead.
 func (*FollowResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{10}
+	return file_sync_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *FollowResponse) GetPosition() *Position {
@@ -694,7 +874,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_sync_proto_msgTypes[11]
+	mi := &file_sync_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -706,7 +886,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[11]
+	mi := &file_sync_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -719,7 +899,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{11}
+	return file_sync_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Assignment) GetSession() string {
@@ -771,14 +951,16 @@ type Termination struct {
 	Revoke bool                 `protobuf:"varint,1,opt,name=revoke,proto3" json:"revoke,omitempty"`
 	Grace  *durationpb.Duration `protobuf:"bytes,2,opt,name=grace,proto3" json:"grace,omitempty"`
 	// The session was held until now. Stop it without letting it run again.
-	WithoutThaw   bool `protobuf:"varint,3,opt,name=without_thaw,json=withoutThaw,proto3" json:"without_thaw,omitempty"`
+	WithoutThaw bool `protobuf:"varint,3,opt,name=without_thaw,json=withoutThaw,proto3" json:"without_thaw,omitempty"`
+	// The servers have given the session up. Revoke is set too.
+	Lost          bool `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Termination) Reset() {
 	*x = Termination{}
-	mi := &file_sync_proto_msgTypes[12]
+	mi := &file_sync_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -790,7 +972,7 @@ func (x *Termination) String() string {
 func (*Termination) ProtoMessage() {}
 
 func (x *Termination) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[12]
+	mi := &file_sync_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -803,7 +985,7 @@ func (x *Termination) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Termination.ProtoReflect.Descriptor instead.
 func (*Termination) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{12}
+	return file_sync_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Termination) GetRevoke() bool {
@@ -827,17 +1009,28 @@ func (x *Termination) GetWithoutThaw() bool {
 	return false
 }
 
+func (x *Termination) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
 type RenewRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Why the caller cannot take work just now, if it cannot.
-	Problem       string `protobuf:"bytes,1,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,1,opt,name=problem,proto3" json:"problem,omitempty"`
+	// The holds that were placed on the caller's own host.
+	LocalHolds []*v1.Hold `protobuf:"bytes,2,rep,name=local_holds,json=localHolds,proto3" json:"local_holds,omitempty"`
+	// The tenant that a claimable node has run, by its own record.
+	ClaimedBy     string `protobuf:"bytes,3,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_sync_proto_msgTypes[13]
+	mi := &file_sync_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -849,7 +1042,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[13]
+	mi := &file_sync_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -862,7 +1055,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{13}
+	return file_sync_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RenewRequest) GetProblem() string {
@@ -872,18 +1065,34 @@ func (x *RenewRequest) GetProblem() string {
 	return ""
 }
 
+func (x *RenewRequest) GetLocalHolds() []*v1.Hold {
+	if x != nil {
+		return x.LocalHolds
+	}
+	return nil
+}
+
+func (x *RenewRequest) GetClaimedBy() string {
+	if x != nil {
+		return x.ClaimedBy
+	}
+	return ""
+}
+
 type RenewResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lease *durationpb.Duration   `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
 	// The lease counts only once the caller has applied this position.
-	Position      *Position `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
+	Position *Position `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
+	// Where the servers now are, each HOST:PORT.
+	Servers       []string `protobuf:"bytes,3,rep,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_sync_proto_msgTypes[14]
+	mi := &file_sync_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +1104,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[14]
+	mi := &file_sync_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1117,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{14}
+	return file_sync_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RenewResponse) GetLease() *durationpb.Duration {
@@ -925,6 +1134,13 @@ func (x *RenewResponse) GetPosition() *Position {
 	return nil
 }
 
+func (x *RenewResponse) GetServers() []string {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
 type ReportRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Sessions      []*SessionStatus       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
@@ -935,7 +1151,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_sync_proto_msgTypes[15]
+	mi := &file_sync_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1163,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[15]
+	mi := &file_sync_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1176,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{15}
+	return file_sync_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ReportRequest) GetSessions() []*SessionStatus {
@@ -990,7 +1206,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_sync_proto_msgTypes[16]
+	mi := &file_sync_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1002,7 +1218,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[16]
+	mi := &file_sync_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1015,7 +1231,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{16}
+	return file_sync_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Progress) GetFrozen() *Position {
@@ -1052,7 +1268,7 @@ type SessionStatus struct {
 
 func (x *SessionStatus) Reset() {
 	*x = SessionStatus{}
-	mi := &file_sync_proto_msgTypes[17]
+	mi := &file_sync_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1064,7 +1280,7 @@ func (x *SessionStatus) String() string {
 func (*SessionStatus) ProtoMessage() {}
 
 func (x *SessionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[17]
+	mi := &file_sync_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1077,7 +1293,7 @@ func (x *SessionStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionStatus.ProtoReflect.Descriptor instead.
 func (*SessionStatus) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{17}
+	return file_sync_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SessionStatus) GetSession() string {
@@ -1119,7 +1335,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sync_proto_msgTypes[18]
+	mi := &file_sync_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1131,7 +1347,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[18]
+	mi := &file_sync_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1144,7 +1360,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{18}
+	return file_sync_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Outcome) GetExitCode() int32 {
@@ -1169,7 +1385,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_sync_proto_msgTypes[19]
+	mi := &file_sync_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1397,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[19]
+	mi := &file_sync_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1410,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{19}
+	return file_sync_proto_rawDescGZIP(), []int{23}
 }
 
 type ConfirmErasureRequest struct {
@@ -1205,7 +1421,7 @@ type ConfirmErasureRequest struct {
 
 func (x *ConfirmErasureRequest) Reset() {
 	*x = ConfirmErasureRequest{}
-	mi := &file_sync_proto_msgTypes[20]
+	mi := &file_sync_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +1433,7 @@ func (x *ConfirmErasureRequest) String() string {
 func (*ConfirmErasureRequest) ProtoMessage() {}
 
 func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[20]
+	mi := &file_sync_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +1446,7 @@ func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureRequest.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{20}
+	return file_sync_proto_rawDescGZIP(), []int{24}
 }
 
 type ConfirmErasureResponse struct {
@@ -1241,7 +1457,7 @@ type ConfirmErasureResponse struct {
 
 func (x *ConfirmErasureResponse) Reset() {
 	*x = ConfirmErasureResponse{}
-	mi := &file_sync_proto_msgTypes[21]
+	mi := &file_sync_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1253,7 +1469,7 @@ func (x *ConfirmErasureResponse) String() string {
 func (*ConfirmErasureResponse) ProtoMessage() {}
 
 func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[21]
+	mi := &file_sync_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1266,7 +1482,7 @@ func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureResponse.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{21}
+	return file_sync_proto_rawDescGZIP(), []int{25}
 }
 
 var File_sync_proto protoreflect.FileDescriptor
@@ -1274,7 +1490,10 @@ var File_sync_proto protoreflect.FileDescriptor
 const file_sync_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\"6\n" +
+	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\")\n" +
+	"\rBeckonRequest\x12\x18\n" +
+	"\aservers\x18\x01 \x03(\tR\aservers\"\x10\n" +
+	"\x0eBeckonResponse\"6\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x14\n" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"I\n" +
@@ -1284,7 +1503,11 @@ const file_sync_proto_rawDesc = "" +
 	"\x03csr\x18\x03 \x01(\fR\x03csr\"f\n" +
 	"\fJoinResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x124\n" +
-	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\"\x9b\x01\n" +
+	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\"+\n" +
+	"\x17RenewCertificateRequest\x12\x10\n" +
+	"\x03csr\x18\x01 \x01(\fR\x03csr\"<\n" +
+	"\x18RenewCertificateResponse\x12 \n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"\x9b\x01\n" +
 	"\x0fRegisterRequest\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x18\n" +
 	"\aruntime\x18\x02 \x01(\tR\aruntime\x12\x1c\n" +
@@ -1308,8 +1531,9 @@ const file_sync_proto_rawDesc = "" +
 	"\tPlacement\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x12\n" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
-	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"\x0f\n" +
-	"\rFollowRequest\"\x93\x02\n" +
+	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"?\n" +
+	"\rFollowRequest\x12.\n" +
+	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\x93\x02\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
@@ -1324,16 +1548,22 @@ const file_sync_proto_rawDesc = "" +
 	"\x04pool\x18\x03 \x01(\v2\x11.bulkhead.v1.PoolR\x04pool\x129\n" +
 	"\tplacement\x18\x04 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\x12\x18\n" +
 	"\astarted\x18\x05 \x01(\bR\astarted\x12?\n" +
-	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\"y\n" +
+	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\"\x8d\x01\n" +
 	"\vTermination\x12\x16\n" +
 	"\x06revoke\x18\x01 \x01(\bR\x06revoke\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12!\n" +
-	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\"(\n" +
+	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\x12\x12\n" +
+	"\x04lost\x18\x04 \x01(\bR\x04lost\"{\n" +
 	"\fRenewRequest\x12\x18\n" +
-	"\aproblem\x18\x01 \x01(\tR\aproblem\"x\n" +
+	"\aproblem\x18\x01 \x01(\tR\aproblem\x122\n" +
+	"\vlocal_holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
+	"localHolds\x12\x1d\n" +
+	"\n" +
+	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\"\x92\x01\n" +
 	"\rRenewResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x126\n" +
-	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"\x84\x01\n" +
+	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
+	"\aservers\x18\x03 \x03(\tR\aservers\"\x84\x01\n" +
 	"\rReportRequest\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.SessionStatusR\bsessions\x126\n" +
 	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\"\xac\x01\n" +
@@ -1353,14 +1583,17 @@ const file_sync_proto_rawDesc = "" +
 	"_exit_code\"\x10\n" +
 	"\x0eReportResponse\"\x17\n" +
 	"\x15ConfirmErasureRequest\"\x18\n" +
-	"\x16ConfirmErasureResponse2\xf2\x03\n" +
+	"\x16ConfirmErasureResponse2\xdd\x04\n" +
 	"\vSyncService\x12E\n" +
-	"\x04Join\x12\x1d.bulkhead.wire.v1.JoinRequest\x1a\x1e.bulkhead.wire.v1.JoinResponse\x12Q\n" +
+	"\x04Join\x12\x1d.bulkhead.wire.v1.JoinRequest\x1a\x1e.bulkhead.wire.v1.JoinResponse\x12i\n" +
+	"\x10RenewCertificate\x12).bulkhead.wire.v1.RenewCertificateRequest\x1a*.bulkhead.wire.v1.RenewCertificateResponse\x12Q\n" +
 	"\bRegister\x12!.bulkhead.wire.v1.RegisterRequest\x1a\".bulkhead.wire.v1.RegisterResponse\x12M\n" +
 	"\x06Follow\x12\x1f.bulkhead.wire.v1.FollowRequest\x1a .bulkhead.wire.v1.FollowResponse0\x01\x12H\n" +
 	"\x05Renew\x12\x1e.bulkhead.wire.v1.RenewRequest\x1a\x1f.bulkhead.wire.v1.RenewResponse\x12K\n" +
 	"\x06Report\x12\x1f.bulkhead.wire.v1.ReportRequest\x1a .bulkhead.wire.v1.ReportResponse\x12c\n" +
-	"\x0eConfirmErasure\x12'.bulkhead.wire.v1.ConfirmErasureRequest\x1a(.bulkhead.wire.v1.ConfirmErasureResponseB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\x0eConfirmErasure\x12'.bulkhead.wire.v1.ConfirmErasureRequest\x1a(.bulkhead.wire.v1.ConfirmErasureResponse2\\\n" +
+	"\rBeckonService\x12K\n" +
+	"\x06Beckon\x12\x1f.bulkhead.wire.v1.BeckonRequest\x1a .bulkhead.wire.v1.BeckonResponseB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_sync_proto_rawDescOnce sync.Once
@@ -1374,75 +1607,86 @@ func file_sync_proto_rawDescGZIP() []byte {
 	return file_sync_proto_rawDescData
 }
 
-var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_sync_proto_goTypes = []any{
-	(*Position)(nil),               // 0: bulkhead.wire.v1.Position
-	(*JoinRequest)(nil),            // 1: bulkhead.wire.v1.JoinRequest
-	(*JoinResponse)(nil),           // 2: bulkhead.wire.v1.JoinResponse
-	(*RegisterRequest)(nil),        // 3: bulkhead.wire.v1.RegisterRequest
-	(*RegisterResponse)(nil),       // 4: bulkhead.wire.v1.RegisterResponse
-	(*Capacity)(nil),               // 5: bulkhead.wire.v1.Capacity
-	(*CPU)(nil),                    // 6: bulkhead.wire.v1.CPU
-	(*Memory)(nil),                 // 7: bulkhead.wire.v1.Memory
-	(*Placement)(nil),              // 8: bulkhead.wire.v1.Placement
-	(*FollowRequest)(nil),          // 9: bulkhead.wire.v1.FollowRequest
-	(*FollowResponse)(nil),         // 10: bulkhead.wire.v1.FollowResponse
-	(*Assignment)(nil),             // 11: bulkhead.wire.v1.Assignment
-	(*Termination)(nil),            // 12: bulkhead.wire.v1.Termination
-	(*RenewRequest)(nil),           // 13: bulkhead.wire.v1.RenewRequest
-	(*RenewResponse)(nil),          // 14: bulkhead.wire.v1.RenewResponse
-	(*ReportRequest)(nil),          // 15: bulkhead.wire.v1.ReportRequest
-	(*Progress)(nil),               // 16: bulkhead.wire.v1.Progress
-	(*SessionStatus)(nil),          // 17: bulkhead.wire.v1.SessionStatus
-	(*Outcome)(nil),                // 18: bulkhead.wire.v1.Outcome
-	(*ReportResponse)(nil),         // 19: bulkhead.wire.v1.ReportResponse
-	(*ConfirmErasureRequest)(nil),  // 20: bulkhead.wire.v1.ConfirmErasureRequest
-	(*ConfirmErasureResponse)(nil), // 21: bulkhead.wire.v1.ConfirmErasureResponse
-	(*v1.Partition)(nil),           // 22: bulkhead.v1.Partition
-	(*v1.Scope)(nil),               // 23: bulkhead.v1.Scope
-	(*v1.SessionSpec)(nil),         // 24: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),                // 25: bulkhead.v1.Pool
-	(*durationpb.Duration)(nil),    // 26: google.protobuf.Duration
+	(*BeckonRequest)(nil),            // 0: bulkhead.wire.v1.BeckonRequest
+	(*BeckonResponse)(nil),           // 1: bulkhead.wire.v1.BeckonResponse
+	(*Position)(nil),                 // 2: bulkhead.wire.v1.Position
+	(*JoinRequest)(nil),              // 3: bulkhead.wire.v1.JoinRequest
+	(*JoinResponse)(nil),             // 4: bulkhead.wire.v1.JoinResponse
+	(*RenewCertificateRequest)(nil),  // 5: bulkhead.wire.v1.RenewCertificateRequest
+	(*RenewCertificateResponse)(nil), // 6: bulkhead.wire.v1.RenewCertificateResponse
+	(*RegisterRequest)(nil),          // 7: bulkhead.wire.v1.RegisterRequest
+	(*RegisterResponse)(nil),         // 8: bulkhead.wire.v1.RegisterResponse
+	(*Capacity)(nil),                 // 9: bulkhead.wire.v1.Capacity
+	(*CPU)(nil),                      // 10: bulkhead.wire.v1.CPU
+	(*Memory)(nil),                   // 11: bulkhead.wire.v1.Memory
+	(*Placement)(nil),                // 12: bulkhead.wire.v1.Placement
+	(*FollowRequest)(nil),            // 13: bulkhead.wire.v1.FollowRequest
+	(*FollowResponse)(nil),           // 14: bulkhead.wire.v1.FollowResponse
+	(*Assignment)(nil),               // 15: bulkhead.wire.v1.Assignment
+	(*Termination)(nil),              // 16: bulkhead.wire.v1.Termination
+	(*RenewRequest)(nil),             // 17: bulkhead.wire.v1.RenewRequest
+	(*RenewResponse)(nil),            // 18: bulkhead.wire.v1.RenewResponse
+	(*ReportRequest)(nil),            // 19: bulkhead.wire.v1.ReportRequest
+	(*Progress)(nil),                 // 20: bulkhead.wire.v1.Progress
+	(*SessionStatus)(nil),            // 21: bulkhead.wire.v1.SessionStatus
+	(*Outcome)(nil),                  // 22: bulkhead.wire.v1.Outcome
+	(*ReportResponse)(nil),           // 23: bulkhead.wire.v1.ReportResponse
+	(*ConfirmErasureRequest)(nil),    // 24: bulkhead.wire.v1.ConfirmErasureRequest
+	(*ConfirmErasureResponse)(nil),   // 25: bulkhead.wire.v1.ConfirmErasureResponse
+	(*v1.Partition)(nil),             // 26: bulkhead.v1.Partition
+	(*v1.Scope)(nil),                 // 27: bulkhead.v1.Scope
+	(*v1.SessionSpec)(nil),           // 28: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                  // 29: bulkhead.v1.Pool
+	(*durationpb.Duration)(nil),      // 30: google.protobuf.Duration
+	(*v1.Hold)(nil),                  // 31: bulkhead.v1.Hold
 }
 var file_sync_proto_depIdxs = []int32{
-	22, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
-	5,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
-	6,  // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
-	7,  // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
-	7,  // 4: bulkhead.wire.v1.Placement.memory:type_name -> bulkhead.wire.v1.Memory
-	0,  // 5: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
-	11, // 6: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
-	23, // 7: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	24, // 8: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	25, // 9: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
-	8,  // 10: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
-	12, // 11: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	26, // 12: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	26, // 13: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
-	0,  // 14: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
-	17, // 15: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	16, // 16: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
-	0,  // 17: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
-	0,  // 18: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
-	0,  // 19: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
-	18, // 20: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
-	1,  // 21: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
-	3,  // 22: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
-	9,  // 23: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
-	13, // 24: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
-	15, // 25: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	20, // 26: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
-	2,  // 27: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	4,  // 28: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	10, // 29: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	14, // 30: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	19, // 31: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	21, // 32: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
-	27, // [27:33] is the sub-list for method output_type
-	21, // [21:27] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	26, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
+	9,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
+	10, // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
+	11, // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
+	11, // 4: bulkhead.wire.v1.Placement.memory:type_name -> bulkhead.wire.v1.Memory
+	2,  // 5: bulkhead.wire.v1.FollowRequest.seen:type_name -> bulkhead.wire.v1.Position
+	2,  // 6: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
+	15, // 7: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
+	27, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
+	28, // 9: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	29, // 10: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	12, // 11: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
+	16, // 12: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
+	30, // 13: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	31, // 14: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
+	30, // 15: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 16: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
+	21, // 17: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	20, // 18: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
+	2,  // 19: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
+	2,  // 20: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
+	2,  // 21: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
+	22, // 22: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
+	3,  // 23: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
+	5,  // 24: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
+	7,  // 25: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
+	13, // 26: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
+	17, // 27: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
+	19, // 28: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
+	24, // 29: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	0,  // 30: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
+	4,  // 31: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	6,  // 32: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
+	8,  // 33: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	14, // 34: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	18, // 35: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	23, // 36: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	25, // 37: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	1,  // 38: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
+	31, // [31:39] is the sub-list for method output_type
+	23, // [23:31] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_sync_proto_init() }
@@ -1450,16 +1694,16 @@ func file_sync_proto_init() {
 	if File_sync_proto != nil {
 		return
 	}
-	file_sync_proto_msgTypes[18].OneofWrappers = []any{}
+	file_sync_proto_msgTypes[22].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sync_proto_rawDesc), len(file_sync_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   26,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_sync_proto_goTypes,
 		DependencyIndexes: file_sync_proto_depIdxs,

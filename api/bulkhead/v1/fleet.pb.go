@@ -454,7 +454,9 @@ type Pool struct {
 	Ttl *durationpb.Duration `protobuf:"bytes,10,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	Env map[string]string    `protobuf:"bytes,11,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Grants, each "destination/tool".
-	Tools         []string `protobuf:"bytes,12,rep,name=tools,proto3" json:"tools,omitempty"`
+	Tools []string `protobuf:"bytes,12,rep,name=tools,proto3" json:"tools,omitempty"`
+	// What a node that has lost its lease does with the pool's VMs: "freeze" or "keep_running".
+	OnDisconnect  string `protobuf:"bytes,13,opt,name=on_disconnect,json=onDisconnect,proto3" json:"on_disconnect,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -571,6 +573,13 @@ func (x *Pool) GetTools() []string {
 		return x.Tools
 	}
 	return nil
+}
+
+func (x *Pool) GetOnDisconnect() string {
+	if x != nil {
+		return x.OnDisconnect
+	}
+	return ""
 }
 
 type ApplyRequest struct {
@@ -994,7 +1003,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06method\x18\x02 \x01(\tR\x06method\x12\x12\n" +
-	"\x04path\x18\x03 \x01(\tR\x04path\"\x9a\x03\n" +
+	"\x04path\x18\x03 \x01(\tR\x04path\"\xbf\x03\n" +
 	"\x04Pool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12 \n" +
@@ -1010,7 +1019,8 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x03ttl\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12,\n" +
 	"\x03env\x18\v \x03(\v2\x1a.bulkhead.v1.Pool.EnvEntryR\x03env\x12\x14\n" +
-	"\x05tools\x18\f \x03(\tR\x05tools\x1a6\n" +
+	"\x05tools\x18\f \x03(\tR\x05tools\x12#\n" +
+	"\ron_disconnect\x18\r \x01(\tR\fonDisconnect\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"g\n" +

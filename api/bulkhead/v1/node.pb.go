@@ -81,7 +81,7 @@ func (x *Partition) GetTenancy() string {
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// "ready", "unfit", "unreachable", "draining", "drained", "releasing", "paused" or "revoked".
+	// "ready", "unfit", "unreachable", "draining", "drained", "releasing", "suspended", "paused" or "revoked".
 	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	// For an unfit node, why it takes no work. For one that is being drained or released, that it is out of touch.
 	Problem   string     `protobuf:"bytes,3,opt,name=problem,proto3" json:"problem,omitempty"`
@@ -316,8 +316,10 @@ type CreateJoinTokenRequest struct {
 	// How long the token can be used: one hour if absent.
 	Ttl *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// The most that the node may offer: 1024 CPUs and 16 TiB if zero.
-	MaxCpus       uint32 `protobuf:"varint,3,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
-	MaxMemoryMib  uint32 `protobuf:"varint,4,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
+	MaxCpus      uint32 `protobuf:"varint,3,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
+	MaxMemoryMib uint32 `protobuf:"varint,4,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
+	// How many nodes may join with it: one if zero.
+	Nodes         uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -376,6 +378,13 @@ func (x *CreateJoinTokenRequest) GetMaxCpus() uint32 {
 func (x *CreateJoinTokenRequest) GetMaxMemoryMib() uint32 {
 	if x != nil {
 		return x.MaxMemoryMib
+	}
+	return 0
+}
+
+func (x *CreateJoinTokenRequest) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
 	}
 	return 0
 }
@@ -441,6 +450,191 @@ func (x *JoinToken) GetExpiresAt() *timestamppb.Timestamp {
 	return nil
 }
 
+type ListJoinTokensRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// 100 if zero, and at most 1000.
+	PageSize      uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListJoinTokensRequest) Reset() {
+	*x = ListJoinTokensRequest{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListJoinTokensRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListJoinTokensRequest) ProtoMessage() {}
+
+func (x *ListJoinTokensRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListJoinTokensRequest.ProtoReflect.Descriptor instead.
+func (*ListJoinTokensRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ListJoinTokensRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListJoinTokensRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListJoinTokensResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        []*JoinToken           `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListJoinTokensResponse) Reset() {
+	*x = ListJoinTokensResponse{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListJoinTokensResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListJoinTokensResponse) ProtoMessage() {}
+
+func (x *ListJoinTokensResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListJoinTokensResponse.ProtoReflect.Descriptor instead.
+func (*ListJoinTokensResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListJoinTokensResponse) GetTokens() []*JoinToken {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
+func (x *ListJoinTokensResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type RevokeJoinTokenRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeJoinTokenRequest) Reset() {
+	*x = RevokeJoinTokenRequest{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeJoinTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeJoinTokenRequest) ProtoMessage() {}
+
+func (x *RevokeJoinTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeJoinTokenRequest.ProtoReflect.Descriptor instead.
+func (*RevokeJoinTokenRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *RevokeJoinTokenRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type RevokeJoinTokenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeJoinTokenResponse) Reset() {
+	*x = RevokeJoinTokenResponse{}
+	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeJoinTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeJoinTokenResponse) ProtoMessage() {}
+
+func (x *RevokeJoinTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeJoinTokenResponse.ProtoReflect.Descriptor instead.
+func (*RevokeJoinTokenResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{8}
+}
+
 type GetNodeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -450,7 +644,7 @@ type GetNodeRequest struct {
 
 func (x *GetNodeRequest) Reset() {
 	*x = GetNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +656,7 @@ func (x *GetNodeRequest) String() string {
 func (*GetNodeRequest) ProtoMessage() {}
 
 func (x *GetNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +669,7 @@ func (x *GetNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodeRequest.ProtoReflect.Descriptor instead.
 func (*GetNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{5}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetNodeRequest) GetName() string {
@@ -499,7 +693,7 @@ type ListNodesRequest struct {
 
 func (x *ListNodesRequest) Reset() {
 	*x = ListNodesRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +705,7 @@ func (x *ListNodesRequest) String() string {
 func (*ListNodesRequest) ProtoMessage() {}
 
 func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +718,7 @@ func (x *ListNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListNodesRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListNodesRequest) GetPartition() *Partition {
@@ -565,7 +759,7 @@ type ListNodesResponse struct {
 
 func (x *ListNodesResponse) Reset() {
 	*x = ListNodesResponse{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -577,7 +771,7 @@ func (x *ListNodesResponse) String() string {
 func (*ListNodesResponse) ProtoMessage() {}
 
 func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -590,7 +784,7 @@ func (x *ListNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListNodesResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListNodesResponse) GetNodes() []*Node {
@@ -616,7 +810,7 @@ type RemoveNodeRequest struct {
 
 func (x *RemoveNodeRequest) Reset() {
 	*x = RemoveNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -628,7 +822,7 @@ func (x *RemoveNodeRequest) String() string {
 func (*RemoveNodeRequest) ProtoMessage() {}
 
 func (x *RemoveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -641,7 +835,7 @@ func (x *RemoveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveNodeRequest.ProtoReflect.Descriptor instead.
 func (*RemoveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{8}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RemoveNodeRequest) GetName() string {
@@ -659,7 +853,7 @@ type RemoveNodeResponse struct {
 
 func (x *RemoveNodeResponse) Reset() {
 	*x = RemoveNodeResponse{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +865,7 @@ func (x *RemoveNodeResponse) String() string {
 func (*RemoveNodeResponse) ProtoMessage() {}
 
 func (x *RemoveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +878,7 @@ func (x *RemoveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveNodeResponse.ProtoReflect.Descriptor instead.
 func (*RemoveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 type DrainNodeRequest struct {
@@ -698,7 +892,7 @@ type DrainNodeRequest struct {
 
 func (x *DrainNodeRequest) Reset() {
 	*x = DrainNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -710,7 +904,7 @@ func (x *DrainNodeRequest) String() string {
 func (*DrainNodeRequest) ProtoMessage() {}
 
 func (x *DrainNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -723,7 +917,7 @@ func (x *DrainNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainNodeRequest.ProtoReflect.Descriptor instead.
 func (*DrainNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DrainNodeRequest) GetName() string {
@@ -749,7 +943,7 @@ type CancelDrainRequest struct {
 
 func (x *CancelDrainRequest) Reset() {
 	*x = CancelDrainRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +955,7 @@ func (x *CancelDrainRequest) String() string {
 func (*CancelDrainRequest) ProtoMessage() {}
 
 func (x *CancelDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +968,7 @@ func (x *CancelDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelDrainRequest.ProtoReflect.Descriptor instead.
 func (*CancelDrainRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CancelDrainRequest) GetName() string {
@@ -795,7 +989,7 @@ type ReleaseNodeRequest struct {
 
 func (x *ReleaseNodeRequest) Reset() {
 	*x = ReleaseNodeRequest{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -807,7 +1001,7 @@ func (x *ReleaseNodeRequest) String() string {
 func (*ReleaseNodeRequest) ProtoMessage() {}
 
 func (x *ReleaseNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -820,7 +1014,7 @@ func (x *ReleaseNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNodeRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseNodeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ReleaseNodeRequest) GetName() string {
@@ -851,7 +1045,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -863,7 +1057,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_node_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -876,7 +1070,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Release) GetName() string {
@@ -940,17 +1134,28 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"started_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
 	"\bdeadline\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12\x18\n" +
-	"\aexpired\x18\x04 \x01(\bR\aexpired\"\xbc\x01\n" +
+	"\aexpired\x18\x04 \x01(\bR\aexpired\"\xd2\x01\n" +
 	"\x16CreateJoinTokenRequest\x124\n" +
 	"\tpartition\x18\x01 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12+\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
 	"\bmax_cpus\x18\x03 \x01(\rR\amaxCpus\x12$\n" +
-	"\x0emax_memory_mib\x18\x04 \x01(\rR\fmaxMemoryMib\"\x92\x01\n" +
+	"\x0emax_memory_mib\x18\x04 \x01(\rR\fmaxMemoryMib\x12\x14\n" +
+	"\x05nodes\x18\x05 \x01(\rR\x05nodes\"\x92\x01\n" +
 	"\tJoinToken\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x129\n" +
 	"\n" +
-	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"$\n" +
+	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"S\n" +
+	"\x15ListJoinTokensRequest\x12\x1b\n" +
+	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x02 \x01(\tR\tpageToken\"p\n" +
+	"\x16ListJoinTokensResponse\x12.\n" +
+	"\x06tokens\x18\x01 \x03(\v2\x16.bulkhead.v1.JoinTokenR\x06tokens\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"(\n" +
+	"\x16RevokeJoinTokenRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x19\n" +
+	"\x17RevokeJoinTokenResponse\"$\n" +
 	"\x0eGetNodeRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x9a\x01\n" +
 	"\x10ListNodesRequest\x124\n" +
@@ -978,9 +1183,11 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12\x1d\n" +
 	"\n" +
 	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\x127\n" +
-	"\terased_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\berasedAt2\x94\x04\n" +
+	"\terased_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\berasedAt2\xd2\x05\n" +
 	"\vNodeService\x12N\n" +
-	"\x0fCreateJoinToken\x12#.bulkhead.v1.CreateJoinTokenRequest\x1a\x16.bulkhead.v1.JoinToken\x12>\n" +
+	"\x0fCreateJoinToken\x12#.bulkhead.v1.CreateJoinTokenRequest\x1a\x16.bulkhead.v1.JoinToken\x12^\n" +
+	"\x0eListJoinTokens\x12\".bulkhead.v1.ListJoinTokensRequest\x1a#.bulkhead.v1.ListJoinTokensResponse\"\x03\x90\x02\x01\x12\\\n" +
+	"\x0fRevokeJoinToken\x12#.bulkhead.v1.RevokeJoinTokenRequest\x1a$.bulkhead.v1.RevokeJoinTokenResponse\x12>\n" +
 	"\aGetNode\x12\x1b.bulkhead.v1.GetNodeRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x01\x12O\n" +
 	"\tListNodes\x12\x1d.bulkhead.v1.ListNodesRequest\x1a\x1e.bulkhead.v1.ListNodesResponse\"\x03\x90\x02\x01\x12M\n" +
 	"\n" +
@@ -1001,60 +1208,69 @@ func file_bulkhead_v1_node_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_node_proto_rawDescData
 }
 
-var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_bulkhead_v1_node_proto_goTypes = []any{
-	(*Partition)(nil),              // 0: bulkhead.v1.Partition
-	(*Node)(nil),                   // 1: bulkhead.v1.Node
-	(*Drain)(nil),                  // 2: bulkhead.v1.Drain
-	(*CreateJoinTokenRequest)(nil), // 3: bulkhead.v1.CreateJoinTokenRequest
-	(*JoinToken)(nil),              // 4: bulkhead.v1.JoinToken
-	(*GetNodeRequest)(nil),         // 5: bulkhead.v1.GetNodeRequest
-	(*ListNodesRequest)(nil),       // 6: bulkhead.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),      // 7: bulkhead.v1.ListNodesResponse
-	(*RemoveNodeRequest)(nil),      // 8: bulkhead.v1.RemoveNodeRequest
-	(*RemoveNodeResponse)(nil),     // 9: bulkhead.v1.RemoveNodeResponse
-	(*DrainNodeRequest)(nil),       // 10: bulkhead.v1.DrainNodeRequest
-	(*CancelDrainRequest)(nil),     // 11: bulkhead.v1.CancelDrainRequest
-	(*ReleaseNodeRequest)(nil),     // 12: bulkhead.v1.ReleaseNodeRequest
-	(*Release)(nil),                // 13: bulkhead.v1.Release
-	(*timestamppb.Timestamp)(nil),  // 14: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 15: google.protobuf.Duration
+	(*Partition)(nil),               // 0: bulkhead.v1.Partition
+	(*Node)(nil),                    // 1: bulkhead.v1.Node
+	(*Drain)(nil),                   // 2: bulkhead.v1.Drain
+	(*CreateJoinTokenRequest)(nil),  // 3: bulkhead.v1.CreateJoinTokenRequest
+	(*JoinToken)(nil),               // 4: bulkhead.v1.JoinToken
+	(*ListJoinTokensRequest)(nil),   // 5: bulkhead.v1.ListJoinTokensRequest
+	(*ListJoinTokensResponse)(nil),  // 6: bulkhead.v1.ListJoinTokensResponse
+	(*RevokeJoinTokenRequest)(nil),  // 7: bulkhead.v1.RevokeJoinTokenRequest
+	(*RevokeJoinTokenResponse)(nil), // 8: bulkhead.v1.RevokeJoinTokenResponse
+	(*GetNodeRequest)(nil),          // 9: bulkhead.v1.GetNodeRequest
+	(*ListNodesRequest)(nil),        // 10: bulkhead.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),       // 11: bulkhead.v1.ListNodesResponse
+	(*RemoveNodeRequest)(nil),       // 12: bulkhead.v1.RemoveNodeRequest
+	(*RemoveNodeResponse)(nil),      // 13: bulkhead.v1.RemoveNodeResponse
+	(*DrainNodeRequest)(nil),        // 14: bulkhead.v1.DrainNodeRequest
+	(*CancelDrainRequest)(nil),      // 15: bulkhead.v1.CancelDrainRequest
+	(*ReleaseNodeRequest)(nil),      // 16: bulkhead.v1.ReleaseNodeRequest
+	(*Release)(nil),                 // 17: bulkhead.v1.Release
+	(*timestamppb.Timestamp)(nil),   // 18: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 19: google.protobuf.Duration
 }
 var file_bulkhead_v1_node_proto_depIdxs = []int32{
 	0,  // 0: bulkhead.v1.Node.partition:type_name -> bulkhead.v1.Partition
-	14, // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
+	18, // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
 	2,  // 2: bulkhead.v1.Node.drain:type_name -> bulkhead.v1.Drain
-	14, // 3: bulkhead.v1.Drain.started_at:type_name -> google.protobuf.Timestamp
-	15, // 4: bulkhead.v1.Drain.deadline:type_name -> google.protobuf.Duration
+	18, // 3: bulkhead.v1.Drain.started_at:type_name -> google.protobuf.Timestamp
+	19, // 4: bulkhead.v1.Drain.deadline:type_name -> google.protobuf.Duration
 	0,  // 5: bulkhead.v1.CreateJoinTokenRequest.partition:type_name -> bulkhead.v1.Partition
-	15, // 6: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
+	19, // 6: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
 	0,  // 7: bulkhead.v1.JoinToken.partition:type_name -> bulkhead.v1.Partition
-	14, // 8: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
-	0,  // 9: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
-	1,  // 10: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
-	15, // 11: bulkhead.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
-	15, // 12: bulkhead.v1.ReleaseNodeRequest.wait:type_name -> google.protobuf.Duration
-	0,  // 13: bulkhead.v1.Release.partition:type_name -> bulkhead.v1.Partition
-	14, // 14: bulkhead.v1.Release.erased_at:type_name -> google.protobuf.Timestamp
-	3,  // 15: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
-	5,  // 16: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
-	6,  // 17: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
-	8,  // 18: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
-	10, // 19: bulkhead.v1.NodeService.DrainNode:input_type -> bulkhead.v1.DrainNodeRequest
-	11, // 20: bulkhead.v1.NodeService.CancelDrain:input_type -> bulkhead.v1.CancelDrainRequest
-	12, // 21: bulkhead.v1.NodeService.ReleaseNode:input_type -> bulkhead.v1.ReleaseNodeRequest
-	4,  // 22: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
-	1,  // 23: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
-	7,  // 24: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
-	9,  // 25: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
-	1,  // 26: bulkhead.v1.NodeService.DrainNode:output_type -> bulkhead.v1.Node
-	1,  // 27: bulkhead.v1.NodeService.CancelDrain:output_type -> bulkhead.v1.Node
-	13, // 28: bulkhead.v1.NodeService.ReleaseNode:output_type -> bulkhead.v1.Release
-	22, // [22:29] is the sub-list for method output_type
-	15, // [15:22] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	18, // 8: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
+	4,  // 9: bulkhead.v1.ListJoinTokensResponse.tokens:type_name -> bulkhead.v1.JoinToken
+	0,  // 10: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
+	1,  // 11: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
+	19, // 12: bulkhead.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
+	19, // 13: bulkhead.v1.ReleaseNodeRequest.wait:type_name -> google.protobuf.Duration
+	0,  // 14: bulkhead.v1.Release.partition:type_name -> bulkhead.v1.Partition
+	18, // 15: bulkhead.v1.Release.erased_at:type_name -> google.protobuf.Timestamp
+	3,  // 16: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
+	5,  // 17: bulkhead.v1.NodeService.ListJoinTokens:input_type -> bulkhead.v1.ListJoinTokensRequest
+	7,  // 18: bulkhead.v1.NodeService.RevokeJoinToken:input_type -> bulkhead.v1.RevokeJoinTokenRequest
+	9,  // 19: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
+	10, // 20: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
+	12, // 21: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
+	14, // 22: bulkhead.v1.NodeService.DrainNode:input_type -> bulkhead.v1.DrainNodeRequest
+	15, // 23: bulkhead.v1.NodeService.CancelDrain:input_type -> bulkhead.v1.CancelDrainRequest
+	16, // 24: bulkhead.v1.NodeService.ReleaseNode:input_type -> bulkhead.v1.ReleaseNodeRequest
+	4,  // 25: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
+	6,  // 26: bulkhead.v1.NodeService.ListJoinTokens:output_type -> bulkhead.v1.ListJoinTokensResponse
+	8,  // 27: bulkhead.v1.NodeService.RevokeJoinToken:output_type -> bulkhead.v1.RevokeJoinTokenResponse
+	1,  // 28: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
+	11, // 29: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
+	13, // 30: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
+	1,  // 31: bulkhead.v1.NodeService.DrainNode:output_type -> bulkhead.v1.Node
+	1,  // 32: bulkhead.v1.NodeService.CancelDrain:output_type -> bulkhead.v1.Node
+	17, // 33: bulkhead.v1.NodeService.ReleaseNode:output_type -> bulkhead.v1.Release
+	25, // [25:34] is the sub-list for method output_type
+	16, // [16:25] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_node_proto_init() }
@@ -1068,7 +1284,7 @@ func file_bulkhead_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_node_proto_rawDesc), len(file_bulkhead_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

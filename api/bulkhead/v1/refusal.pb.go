@@ -25,7 +25,8 @@ const (
 type Refusal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "held", "queue_full", "over_quota", "key_reused", "in_use", "not_running", "not_granted", "node_revoked",
-	// "node_draining", "not_drained" or "node_releasing".
+	// "node_draining", "not_drained", "node_releasing", "rate_limited", "upgrade_pending", or "no_leader", which
+	// means that the call was not attempted and is safe to repeat.
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	// For "held", the holds in the way.
 	Holds         []*Hold `protobuf:"bytes,2,rep,name=holds,proto3" json:"holds,omitempty"`

@@ -178,7 +178,13 @@ type StopRequest struct {
 	Scope  *Scope                 `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
 	Reason string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
 	// How long to wait for confirmations. If absent, until all have come or the deadline has passed.
-	Wait          *durationpb.Duration `protobuf:"bytes,3,opt,name=wait,proto3" json:"wait,omitempty"`
+	Wait *durationpb.Duration `protobuf:"bytes,3,opt,name=wait,proto3" json:"wait,omitempty"`
+	// A repeat of a request with the same key changes nothing, and returns the first one's receipt.
+	IdempotencyKey string `protobuf:"bytes,4,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
+	// For a resume: report what it would lift, and lift nothing.
+	DryRun bool `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// For a resume: let at most this many sessions a second run again. Zero lets all at once.
+	Rate          uint32 `protobuf:"varint,6,opt,name=rate,proto3" json:"rate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -232,6 +238,27 @@ func (x *StopRequest) GetWait() *durationpb.Duration {
 		return x.Wait
 	}
 	return nil
+}
+
+func (x *StopRequest) GetIdempotencyKey() string {
+	if x != nil {
+		return x.IdempotencyKey
+	}
+	return ""
+}
+
+func (x *StopRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+func (x *StopRequest) GetRate() uint32 {
+	if x != nil {
+		return x.Rate
+	}
+	return 0
 }
 
 // Receipt says who has carried out a stop, and by when the others will have.
@@ -500,6 +527,120 @@ func (x *GetReceiptRequest) GetWait() *durationpb.Duration {
 	return nil
 }
 
+type ListReceiptsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only receipts for exactly this scope.
+	Scope *Scope `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
+	// 100 if zero, and at most 1000.
+	PageSize      uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListReceiptsRequest) Reset() {
+	*x = ListReceiptsRequest{}
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListReceiptsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListReceiptsRequest) ProtoMessage() {}
+
+func (x *ListReceiptsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListReceiptsRequest.ProtoReflect.Descriptor instead.
+func (*ListReceiptsRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListReceiptsRequest) GetScope() *Scope {
+	if x != nil {
+		return x.Scope
+	}
+	return nil
+}
+
+func (x *ListReceiptsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListReceiptsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListReceiptsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Receipts      []*Receipt             `protobuf:"bytes,1,rep,name=receipts,proto3" json:"receipts,omitempty"`
+	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListReceiptsResponse) Reset() {
+	*x = ListReceiptsResponse{}
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListReceiptsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListReceiptsResponse) ProtoMessage() {}
+
+func (x *ListReceiptsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListReceiptsResponse.ProtoReflect.Descriptor instead.
+func (*ListReceiptsResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListReceiptsResponse) GetReceipts() []*Receipt {
+	if x != nil {
+		return x.Receipts
+	}
+	return nil
+}
+
+func (x *ListReceiptsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
 type ListHoldsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only holds on exactly this scope.
@@ -513,7 +654,7 @@ type ListHoldsRequest struct {
 
 func (x *ListHoldsRequest) Reset() {
 	*x = ListHoldsRequest{}
-	mi := &file_bulkhead_v1_stop_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +666,7 @@ func (x *ListHoldsRequest) String() string {
 func (*ListHoldsRequest) ProtoMessage() {}
 
 func (x *ListHoldsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_stop_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +679,7 @@ func (x *ListHoldsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListHoldsRequest.ProtoReflect.Descriptor instead.
 func (*ListHoldsRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ListHoldsRequest) GetScope() *Scope {
@@ -572,7 +713,7 @@ type ListHoldsResponse struct {
 
 func (x *ListHoldsResponse) Reset() {
 	*x = ListHoldsResponse{}
-	mi := &file_bulkhead_v1_stop_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +725,7 @@ func (x *ListHoldsResponse) String() string {
 func (*ListHoldsResponse) ProtoMessage() {}
 
 func (x *ListHoldsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_stop_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_stop_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +738,7 @@ func (x *ListHoldsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListHoldsResponse.ProtoReflect.Descriptor instead.
 func (*ListHoldsResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_stop_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListHoldsResponse) GetHolds() []*Hold {
@@ -630,11 +771,14 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x03who\x18\x05 \x01(\tR\x03who\x12\x16\n" +
 	"\x06reason\x18\x06 \x01(\tR\x06reason\x129\n" +
 	"\n" +
-	"created_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\"~\n" +
+	"created_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\"\xd4\x01\n" +
 	"\vStopRequest\x12(\n" +
 	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12-\n" +
-	"\x04wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"\xc3\x03\n" +
+	"\x04wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12'\n" +
+	"\x0fidempotency_key\x18\x04 \x01(\tR\x0eidempotencyKey\x12\x17\n" +
+	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12\x12\n" +
+	"\x04rate\x18\x06 \x01(\rR\x04rate\"\xc3\x03\n" +
 	"\aReceipt\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06action\x18\x02 \x01(\tR\x06action\x12(\n" +
@@ -656,7 +800,15 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\bsessions\x18\x05 \x01(\rR\bsessions\"R\n" +
 	"\x11GetReceiptRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
-	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"x\n" +
+	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"{\n" +
+	"\x13ListReceiptsRequest\x12(\n" +
+	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x1b\n" +
+	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\"p\n" +
+	"\x14ListReceiptsResponse\x120\n" +
+	"\breceipts\x18\x01 \x03(\v2\x14.bulkhead.v1.ReceiptR\breceipts\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"x\n" +
 	"\x10ListHoldsRequest\x12(\n" +
 	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
@@ -664,13 +816,14 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\"d\n" +
 	"\x11ListHoldsResponse\x12'\n" +
 	"\x05holds\x18\x01 \x03(\v2\x11.bulkhead.v1.HoldR\x05holds\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2\xde\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2\xb8\x03\n" +
 	"\vStopService\x12<\n" +
 	"\x05Pause\x12\x18.bulkhead.v1.StopRequest\x1a\x14.bulkhead.v1.Receipt\"\x03\x90\x02\x02\x12=\n" +
 	"\x06Revoke\x12\x18.bulkhead.v1.StopRequest\x1a\x14.bulkhead.v1.Receipt\"\x03\x90\x02\x02\x128\n" +
 	"\x06Resume\x12\x18.bulkhead.v1.StopRequest\x1a\x14.bulkhead.v1.Receipt\x12G\n" +
 	"\n" +
-	"GetReceipt\x12\x1e.bulkhead.v1.GetReceiptRequest\x1a\x14.bulkhead.v1.Receipt\"\x03\x90\x02\x01\x12O\n" +
+	"GetReceipt\x12\x1e.bulkhead.v1.GetReceiptRequest\x1a\x14.bulkhead.v1.Receipt\"\x03\x90\x02\x01\x12X\n" +
+	"\fListReceipts\x12 .bulkhead.v1.ListReceiptsRequest\x1a!.bulkhead.v1.ListReceiptsResponse\"\x03\x90\x02\x01\x12O\n" +
 	"\tListHolds\x12\x1d.bulkhead.v1.ListHoldsRequest\x1a\x1e.bulkhead.v1.ListHoldsResponse\"\x03\x90\x02\x01B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
@@ -685,7 +838,7 @@ func file_bulkhead_v1_stop_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_stop_proto_rawDescData
 }
 
-var file_bulkhead_v1_stop_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_bulkhead_v1_stop_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_bulkhead_v1_stop_proto_goTypes = []any{
 	(*Scope)(nil),                 // 0: bulkhead.v1.Scope
 	(*Hold)(nil),                  // 1: bulkhead.v1.Hold
@@ -693,42 +846,48 @@ var file_bulkhead_v1_stop_proto_goTypes = []any{
 	(*Receipt)(nil),               // 3: bulkhead.v1.Receipt
 	(*Party)(nil),                 // 4: bulkhead.v1.Party
 	(*GetReceiptRequest)(nil),     // 5: bulkhead.v1.GetReceiptRequest
-	(*ListHoldsRequest)(nil),      // 6: bulkhead.v1.ListHoldsRequest
-	(*ListHoldsResponse)(nil),     // 7: bulkhead.v1.ListHoldsResponse
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
+	(*ListReceiptsRequest)(nil),   // 6: bulkhead.v1.ListReceiptsRequest
+	(*ListReceiptsResponse)(nil),  // 7: bulkhead.v1.ListReceiptsResponse
+	(*ListHoldsRequest)(nil),      // 8: bulkhead.v1.ListHoldsRequest
+	(*ListHoldsResponse)(nil),     // 9: bulkhead.v1.ListHoldsResponse
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
 }
 var file_bulkhead_v1_stop_proto_depIdxs = []int32{
 	0,  // 0: bulkhead.v1.Hold.scope:type_name -> bulkhead.v1.Scope
-	8,  // 1: bulkhead.v1.Hold.created_at:type_name -> google.protobuf.Timestamp
+	10, // 1: bulkhead.v1.Hold.created_at:type_name -> google.protobuf.Timestamp
 	0,  // 2: bulkhead.v1.StopRequest.scope:type_name -> bulkhead.v1.Scope
-	9,  // 3: bulkhead.v1.StopRequest.wait:type_name -> google.protobuf.Duration
+	11, // 3: bulkhead.v1.StopRequest.wait:type_name -> google.protobuf.Duration
 	0,  // 4: bulkhead.v1.Receipt.scope:type_name -> bulkhead.v1.Scope
 	4,  // 5: bulkhead.v1.Receipt.parties:type_name -> bulkhead.v1.Party
-	8,  // 6: bulkhead.v1.Receipt.acknowledged_at:type_name -> google.protobuf.Timestamp
-	8,  // 7: bulkhead.v1.Receipt.deadline:type_name -> google.protobuf.Timestamp
+	10, // 6: bulkhead.v1.Receipt.acknowledged_at:type_name -> google.protobuf.Timestamp
+	10, // 7: bulkhead.v1.Receipt.deadline:type_name -> google.protobuf.Timestamp
 	1,  // 8: bulkhead.v1.Receipt.hold:type_name -> bulkhead.v1.Hold
 	1,  // 9: bulkhead.v1.Receipt.lifted:type_name -> bulkhead.v1.Hold
 	1,  // 10: bulkhead.v1.Receipt.remaining:type_name -> bulkhead.v1.Hold
-	9,  // 11: bulkhead.v1.Party.confirmed_after:type_name -> google.protobuf.Duration
-	9,  // 12: bulkhead.v1.GetReceiptRequest.wait:type_name -> google.protobuf.Duration
-	0,  // 13: bulkhead.v1.ListHoldsRequest.scope:type_name -> bulkhead.v1.Scope
-	1,  // 14: bulkhead.v1.ListHoldsResponse.holds:type_name -> bulkhead.v1.Hold
-	2,  // 15: bulkhead.v1.StopService.Pause:input_type -> bulkhead.v1.StopRequest
-	2,  // 16: bulkhead.v1.StopService.Revoke:input_type -> bulkhead.v1.StopRequest
-	2,  // 17: bulkhead.v1.StopService.Resume:input_type -> bulkhead.v1.StopRequest
-	5,  // 18: bulkhead.v1.StopService.GetReceipt:input_type -> bulkhead.v1.GetReceiptRequest
-	6,  // 19: bulkhead.v1.StopService.ListHolds:input_type -> bulkhead.v1.ListHoldsRequest
-	3,  // 20: bulkhead.v1.StopService.Pause:output_type -> bulkhead.v1.Receipt
-	3,  // 21: bulkhead.v1.StopService.Revoke:output_type -> bulkhead.v1.Receipt
-	3,  // 22: bulkhead.v1.StopService.Resume:output_type -> bulkhead.v1.Receipt
-	3,  // 23: bulkhead.v1.StopService.GetReceipt:output_type -> bulkhead.v1.Receipt
-	7,  // 24: bulkhead.v1.StopService.ListHolds:output_type -> bulkhead.v1.ListHoldsResponse
-	20, // [20:25] is the sub-list for method output_type
-	15, // [15:20] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	11, // 11: bulkhead.v1.Party.confirmed_after:type_name -> google.protobuf.Duration
+	11, // 12: bulkhead.v1.GetReceiptRequest.wait:type_name -> google.protobuf.Duration
+	0,  // 13: bulkhead.v1.ListReceiptsRequest.scope:type_name -> bulkhead.v1.Scope
+	3,  // 14: bulkhead.v1.ListReceiptsResponse.receipts:type_name -> bulkhead.v1.Receipt
+	0,  // 15: bulkhead.v1.ListHoldsRequest.scope:type_name -> bulkhead.v1.Scope
+	1,  // 16: bulkhead.v1.ListHoldsResponse.holds:type_name -> bulkhead.v1.Hold
+	2,  // 17: bulkhead.v1.StopService.Pause:input_type -> bulkhead.v1.StopRequest
+	2,  // 18: bulkhead.v1.StopService.Revoke:input_type -> bulkhead.v1.StopRequest
+	2,  // 19: bulkhead.v1.StopService.Resume:input_type -> bulkhead.v1.StopRequest
+	5,  // 20: bulkhead.v1.StopService.GetReceipt:input_type -> bulkhead.v1.GetReceiptRequest
+	6,  // 21: bulkhead.v1.StopService.ListReceipts:input_type -> bulkhead.v1.ListReceiptsRequest
+	8,  // 22: bulkhead.v1.StopService.ListHolds:input_type -> bulkhead.v1.ListHoldsRequest
+	3,  // 23: bulkhead.v1.StopService.Pause:output_type -> bulkhead.v1.Receipt
+	3,  // 24: bulkhead.v1.StopService.Revoke:output_type -> bulkhead.v1.Receipt
+	3,  // 25: bulkhead.v1.StopService.Resume:output_type -> bulkhead.v1.Receipt
+	3,  // 26: bulkhead.v1.StopService.GetReceipt:output_type -> bulkhead.v1.Receipt
+	7,  // 27: bulkhead.v1.StopService.ListReceipts:output_type -> bulkhead.v1.ListReceiptsResponse
+	9,  // 28: bulkhead.v1.StopService.ListHolds:output_type -> bulkhead.v1.ListHoldsResponse
+	23, // [23:29] is the sub-list for method output_type
+	17, // [17:23] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_stop_proto_init() }
@@ -742,7 +901,7 @@ func file_bulkhead_v1_stop_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_stop_proto_rawDesc), len(file_bulkhead_v1_stop_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -23,6 +23,8 @@ const _ = connect.IsAtLeastVersion1_13_0
 const (
 	// SyncServiceName is the fully-qualified name of the SyncService service.
 	SyncServiceName = "bulkhead.wire.v1.SyncService"
+	// BeckonServiceName is the fully-qualified name of the BeckonService service.
+	BeckonServiceName = "bulkhead.wire.v1.BeckonService"
 )
 
 // These constants are the fully-qualified names of the RPCs defined in this package. They're
@@ -35,6 +37,9 @@ const (
 const (
 	// SyncServiceJoinProcedure is the fully-qualified name of the SyncService's Join RPC.
 	SyncServiceJoinProcedure = "/bulkhead.wire.v1.SyncService/Join"
+	// SyncServiceRenewCertificateProcedure is the fully-qualified name of the SyncService's
+	// RenewCertificate RPC.
+	SyncServiceRenewCertificateProcedure = "/bulkhead.wire.v1.SyncService/RenewCertificate"
 	// SyncServiceRegisterProcedure is the fully-qualified name of the SyncService's Register RPC.
 	SyncServiceRegisterProcedure = "/bulkhead.wire.v1.SyncService/Register"
 	// SyncServiceFollowProcedure is the fully-qualified name of the SyncService's Follow RPC.
@@ -46,12 +51,16 @@ const (
 	// SyncServiceConfirmErasureProcedure is the fully-qualified name of the SyncService's
 	// ConfirmErasure RPC.
 	SyncServiceConfirmErasureProcedure = "/bulkhead.wire.v1.SyncService/ConfirmErasure"
+	// BeckonServiceBeckonProcedure is the fully-qualified name of the BeckonService's Beckon RPC.
+	BeckonServiceBeckonProcedure = "/bulkhead.wire.v1.BeckonService/Beckon"
 )
 
 // SyncServiceClient is a client for the bulkhead.wire.v1.SyncService service.
 type SyncServiceClient interface {
 	// Join trades a join token for a certificate. A repeat with the same key is answered again.
 	Join(context.Context, *wire.JoinRequest) (*wire.JoinResponse, error)
+	// RenewCertificate certifies a new key for the caller.
+	RenewCertificate(context.Context, *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error)
 	// Register says where the node listens and what it offers.
 	Register(context.Context, *wire.RegisterRequest) (*wire.RegisterResponse, error)
 	// Follow sends a snapshot of the caller's part of the state, then its changes.
@@ -79,6 +88,12 @@ func NewSyncServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			httpClient,
 			baseURL+SyncServiceJoinProcedure,
 			connect.WithSchema(syncServiceMethods.ByName("Join")),
+			connect.WithClientOptions(opts...),
+		),
+		renewCertificate: connect.NewClient[wire.RenewCertificateRequest, wire.RenewCertificateResponse](
+			httpClient,
+			baseURL+SyncServiceRenewCertificateProcedure,
+			connect.WithSchema(syncServiceMethods.ByName("RenewCertificate")),
 			connect.WithClientOptions(opts...),
 		),
 		register: connect.NewClient[wire.RegisterRequest, wire.RegisterResponse](
@@ -116,17 +131,27 @@ func NewSyncServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 
 // syncServiceClient implements SyncServiceClient.
 type syncServiceClient struct {
-	join           *connect.Client[wire.JoinRequest, wire.JoinResponse]
-	register       *connect.Client[wire.RegisterRequest, wire.RegisterResponse]
-	follow         *connect.Client[wire.FollowRequest, wire.FollowResponse]
-	renew          *connect.Client[wire.RenewRequest, wire.RenewResponse]
-	report         *connect.Client[wire.ReportRequest, wire.ReportResponse]
-	confirmErasure *connect.Client[wire.ConfirmErasureRequest, wire.ConfirmErasureResponse]
+	join             *connect.Client[wire.JoinRequest, wire.JoinResponse]
+	renewCertificate *connect.Client[wire.RenewCertificateRequest, wire.RenewCertificateResponse]
+	register         *connect.Client[wire.RegisterRequest, wire.RegisterResponse]
+	follow           *connect.Client[wire.FollowRequest, wire.FollowResponse]
+	renew            *connect.Client[wire.RenewRequest, wire.RenewResponse]
+	report           *connect.Client[wire.ReportRequest, wire.ReportResponse]
+	confirmErasure   *connect.Client[wire.ConfirmErasureRequest, wire.ConfirmErasureResponse]
 }
 
 // Join calls bulkhead.wire.v1.SyncService.Join.
 func (c *syncServiceClient) Join(ctx context.Context, req *wire.JoinRequest) (*wire.JoinResponse, error) {
 	response, err := c.join.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RenewCertificate calls bulkhead.wire.v1.SyncService.RenewCertificate.
+func (c *syncServiceClient) RenewCertificate(ctx context.Context, req *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error) {
+	response, err := c.renewCertificate.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -178,6 +203,8 @@ func (c *syncServiceClient) ConfirmErasure(ctx context.Context, req *wire.Confir
 type SyncServiceHandler interface {
 	// Join trades a join token for a certificate. A repeat with the same key is answered again.
 	Join(context.Context, *wire.JoinRequest) (*wire.JoinResponse, error)
+	// RenewCertificate certifies a new key for the caller.
+	RenewCertificate(context.Context, *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error)
 	// Register says where the node listens and what it offers.
 	Register(context.Context, *wire.RegisterRequest) (*wire.RegisterResponse, error)
 	// Follow sends a snapshot of the caller's part of the state, then its changes.
@@ -201,6 +228,12 @@ func NewSyncServiceHandler(svc SyncServiceHandler, opts ...connect.HandlerOption
 		SyncServiceJoinProcedure,
 		svc.Join,
 		connect.WithSchema(syncServiceMethods.ByName("Join")),
+		connect.WithHandlerOptions(opts...),
+	)
+	syncServiceRenewCertificateHandler := connect.NewUnaryHandlerSimple(
+		SyncServiceRenewCertificateProcedure,
+		svc.RenewCertificate,
+		connect.WithSchema(syncServiceMethods.ByName("RenewCertificate")),
 		connect.WithHandlerOptions(opts...),
 	)
 	syncServiceRegisterHandler := connect.NewUnaryHandlerSimple(
@@ -237,6 +270,8 @@ func NewSyncServiceHandler(svc SyncServiceHandler, opts ...connect.HandlerOption
 		switch r.URL.Path {
 		case SyncServiceJoinProcedure:
 			syncServiceJoinHandler.ServeHTTP(w, r)
+		case SyncServiceRenewCertificateProcedure:
+			syncServiceRenewCertificateHandler.ServeHTTP(w, r)
 		case SyncServiceRegisterProcedure:
 			syncServiceRegisterHandler.ServeHTTP(w, r)
 		case SyncServiceFollowProcedure:
@@ -260,6 +295,10 @@ func (UnimplementedSyncServiceHandler) Join(context.Context, *wire.JoinRequest) 
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.Join is not implemented"))
 }
 
+func (UnimplementedSyncServiceHandler) RenewCertificate(context.Context, *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.RenewCertificate is not implemented"))
+}
+
 func (UnimplementedSyncServiceHandler) Register(context.Context, *wire.RegisterRequest) (*wire.RegisterResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.Register is not implemented"))
 }
@@ -278,4 +317,78 @@ func (UnimplementedSyncServiceHandler) Report(context.Context, *wire.ReportReque
 
 func (UnimplementedSyncServiceHandler) ConfirmErasure(context.Context, *wire.ConfirmErasureRequest) (*wire.ConfirmErasureResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.SyncService.ConfirmErasure is not implemented"))
+}
+
+// BeckonServiceClient is a client for the bulkhead.wire.v1.BeckonService service.
+type BeckonServiceClient interface {
+	Beckon(context.Context, *wire.BeckonRequest) (*wire.BeckonResponse, error)
+}
+
+// NewBeckonServiceClient constructs a client for the bulkhead.wire.v1.BeckonService service. By
+// default, it uses the Connect protocol with the binary Protobuf Codec, asks for gzipped responses,
+// and sends uncompressed requests. To use the gRPC or gRPC-Web protocols, supply the
+// connect.WithGRPC() or connect.WithGRPCWeb() options.
+//
+// The URL supplied here should be the base URL for the Connect or gRPC server (for example,
+// http://api.acme.com or https://acme.com/grpc).
+func NewBeckonServiceClient(httpClient connect.HTTPClient, baseURL string, opts ...connect.ClientOption) BeckonServiceClient {
+	baseURL = strings.TrimRight(baseURL, "/")
+	beckonServiceMethods := wire.File_sync_proto.Services().ByName("BeckonService").Methods()
+	return &beckonServiceClient{
+		beckon: connect.NewClient[wire.BeckonRequest, wire.BeckonResponse](
+			httpClient,
+			baseURL+BeckonServiceBeckonProcedure,
+			connect.WithSchema(beckonServiceMethods.ByName("Beckon")),
+			connect.WithClientOptions(opts...),
+		),
+	}
+}
+
+// beckonServiceClient implements BeckonServiceClient.
+type beckonServiceClient struct {
+	beckon *connect.Client[wire.BeckonRequest, wire.BeckonResponse]
+}
+
+// Beckon calls bulkhead.wire.v1.BeckonService.Beckon.
+func (c *beckonServiceClient) Beckon(ctx context.Context, req *wire.BeckonRequest) (*wire.BeckonResponse, error) {
+	response, err := c.beckon.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// BeckonServiceHandler is an implementation of the bulkhead.wire.v1.BeckonService service.
+type BeckonServiceHandler interface {
+	Beckon(context.Context, *wire.BeckonRequest) (*wire.BeckonResponse, error)
+}
+
+// NewBeckonServiceHandler builds an HTTP handler from the service implementation. It returns the
+// path on which to mount the handler and the handler itself.
+//
+// By default, handlers support the Connect, gRPC, and gRPC-Web protocols with the binary Protobuf
+// and JSON codecs. They also support gzip compression.
+func NewBeckonServiceHandler(svc BeckonServiceHandler, opts ...connect.HandlerOption) (string, http.Handler) {
+	beckonServiceMethods := wire.File_sync_proto.Services().ByName("BeckonService").Methods()
+	beckonServiceBeckonHandler := connect.NewUnaryHandlerSimple(
+		BeckonServiceBeckonProcedure,
+		svc.Beckon,
+		connect.WithSchema(beckonServiceMethods.ByName("Beckon")),
+		connect.WithHandlerOptions(opts...),
+	)
+	return "/bulkhead.wire.v1.BeckonService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case BeckonServiceBeckonProcedure:
+			beckonServiceBeckonHandler.ServeHTTP(w, r)
+		default:
+			http.NotFound(w, r)
+		}
+	})
+}
+
+// UnimplementedBeckonServiceHandler returns CodeUnimplemented from all methods.
+type UnimplementedBeckonServiceHandler struct{}
+
+func (UnimplementedBeckonServiceHandler) Beckon(context.Context, *wire.BeckonRequest) (*wire.BeckonResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.wire.v1.BeckonService.Beckon is not implemented"))
 }

@@ -127,6 +127,9 @@ func identify(s *state.State, r *http.Request) (Caller, error) {
 }
 
 func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
+	if pki.IsServer(leaf) {
+		return Caller{Role: Server}, nil
+	}
 	name, isNode := pki.NodeName(leaf)
 	keyHash, err := pki.KeyHash(leaf.PublicKey)
 	if !isNode || err != nil {

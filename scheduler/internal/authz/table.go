@@ -15,6 +15,8 @@ const (
 	Operator Role = "operator"
 	// Node presented the certificate of a node in good standing.
 	Node Role = "node"
+	// Server presented the certificate of one of the fleet's servers.
+	Server Role = "server"
 	// revokedNode is a revoked node that has yet to confirm that its sessions are gone.
 	revokedNode Role = "revoked node"
 )
@@ -68,6 +70,27 @@ var table = map[string][]Role{
 	public.IdentityServiceIssueJWTSVIDProcedure:  operatorsAndNodes,
 	public.IdentityServiceGetBundleProcedure:     everyone,
 
+	public.StopServiceListReceiptsProcedure:         operators,
+	public.NodeServiceListJoinTokensProcedure:       operators,
+	public.NodeServiceRevokeJoinTokenProcedure:      operators,
+	public.TokenServiceCreateTokenProcedure:         operators,
+	public.TokenServiceListTokensProcedure:          operators,
+	public.TokenServiceRevokeTokenProcedure:         operators,
+	public.TokenServiceConfirmTokenProcedure:        operators,
+	public.TokenServiceGetOwnTokenProcedure:         operators,
+	public.ServerServiceListServersProcedure:        operators,
+	public.ServerServiceCreateServerTokenProcedure:  operators,
+	public.ServerServiceRemoveServerProcedure:       operators,
+	public.ServerServiceTransferLeadershipProcedure: operators,
+	public.RecoveryServiceBackupProcedure:           operators,
+	public.RecoveryServiceConfirmNodeProcedure:      operators,
+
+	// The server token is in the request.
+	private.PeerServiceAdmitProcedure:     {Anonymous},
+	private.PeerServiceStatusProcedure:    {Server},
+	private.PeerServiceReadIndexProcedure: {Server},
+
+	private.SyncServiceRenewCertificateProcedure: nodes,
 	// The join token is in the request, and the state machine checks it.
 	private.SyncServiceJoinProcedure:           {Anonymous},
 	private.SyncServiceRegisterProcedure:       nodes,

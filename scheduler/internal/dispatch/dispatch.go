@@ -96,6 +96,7 @@ func entryOf(s *state.State, session *state.Session) queue.Entry {
 
 var exclusions = map[string]placement.Rule{
 	api.NodeRevoked:     placement.RuleNodeHeld,
+	api.NodeSuspended:   placement.RuleNodeHeld,
 	api.NodePaused:      placement.RuleNodeHeld,
 	api.NodeDraining:    placement.RuleNodeDraining,
 	api.NodeDrained:     placement.RuleNodeDraining,

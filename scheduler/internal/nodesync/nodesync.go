@@ -12,8 +12,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -37,41 +35,10 @@ type Service struct {
 	CA       *pki.CA
 	Presence *Presence
 	Receipts *receipt.Book
-}
-
-// Join checks the token before it proposes, so that a stranger cannot grow the log.
-func (v *Service) Join(ctx context.Context, request *wire.JoinRequest) (*wire.JoinResponse, error) {
-	if err := fleet.ValidateName(request.GetName()); err != nil {
-		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that node name: %w", err)
-	}
-	key, err := pki.ParseCSR(request.GetCsr())
-	if err != nil {
-		return nil, connect.NewError(connect.CodeInvalidArgument, err)
-	}
-	join := &wire.JoinNode{Name: request.GetName(), TokenHash: authz.Hash(request.GetToken())}
-	if join.KeyHash, err = pki.KeyHash(key); err != nil {
-		return nil, connect.NewError(connect.CodeInvalidArgument, err)
-	}
-	repeat, err := state.Query(v.State, func(s *state.State) (bool, error) { return s.CheckJoin(join, time.Now().UnixNano()) })
-	if err == nil && !repeat {
-		_, err = v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_JoinNode{JoinNode: join}})
-	}
-	if err != nil {
-		return nil, err
-	}
-
-	partition, err := state.Query(v.State, func(s *state.State) (*pb.Partition, error) {
-		node, err := s.Node(join.GetName())
-		if err != nil {
-			return nil, err
-		}
-		return node.Grant.GetPartition(), nil
-	})
-	if err != nil {
-		return nil, err
-	}
-	certificate, err := v.CA.IssueNode(join.GetName(), key, time.Now())
-	return &wire.JoinResponse{Certificate: certificate, Partition: partition}, err
+	// Servers returns the address of each server.
+	Servers func() []string
+	// CertificateLifetime is that of the certificates that nodes are given.
+	CertificateLifetime time.Duration
 }
 
 // Register writes to the log only if the offer differs from the one accepted.
@@ -115,7 +82,10 @@ func completeOffer(ctx context.Context, offer *wire.RegisterRequest) error {
 }
 
 // Follow ends when its node is revoked. A slow node is sent fewer, larger changes; nothing queues for it.
-func (v *Service) Follow(ctx context.Context, _ *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) error {
+func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) error {
+	if err := v.outrank(ctx, request.GetSeen()); err != nil {
+		return err
+	}
 	caller := authz.CallerOf(ctx)
 	var view state.View
 	for {
@@ -151,8 +121,8 @@ func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.
 		if err != nil {
 			return nil, err
 		}
-		v.Presence.renewed(node.Name, transport.Clip(request.GetProblem(), maxTextBytes))
-		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node)}, nil
+		v.Presence.renewed(node.Name, request)
+		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node), Servers: v.Servers()}, nil
 	})
 }
 

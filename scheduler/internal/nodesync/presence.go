@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -25,8 +27,9 @@ type Presence struct {
 }
 
 type heartbeat struct {
-	at      time.Time
-	problem string
+	at        time.Time
+	problem   string
+	claimedBy string
 }
 
 // NewPresence counts as unfit any node whose isolation is weaker than minIsolation.
@@ -40,7 +43,8 @@ func NewPresence(lease time.Duration, minIsolation string) (*Presence, error) {
 // Improved signals that some node may have become ready.
 func (p *Presence) Improved() <-chan struct{} { return p.improved }
 
-func (p *Presence) renewed(node, problem string) {
+func (p *Presence) renewed(node string, request *wire.RenewRequest) {
+	problem := transport.Clip(request.GetProblem(), maxTextBytes)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if last := p.heard[node]; time.Since(last.at) >= p.lease || last.problem != problem {
@@ -49,7 +53,22 @@ func (p *Presence) renewed(node, problem string) {
 		default:
 		}
 	}
-	p.heard[node] = heartbeat{time.Now(), problem}
+	p.heard[node] = heartbeat{time.Now(), problem, transport.Clip(request.GetClaimedBy(), maxWordBytes)}
+}
+
+// ClaimOf returns the tenant that a node says it has run, and whether it has been heard at all.
+func (p *Presence) ClaimOf(node string) (tenant string, heard bool) {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	last, heard := p.heard[node]
+	return last.claimedBy, heard
+}
+
+// InTouch reports whether a node has renewed its lease within the length of one.
+func (p *Presence) InTouch(node string) bool {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	return time.Since(p.heard[node].at) < p.lease
 }
 
 // Forget drops a removed node.
@@ -70,6 +89,8 @@ func (p *Presence) StateOf(s *state.State, node *state.Node) (word, problem stri
 		return api.NodeRevoked, ""
 	case s.NodeHeld(node):
 		return api.NodePaused, ""
+	case s.Suspended(node):
+		return api.NodeSuspended, "a restore or recovery may have lost its claim; see `bulkhead node confirm --help`"
 	case s.DrainOf(node) != nil && silent:
 		return s.DrainState(node), "it is not in touch with the servers"
 	case s.DrainOf(node) != nil:

@@ -180,7 +180,7 @@ func create(id string) *wire.Command {
 }
 
 func pauseNode() *wire.Command {
-	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &pb.Hold{Scope: &pb.Scope{Kind: api.ScopeNode, Name: "n1"}, Action: api.ActionPause}}}
+	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &wire.AddHold{Hold: &pb.Hold{Scope: &pb.Scope{Kind: api.ScopeNode, Name: "n1"}, Action: api.ActionPause}}}}
 }
 
 func resumeNode() *wire.Command {

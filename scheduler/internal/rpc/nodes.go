@@ -1,58 +1,22 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
-	"time"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-const (
-	defaultJoinTTL      = time.Hour
-	maxJoinTTL          = 30 * 24 * time.Hour
-	defaultMaxCPUs      = 1024
-	defaultMaxMemoryMiB = 16 << 20
-)
-
 var nodeStates = []string{
-	api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing, api.NodePaused, api.NodeRevoked,
+	api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing,
+	api.NodeSuspended, api.NodePaused, api.NodeRevoked,
 }
 
 type nodeService struct{ *Backend }
-
-func (v nodeService) CreateJoinToken(ctx context.Context, request *pb.CreateJoinTokenRequest) (*pb.JoinToken, error) {
-	partition := request.GetPartition()
-	if err := cmp.Or(wire.DecodePartition(partition).Validate(), fleet.ValidateName(partition.GetTenancy())); err != nil {
-		return nil, invalid("cannot use that partition: %w", err)
-	}
-	ttl, err := durationOr("ttl", request.GetTtl(), defaultJoinTTL, maxJoinTTL)
-	if err != nil {
-		return nil, err
-	}
-	if ttl == 0 {
-		return nil, invalid("a token with a ttl of 0s could never be used; leave ttl out for %s", defaultJoinTTL)
-	}
-	token, hash := authz.NewToken("bhj_")
-	expires := time.Now().Add(ttl)
-	grant := &wire.JoinGrant{
-		TokenHash: hash, Partition: partition, ExpiresUnixNano: expires.UnixNano(),
-		MaxCpus: cmp.Or(request.GetMaxCpus(), defaultMaxCPUs), MaxMemoryMib: cmp.Or(request.GetMaxMemoryMib(), defaultMaxMemoryMiB),
-	}
-	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_AddJoinGrant{AddJoinGrant: grant}}); err != nil {
-		return nil, err
-	}
-	return &pb.JoinToken{Token: token, Partition: partition, ExpiresAt: timestamppb.New(expires)}, nil
-}
 
 func (v nodeService) GetNode(_ context.Context, request *pb.GetNodeRequest) (*pb.Node, error) {
 	return state.Query(v.State, func(s *state.State) (*pb.Node, error) {

@@ -44,6 +44,8 @@ func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(bulkheadv1connect.NewStopServiceHandler(stopService{b}, options))
 	mux.Handle(bulkheadv1connect.NewNodeServiceHandler(nodeService{b}, options))
 	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
+	mux.Handle(bulkheadv1connect.NewTokenServiceHandler(tokenService{Backend: b}, options))
+	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{Backend: b}, options))
 }
 
 // newID has 80 random bits, in letters that suit a host name and a SPIFFE ID.

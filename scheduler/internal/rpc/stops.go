@@ -43,10 +43,10 @@ func (v stopService) Resume(ctx context.Context, request *pb.StopRequest) (*pb.R
 // holdCommand tidies the reason and does not refuse it: a stop must not fail over its wording.
 func holdCommand(ctx context.Context, action string, request *pb.StopRequest) *wire.Command {
 	reason := strings.Join(strings.FieldsFunc(request.GetReason(), func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }), " ")
-	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &pb.Hold{
+	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &wire.AddHold{Hold: &pb.Hold{
 		Id: newID("h-"), Scope: fleet.ScopeOf(request.GetScope()).Proto(), Action: action, Kind: operatorHold,
 		Who: authz.CallerOf(ctx).Name, Reason: transport.Clip(reason, maxReasonBytes),
-	}}}
+	}}}}
 }
 
 func (v stopService) stop(ctx context.Context, action string, request *pb.StopRequest, command *wire.Command) (*pb.Receipt, error) {
@@ -102,4 +102,8 @@ func (v stopService) ListHolds(_ context.Context, request *pb.ListHoldsRequest) 
 		page.Holds, after = append(page.Holds, hold), record.GetSequence()
 	}
 	return page, nil
+}
+
+func (v stopService) ListReceipts(context.Context, *pb.ListReceiptsRequest) (*pb.ListReceiptsResponse, error) {
+	return nil, invalid("PLACEHOLDER")
 }

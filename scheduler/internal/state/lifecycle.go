@@ -81,7 +81,7 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 }
 
 func (s *State) takesWork(node *Node) bool {
-	return !node.Revoked && node.Problem == "" && !s.NodeHeld(node) && s.DrainOf(node) == nil
+	return !node.Revoked && node.Problem == "" && !s.NodeHeld(node) && s.DrainOf(node) == nil && !s.Suspended(node)
 }
 
 // IsNews reports whether a status would change anything. A node speaks only for its own sessions.

@@ -144,7 +144,7 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 			}
 		}
 	case *wire.Command_AddHold:
-		m.addHold(kind.AddHold, result.Stop)
+		m.addHold(kind.AddHold.GetHold(), result.Stop)
 	case *wire.Command_LiftHolds:
 		over := kind.LiftHolds.Scope
 		m.require(over.Kind != api.ScopeNode || !m.nodes[over.Name].revoked, "revoked node %s was resumed", over.Name)

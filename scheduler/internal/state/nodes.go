@@ -1,24 +1,19 @@
 package state
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 
-	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
-	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
-
-const maxJoinGrants = 100_000
 
 // Node is a host that has joined.
 type Node struct {
@@ -54,9 +49,6 @@ func (s *State) Nodes() []*Node {
 	return slices.SortedFunc(maps.Values(s.nodes), func(a, b *Node) int { return cmp.Compare(a.Name, b.Name) })
 }
 
-// JoinGrant returns what the unused join token with this hash allows, or nil.
-func (s *State) JoinGrant(hash []byte) *wire.JoinGrant { return s.joinGrants[string(hash)] }
-
 func (s *State) addNode(node *Node) {
 	node.sessions, node.perPool = map[string]*Session{}, map[string]int{}
 	s.nodes[node.Name] = node
@@ -77,48 +69,6 @@ func (s *State) claimOf(node *Node) string {
 // ownerOf returns the node's one tenant, or a tenancy that is no tenant's name.
 func (s *State) ownerOf(node *Node) string {
 	return cmp.Or(s.claimOf(node), node.Grant.GetPartition().GetTenancy())
-}
-
-func (s *State) addJoinGrant(grant *wire.JoinGrant) error {
-	if len(s.joinGrants) >= maxJoinGrants {
-		maps.DeleteFunc(s.joinGrants, func(_ string, g *wire.JoinGrant) bool { return g.GetExpiresUnixNano() <= s.now })
-	}
-	if len(s.joinGrants) >= maxJoinGrants {
-		return transport.Errorf(connect.CodeResourceExhausted, "%d join tokens are unused, which is the limit; wait for some to expire", maxJoinGrants)
-	}
-	s.joinGrants[string(grant.GetTokenHash())] = grant
-	return nil
-}
-
-// CheckJoin says whether a join may go ahead, and whether it only repeats one that did.
-func (s *State) CheckJoin(join *wire.JoinNode, now int64) (repeat bool, err error) {
-	if join.GetName() == "" { // Every pending session would count as being on it.
-		return false, transport.Errorf(connect.CodeInvalidArgument, "cannot join a node without a name")
-	}
-	existing := s.nodes[join.GetName()]
-	if existing != nil && !existing.Revoked && bytes.Equal(existing.KeyHash, join.GetKeyHash()) &&
-		bytes.Equal(existing.Grant.GetTokenHash(), join.GetTokenHash()) {
-		return true, nil
-	}
-	if grant := s.JoinGrant(join.GetTokenHash()); grant == nil || grant.GetExpiresUnixNano() <= now {
-		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is unknown, used or expired; make another with `bulkhead node token`")
-	}
-	if existing != nil {
-		return false, transport.Errorf(connect.CodeAlreadyExists, "a node named %s has already joined; choose another name, or run `bulkhead node remove %[1]s`", join.GetName())
-	}
-	return false, nil
-}
-
-func (s *State) joinNode(join *wire.JoinNode) error {
-	if repeat, err := s.CheckJoin(join, s.now); repeat || err != nil {
-		return err
-	}
-	node := &Node{Name: join.GetName(), KeyHash: join.GetKeyHash(), Grant: s.JoinGrant(join.GetTokenHash()), Joined: s.now}
-	delete(s.joinGrants, string(join.GetTokenHash()))
-	s.forgetRelease(node.Name)
-	s.addNode(node)
-	s.touchNode(node)
-	return nil
 }
 
 // registerNode records a capacity that it cannot accept as the node's problem, not as a failure:
@@ -178,6 +128,7 @@ func (s *State) removeNode(name string) error {
 	s.placer.RemoveNode(name)
 	delete(s.nodes, name)
 	delete(s.drains, name)
+	delete(s.recoveries, name)
 	delete(s.holds, fleet.Scope{Kind: api.ScopeNode, Name: name})
 	return nil
 }

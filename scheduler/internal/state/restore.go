@@ -100,6 +100,12 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.drains[kind.Drain.GetNode()] = kind.Drain
 	case *wire.SnapshotRecord_Release:
 		s.releases = append(s.releases, kind.Release)
+	case *wire.SnapshotRecord_Receipt:
+		s.receipts.restore(kind.Receipt)
+	case *wire.SnapshotRecord_Recovery:
+		s.recoveries[kind.Recovery.GetNode()] = kind.Recovery
+	case *wire.SnapshotRecord_ServerGrant:
+		s.serverGrants[string(kind.ServerGrant.GetTokenHash())] = kind.ServerGrant
 	case *wire.SnapshotRecord_Pool:
 		pool, err := fleet.CompilePool(kind.Pool)
 		d.pools = append(d.pools, pool)

@@ -248,7 +248,7 @@ func scope(text string) *pb.Scope {
 func scopeText(s *pb.Scope) string { return strings.TrimSpace(s.GetKind() + " " + s.GetName()) }
 
 func hold(action, over, who string) *wire.Command {
-	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &pb.Hold{Id: who + "/" + over, Scope: scope(over), Action: action, Kind: "operator", Who: who}}}
+	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &wire.AddHold{Hold: &pb.Hold{Id: who + "/" + over, Scope: scope(over), Action: action, Kind: "operator", Who: who}}}}
 }
 
 func pause(over string) *wire.Command  { return hold(api.ActionPause, over, "ana") }

@@ -56,6 +56,15 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, release := range s.releases {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Release{Release: release}})
 	}
+	for _, receipt := range s.receipts.records() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Receipt{Receipt: receipt}})
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.recoveries)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Recovery{Recovery: s.recoveries[name]}})
+	}
+	for _, hash := range slices.Sorted(maps.Keys(s.serverGrants)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_ServerGrant{ServerGrant: s.serverGrants[hash]}})
+	}
 	for session := range s.Sessions(0) {
 		snapshot.sessions = append(snapshot.sessions, *session)
 	}

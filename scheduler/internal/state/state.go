@@ -33,14 +33,17 @@ type State struct {
 	fleet         *fleet.Compiled
 	fleetRevision uint64
 
-	tokens     map[string]*wire.Token     // by hash
-	joinGrants map[string]*wire.JoinGrant // by hash
-	nodes      map[string]*Node
-	drains     map[string]*wire.DrainRecord // by node
-	releases   []*pb.Release                // the latest that were confirmed, oldest first
-	holds      map[fleet.Scope][]*wire.HoldRecord
-	sessions   map[string]*Session
-	createKeys map[string]*createKey
+	tokens       map[string]*wire.Token     // by hash
+	joinGrants   map[string]*wire.JoinGrant // by hash
+	nodes        map[string]*Node
+	drains       map[string]*wire.DrainRecord // by node
+	releases     []*pb.Release                // the latest that were confirmed, oldest first
+	holds        map[fleet.Scope][]*wire.HoldRecord
+	sessions     map[string]*Session
+	createKeys   map[string]*createKey
+	receipts     receiptShelf
+	recoveries   map[string]*wire.RecoveryRecord // by node
+	serverGrants map[string]*wire.ServerGrant    // by hash
 
 	// The rest is derived, and rebuilt on restore.
 	all, pending  sessionList
@@ -65,6 +68,8 @@ func newState() *State {
 		holds:         map[fleet.Scope][]*wire.HoldRecord{},
 		sessions:      map[string]*Session{},
 		createKeys:    map[string]*createKey{},
+		recoveries:    map[string]*wire.RecoveryRecord{},
+		serverGrants:  map[string]*wire.ServerGrant{},
 		all:           sessionList{member: func(s *Session) bool { return !s.pruned }},
 		pending:       sessionList{member: (*Session).Pending},
 		keysBySession: map[string]*createKey{},
@@ -72,62 +77,6 @@ func newState() *State {
 		livePerPool:   map[string]int{},
 		placer:        placement.NewCluster(),
 	}
-}
-
-// Result is what became of one command. A command with an error has changed nothing.
-type Result struct {
-	Err error
-	// Sessions are the ids that a create stands for, or those of a plan that were placed.
-	Sessions []string
-	// Stop is set for a hold that was added or lifted.
-	Stop *Stop
-}
-
-func (s *State) apply(command *wire.Command) Result {
-	if bootstrap := command.GetBootstrap(); bootstrap != nil {
-		return Result{Err: s.bootstrap(bootstrap)}
-	}
-	if s.cluster == nil {
-		return Result{Err: transport.Errorf(connect.CodeUnavailable, "the fleet is not set up yet")}
-	}
-	var result Result
-	switch kind := command.GetKind().(type) {
-	case *wire.Command_SetLease:
-		result.Err = s.setLease(kind.SetLease)
-	case *wire.Command_SetFleet:
-		result.Err = s.setFleet(kind.SetFleet)
-	case *wire.Command_AddJoinGrant:
-		result.Err = s.addJoinGrant(kind.AddJoinGrant)
-	case *wire.Command_JoinNode:
-		result.Err = s.joinNode(kind.JoinNode)
-	case *wire.Command_RegisterNode:
-		result.Err = s.registerNode(kind.RegisterNode)
-	case *wire.Command_RemoveNode:
-		result.Err = s.removeNode(kind.RemoveNode.GetName())
-	case *wire.Command_DrainNode:
-		result.Err = s.drainNode(kind.DrainNode)
-	case *wire.Command_CancelDrain:
-		result.Err = s.cancelDrain(kind.CancelDrain.GetName())
-	case *wire.Command_ExpireDrain:
-		s.expireDrain(kind.ExpireDrain)
-	case *wire.Command_ReleaseNode:
-		result.Err = s.releaseNode(kind.ReleaseNode.GetName())
-	case *wire.Command_RecordErasure:
-		result.Err = s.recordErasure(kind.RecordErasure)
-	case *wire.Command_CreateSessions:
-		result.Sessions, result.Err = s.createSessions(kind.CreateSessions)
-	case *wire.Command_PlaceSessions:
-		result.Sessions = s.placeSessions(kind.PlaceSessions)
-	case *wire.Command_ReportSessions:
-		s.reportSessions(kind.ReportSessions)
-	case *wire.Command_StopSession:
-		result.Err = s.stopSession(kind.StopSession)
-	case *wire.Command_AddHold:
-		result.Stop, result.Err = s.addHold(kind.AddHold)
-	case *wire.Command_LiftHolds:
-		result.Stop, result.Err = s.liftHolds(fleet.ScopeOf(kind.LiftHolds.GetScope()))
-	}
-	return result
 }
 
 func (s *State) bootstrap(command *wire.Bootstrap) error {
@@ -165,9 +114,6 @@ func (s *State) positionAt(index uint64) *wire.Position {
 
 // Cluster is nil until the fleet has been bootstrapped.
 func (s *State) Cluster() *wire.Cluster { return s.cluster }
-
-// Token returns the API token with this hash, or nil.
-func (s *State) Token(hash []byte) *wire.Token { return s.tokens[string(hash)] }
 
 // Placer knows which cores and memory are taken. Only the planner may change it, inside a trial.
 func (s *State) Placer() *placement.Cluster { return s.placer }

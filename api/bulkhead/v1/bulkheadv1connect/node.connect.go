@@ -36,6 +36,12 @@ const (
 	// NodeServiceCreateJoinTokenProcedure is the fully-qualified name of the NodeService's
 	// CreateJoinToken RPC.
 	NodeServiceCreateJoinTokenProcedure = "/bulkhead.v1.NodeService/CreateJoinToken"
+	// NodeServiceListJoinTokensProcedure is the fully-qualified name of the NodeService's
+	// ListJoinTokens RPC.
+	NodeServiceListJoinTokensProcedure = "/bulkhead.v1.NodeService/ListJoinTokens"
+	// NodeServiceRevokeJoinTokenProcedure is the fully-qualified name of the NodeService's
+	// RevokeJoinToken RPC.
+	NodeServiceRevokeJoinTokenProcedure = "/bulkhead.v1.NodeService/RevokeJoinToken"
 	// NodeServiceGetNodeProcedure is the fully-qualified name of the NodeService's GetNode RPC.
 	NodeServiceGetNodeProcedure = "/bulkhead.v1.NodeService/GetNode"
 	// NodeServiceListNodesProcedure is the fully-qualified name of the NodeService's ListNodes RPC.
@@ -54,6 +60,10 @@ const (
 type NodeServiceClient interface {
 	// CreateJoinToken returns a secret that lets one node join one partition.
 	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.JoinToken, error)
+	// ListJoinTokens returns those that can still be used, without their secrets.
+	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
+	// RevokeJoinToken leaves the nodes that have joined with it.
+	RevokeJoinToken(context.Context, *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error)
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
@@ -83,6 +93,19 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			httpClient,
 			baseURL+NodeServiceCreateJoinTokenProcedure,
 			connect.WithSchema(nodeServiceMethods.ByName("CreateJoinToken")),
+			connect.WithClientOptions(opts...),
+		),
+		listJoinTokens: connect.NewClient[v1.ListJoinTokensRequest, v1.ListJoinTokensResponse](
+			httpClient,
+			baseURL+NodeServiceListJoinTokensProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("ListJoinTokens")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
+		revokeJoinToken: connect.NewClient[v1.RevokeJoinTokenRequest, v1.RevokeJoinTokenResponse](
+			httpClient,
+			baseURL+NodeServiceRevokeJoinTokenProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("RevokeJoinToken")),
 			connect.WithClientOptions(opts...),
 		),
 		getNode: connect.NewClient[v1.GetNodeRequest, v1.Node](
@@ -132,6 +155,8 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 // nodeServiceClient implements NodeServiceClient.
 type nodeServiceClient struct {
 	createJoinToken *connect.Client[v1.CreateJoinTokenRequest, v1.JoinToken]
+	listJoinTokens  *connect.Client[v1.ListJoinTokensRequest, v1.ListJoinTokensResponse]
+	revokeJoinToken *connect.Client[v1.RevokeJoinTokenRequest, v1.RevokeJoinTokenResponse]
 	getNode         *connect.Client[v1.GetNodeRequest, v1.Node]
 	listNodes       *connect.Client[v1.ListNodesRequest, v1.ListNodesResponse]
 	removeNode      *connect.Client[v1.RemoveNodeRequest, v1.RemoveNodeResponse]
@@ -143,6 +168,24 @@ type nodeServiceClient struct {
 // CreateJoinToken calls bulkhead.v1.NodeService.CreateJoinToken.
 func (c *nodeServiceClient) CreateJoinToken(ctx context.Context, req *v1.CreateJoinTokenRequest) (*v1.JoinToken, error) {
 	response, err := c.createJoinToken.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListJoinTokens calls bulkhead.v1.NodeService.ListJoinTokens.
+func (c *nodeServiceClient) ListJoinTokens(ctx context.Context, req *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error) {
+	response, err := c.listJoinTokens.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RevokeJoinToken calls bulkhead.v1.NodeService.RevokeJoinToken.
+func (c *nodeServiceClient) RevokeJoinToken(ctx context.Context, req *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error) {
+	response, err := c.revokeJoinToken.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -207,6 +250,10 @@ func (c *nodeServiceClient) ReleaseNode(ctx context.Context, req *v1.ReleaseNode
 type NodeServiceHandler interface {
 	// CreateJoinToken returns a secret that lets one node join one partition.
 	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.JoinToken, error)
+	// ListJoinTokens returns those that can still be used, without their secrets.
+	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
+	// RevokeJoinToken leaves the nodes that have joined with it.
+	RevokeJoinToken(context.Context, *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error)
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
@@ -232,6 +279,19 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 		NodeServiceCreateJoinTokenProcedure,
 		svc.CreateJoinToken,
 		connect.WithSchema(nodeServiceMethods.ByName("CreateJoinToken")),
+		connect.WithHandlerOptions(opts...),
+	)
+	nodeServiceListJoinTokensHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceListJoinTokensProcedure,
+		svc.ListJoinTokens,
+		connect.WithSchema(nodeServiceMethods.ByName("ListJoinTokens")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
+	nodeServiceRevokeJoinTokenHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceRevokeJoinTokenProcedure,
+		svc.RevokeJoinToken,
+		connect.WithSchema(nodeServiceMethods.ByName("RevokeJoinToken")),
 		connect.WithHandlerOptions(opts...),
 	)
 	nodeServiceGetNodeHandler := connect.NewUnaryHandlerSimple(
@@ -279,6 +339,10 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 		switch r.URL.Path {
 		case NodeServiceCreateJoinTokenProcedure:
 			nodeServiceCreateJoinTokenHandler.ServeHTTP(w, r)
+		case NodeServiceListJoinTokensProcedure:
+			nodeServiceListJoinTokensHandler.ServeHTTP(w, r)
+		case NodeServiceRevokeJoinTokenProcedure:
+			nodeServiceRevokeJoinTokenHandler.ServeHTTP(w, r)
 		case NodeServiceGetNodeProcedure:
 			nodeServiceGetNodeHandler.ServeHTTP(w, r)
 		case NodeServiceListNodesProcedure:
@@ -302,6 +366,14 @@ type UnimplementedNodeServiceHandler struct{}
 
 func (UnimplementedNodeServiceHandler) CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.JoinToken, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.CreateJoinToken is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.ListJoinTokens is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) RevokeJoinToken(context.Context, *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.RevokeJoinToken is not implemented"))
 }
 
 func (UnimplementedNodeServiceHandler) GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error) {

@@ -41,6 +41,9 @@ const (
 	StopServiceResumeProcedure = "/bulkhead.v1.StopService/Resume"
 	// StopServiceGetReceiptProcedure is the fully-qualified name of the StopService's GetReceipt RPC.
 	StopServiceGetReceiptProcedure = "/bulkhead.v1.StopService/GetReceipt"
+	// StopServiceListReceiptsProcedure is the fully-qualified name of the StopService's ListReceipts
+	// RPC.
+	StopServiceListReceiptsProcedure = "/bulkhead.v1.StopService/ListReceipts"
 	// StopServiceListHoldsProcedure is the fully-qualified name of the StopService's ListHolds RPC.
 	StopServiceListHoldsProcedure = "/bulkhead.v1.StopService/ListHolds"
 )
@@ -55,6 +58,8 @@ type StopServiceClient interface {
 	Resume(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// GetReceipt returns a receipt as it stands now.
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
+	// ListReceipts returns receipts newest first, without their parties.
+	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
 	// ListHolds returns holds oldest first.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
@@ -97,6 +102,13 @@ func NewStopServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
+		listReceipts: connect.NewClient[v1.ListReceiptsRequest, v1.ListReceiptsResponse](
+			httpClient,
+			baseURL+StopServiceListReceiptsProcedure,
+			connect.WithSchema(stopServiceMethods.ByName("ListReceipts")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
 		listHolds: connect.NewClient[v1.ListHoldsRequest, v1.ListHoldsResponse](
 			httpClient,
 			baseURL+StopServiceListHoldsProcedure,
@@ -109,11 +121,12 @@ func NewStopServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 
 // stopServiceClient implements StopServiceClient.
 type stopServiceClient struct {
-	pause      *connect.Client[v1.StopRequest, v1.Receipt]
-	revoke     *connect.Client[v1.StopRequest, v1.Receipt]
-	resume     *connect.Client[v1.StopRequest, v1.Receipt]
-	getReceipt *connect.Client[v1.GetReceiptRequest, v1.Receipt]
-	listHolds  *connect.Client[v1.ListHoldsRequest, v1.ListHoldsResponse]
+	pause        *connect.Client[v1.StopRequest, v1.Receipt]
+	revoke       *connect.Client[v1.StopRequest, v1.Receipt]
+	resume       *connect.Client[v1.StopRequest, v1.Receipt]
+	getReceipt   *connect.Client[v1.GetReceiptRequest, v1.Receipt]
+	listReceipts *connect.Client[v1.ListReceiptsRequest, v1.ListReceiptsResponse]
+	listHolds    *connect.Client[v1.ListHoldsRequest, v1.ListHoldsResponse]
 }
 
 // Pause calls bulkhead.v1.StopService.Pause.
@@ -152,6 +165,15 @@ func (c *stopServiceClient) GetReceipt(ctx context.Context, req *v1.GetReceiptRe
 	return nil, err
 }
 
+// ListReceipts calls bulkhead.v1.StopService.ListReceipts.
+func (c *stopServiceClient) ListReceipts(ctx context.Context, req *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error) {
+	response, err := c.listReceipts.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // ListHolds calls bulkhead.v1.StopService.ListHolds.
 func (c *stopServiceClient) ListHolds(ctx context.Context, req *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error) {
 	response, err := c.listHolds.CallUnary(ctx, connect.NewRequest(req))
@@ -171,6 +193,8 @@ type StopServiceHandler interface {
 	Resume(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// GetReceipt returns a receipt as it stands now.
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
+	// ListReceipts returns receipts newest first, without their parties.
+	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
 	// ListHolds returns holds oldest first.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
@@ -209,6 +233,13 @@ func NewStopServiceHandler(svc StopServiceHandler, opts ...connect.HandlerOption
 		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
+	stopServiceListReceiptsHandler := connect.NewUnaryHandlerSimple(
+		StopServiceListReceiptsProcedure,
+		svc.ListReceipts,
+		connect.WithSchema(stopServiceMethods.ByName("ListReceipts")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
 	stopServiceListHoldsHandler := connect.NewUnaryHandlerSimple(
 		StopServiceListHoldsProcedure,
 		svc.ListHolds,
@@ -226,6 +257,8 @@ func NewStopServiceHandler(svc StopServiceHandler, opts ...connect.HandlerOption
 			stopServiceResumeHandler.ServeHTTP(w, r)
 		case StopServiceGetReceiptProcedure:
 			stopServiceGetReceiptHandler.ServeHTTP(w, r)
+		case StopServiceListReceiptsProcedure:
+			stopServiceListReceiptsHandler.ServeHTTP(w, r)
 		case StopServiceListHoldsProcedure:
 			stopServiceListHoldsHandler.ServeHTTP(w, r)
 		default:
@@ -251,6 +284,10 @@ func (UnimplementedStopServiceHandler) Resume(context.Context, *v1.StopRequest) 
 
 func (UnimplementedStopServiceHandler) GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.StopService.GetReceipt is not implemented"))
+}
+
+func (UnimplementedStopServiceHandler) ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.StopService.ListReceipts is not implemented"))
 }
 
 func (UnimplementedStopServiceHandler) ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error) {

@@ -1,0 +1,91 @@
+package state
+
+import (
+	"connectrpc.com/connect"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// Result is what became of one command. A command with an error has changed nothing.
+type Result struct {
+	Err error
+	// Sessions are the ids that a create stands for, or those of a plan that were placed.
+	Sessions []string
+	// Stop is set for a hold that was added or lifted.
+	Stop *Stop
+}
+
+func (s *State) apply(command *wire.Command) Result {
+	if bootstrap := command.GetBootstrap(); bootstrap != nil {
+		return Result{Err: s.bootstrap(bootstrap)}
+	}
+	if s.cluster == nil {
+		return Result{Err: transport.Errorf(connect.CodeUnavailable, "the fleet is not set up yet")}
+	}
+	var result Result
+	switch kind := command.GetKind().(type) {
+	case *wire.Command_SetLease:
+		result.Err = s.setLease(kind.SetLease)
+	case *wire.Command_SetFleet:
+		result.Err = s.setFleet(kind.SetFleet)
+	case *wire.Command_AddJoinGrant:
+		result.Err = s.addJoinGrant(kind.AddJoinGrant)
+	case *wire.Command_JoinNode:
+		result.Err = s.joinNode(kind.JoinNode)
+	case *wire.Command_RegisterNode:
+		result.Err = s.registerNode(kind.RegisterNode)
+	case *wire.Command_RemoveNode:
+		result.Err = s.removeNode(kind.RemoveNode.GetName())
+	case *wire.Command_DrainNode:
+		result.Err = s.drainNode(kind.DrainNode)
+	case *wire.Command_CancelDrain:
+		result.Err = s.cancelDrain(kind.CancelDrain.GetName())
+	case *wire.Command_ExpireDrain:
+		s.expireDrain(kind.ExpireDrain)
+	case *wire.Command_ReleaseNode:
+		result.Err = s.releaseNode(kind.ReleaseNode.GetName())
+	case *wire.Command_RecordErasure:
+		result.Err = s.recordErasure(kind.RecordErasure)
+	case *wire.Command_CreateSessions:
+		result.Sessions, result.Err = s.createSessions(kind.CreateSessions)
+	case *wire.Command_PlaceSessions:
+		result.Sessions = s.placeSessions(kind.PlaceSessions)
+	case *wire.Command_ReportSessions:
+		s.reportSessions(kind.ReportSessions)
+	case *wire.Command_StopSession:
+		result.Err = s.stopSession(kind.StopSession)
+	case *wire.Command_AddHold:
+		result.Stop, result.Err = s.addHold(kind.AddHold.GetHold())
+	case *wire.Command_LiftHolds:
+		result.Stop, result.Err = s.liftHolds(fleet.ScopeOf(kind.LiftHolds.GetScope()))
+	case *wire.Command_AdvanceRamp:
+		s.advanceRamp(kind.AdvanceRamp)
+	case *wire.Command_ConfirmReceipts:
+		s.confirmReceipts(kind.ConfirmReceipts)
+	case *wire.Command_LoseNode:
+		s.loseNode(kind.LoseNode)
+	case *wire.Command_AddToken:
+		result.Err = s.addToken(kind.AddToken)
+	case *wire.Command_RevokeToken:
+		result.Err = s.revokeToken(kind.RevokeToken)
+	case *wire.Command_ConfirmToken:
+		result.Err = s.confirmToken(kind.ConfirmToken)
+	case *wire.Command_RevokeJoinGrant:
+		result.Err = s.revokeJoinGrant(kind.RevokeJoinGrant)
+	case *wire.Command_Recover:
+		result.Err = s.recover(kind.Recover)
+	case *wire.Command_RaiseEpoch:
+		result.Err = s.raiseEpoch(kind.RaiseEpoch)
+	case *wire.Command_ConfirmNode:
+		result.Err = s.confirmNode(kind.ConfirmNode)
+	case *wire.Command_AddServerGrant:
+		result.Err = s.addServerGrant(kind.AddServerGrant)
+	case *wire.Command_UseServerGrant:
+		result.Err = s.useServerGrant(kind.UseServerGrant)
+	case *wire.Command_RaiseLogVersion:
+		s.raiseLogVersion(kind.RaiseLogVersion.GetVersion())
+	}
+	return result
+}
