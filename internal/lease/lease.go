@@ -49,6 +49,8 @@ type Config struct {
 	Holder  Holder
 	// Seen is the latest position that the holder acted on in an earlier life, if any.
 	Seen *wire.Position
+	// Describe, if set, adds to each renewal what else the holder has to say of itself.
+	Describe func(*wire.RenewRequest)
 	Log  zerolog.Logger
 }
 
@@ -160,7 +162,11 @@ func (c *client) keepRenewing(ctx context.Context) error {
 			defer cancel()
 			// Counting from before the request makes the lease end no later than the server reckons.
 			sent = host.Uptime()
-			grant, err := c.Servers.Renew(ctx, &wire.RenewRequest{Problem: problem})
+			request := &wire.RenewRequest{Problem: problem}
+			if c.Describe != nil {
+				c.Describe(request)
+			}
+			grant, err := c.Servers.Renew(ctx, request)
 			if err != nil {
 				return err
 			}
