@@ -6,6 +6,9 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
@@ -37,6 +40,8 @@ type Pool struct {
 	DiskMiB     int
 	Overcommit  int
 	TTL         time.Duration
+	// KeepRunning spares the pool's VMs the freeze at the end of their node's lease.
+	KeepRunning bool
 }
 
 // Compile indexes a fleet that this or an older release normalised; nil is the empty fleet.
@@ -124,7 +129,22 @@ func CompilePool(p *pb.Pool) (*Pool, error) {
 		DiskMiB:     disk,
 		Overcommit:  int(p.GetOvercommit()),
 		TTL:         p.GetTtl().AsDuration(),
+		KeepRunning: p.GetOnDisconnect() == api.OnDisconnectKeepRunning,
 	}, nil
+}
+
+// WithKeepRunning returns the pool with that setting: itself, or a copy.
+func (p *Pool) WithKeepRunning(keep bool) *Pool {
+	if p.KeepRunning == keep {
+		return p
+	}
+	changed := *p
+	changed.KeepRunning, changed.Spec = keep, proto.CloneOf(p.Spec)
+	changed.Spec.OnDisconnect = api.OnDisconnectFreeze
+	if keep {
+		changed.Spec.OnDisconnect = api.OnDisconnectKeepRunning
+	}
+	return &changed
 }
 
 // Grants reports whether the pool may use some tool of its tenant's destination of that name.

@@ -89,7 +89,7 @@ func TestNormalizeGivesOneSpelling(t *testing.T) {
 		Pools: []*pb.Pool{{
 			Tenant: "acme", Name: "p", Sensitivity: "restricted", Image: "builtin:busybox",
 			Vcpus: 1, Memory: "512MiB", Disk: "1GiB", CpuIsolation: "core", Overcommit: 1, Ttl: durationpb.New(time.Hour),
-			Tools: []string{"books/read", "books/write"},
+			Tools: []string{"books/read", "books/write"}, OnDisconnect: "freeze",
 		}},
 	}
 	before := proto.CloneOf(written)
@@ -126,6 +126,7 @@ func TestNormalizeReportsOneProblemForOneFault(t *testing.T) {
 		{func(f parts) { f.p.Memory = "512" }, "pools.0.memory", `pool acme/support: memory: "512" has no unit; write 512MiB`},
 		{func(f parts) { f.p.Memory = "127MiB" }, "pools.0.memory", "from 128MiB to 4TiB"},
 		{func(f parts) { f.p.Disk = "15MiB" }, "pools.0.disk", "from 16MiB to 8TiB"},
+		{func(f parts) { f.p.OnDisconnect = "keep-running" }, "pools.0.on_disconnect", "keep_running"},
 		{func(f parts) { f.p.CpuIsolation = "thread" }, "pools.0.cpu_isolation", "core, cache or node"},
 		{func(f parts) { f.p.Overcommit = 257 }, "pools.0.overcommit", "from 1 to 256"},
 		{func(f parts) { f.p.Ttl = durationpb.New(0) }, "pools.0.ttl", "from 1s to 720h"},

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet/spell"
 	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
@@ -33,6 +34,7 @@ const (
 var (
 	sensitivities = []string{string(placement.Public), string(placement.Internal), string(placement.Confidential), string(placement.Restricted)}
 	isolations    = []string{string(placement.IsolateCore), string(placement.IsolateCache), string(placement.IsolateNode)}
+	onDisconnects = []string{api.OnDisconnectFreeze, api.OnDisconnectKeepRunning}
 )
 
 func normalizePool(at site, p *pb.Pool) {
@@ -46,6 +48,7 @@ func normalizePool(at site, p *pb.Pool) {
 	p.CpuIsolation = normalizeWord(at.field("cpu_isolation"), cmp.Or(p.CpuIsolation, defaultIsolation), isolations)
 	p.Overcommit = checkCount(at.field("overcommit"), cmp.Or(p.Overcommit, defaultOvercommit), maxOvercommit)
 	p.Ttl = normalizeTTL(at.field("ttl"), p.Ttl)
+	p.OnDisconnect = normalizeWord(at.field("on_disconnect"), cmp.Or(p.OnDisconnect, api.OnDisconnectFreeze), onDisconnects)
 	checkEnv(at.field("env"), p.Env)
 	checkGrants(at.field("tools"), p.Tools)
 }
