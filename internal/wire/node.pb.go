@@ -303,12 +303,118 @@ func (x *Run) GetPosition() *Position {
 	return nil
 }
 
+// Followed is the latest position that a node has acted on, whether or not it has any session.
+type Followed struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Position      *Position              `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Followed) Reset() {
+	*x = Followed{}
+	mi := &file_node_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Followed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Followed) ProtoMessage() {}
+
+func (x *Followed) ProtoReflect() protoreflect.Message {
+	mi := &file_node_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Followed.ProtoReflect.Descriptor instead.
+func (*Followed) Descriptor() ([]byte, []int) {
+	return file_node_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Followed) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Followed) GetPosition() *Position {
+	if x != nil {
+		return x.Position
+	}
+	return nil
+}
+
+// LocalHold is a hold that was placed on the host itself. One on the whole host has a node's scope, with no name.
+type LocalHold struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Hold          *v1.Hold               `protobuf:"bytes,2,opt,name=hold,proto3" json:"hold,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LocalHold) Reset() {
+	*x = LocalHold{}
+	mi := &file_node_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocalHold) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocalHold) ProtoMessage() {}
+
+func (x *LocalHold) ProtoReflect() protoreflect.Message {
+	mi := &file_node_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocalHold.ProtoReflect.Descriptor instead.
+func (*LocalHold) Descriptor() ([]byte, []int) {
+	return file_node_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *LocalHold) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *LocalHold) GetHold() *v1.Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return nil
+}
+
 var File_node_proto protoreflect.FileDescriptor
 
 const file_node_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"node.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"node.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"sync.proto\"\xd3\x01\n" +
 	"\tEnrolment\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
@@ -335,7 +441,13 @@ const file_node_proto_rawDesc = "" +
 	"\aelapsed\x18\t \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x123\n" +
 	"\aoutcome\x18\n" +
 	" \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\x126\n" +
-	"\bposition\x18\v \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bpositionB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\bposition\x18\v \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"\\\n" +
+	"\bFollowed\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x126\n" +
+	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"L\n" +
+	"\tLocalHold\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12%\n" +
+	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04holdB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_node_proto_rawDescOnce sync.Once
@@ -349,28 +461,33 @@ func file_node_proto_rawDescGZIP() []byte {
 	return file_node_proto_rawDescData
 }
 
-var file_node_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_node_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_node_proto_goTypes = []any{
 	(*Enrolment)(nil),           // 0: bulkhead.wire.v1.Enrolment
 	(*Claim)(nil),               // 1: bulkhead.wire.v1.Claim
 	(*Run)(nil),                 // 2: bulkhead.wire.v1.Run
-	(*v1.Partition)(nil),        // 3: bulkhead.v1.Partition
-	(*Assignment)(nil),          // 4: bulkhead.wire.v1.Assignment
-	(*durationpb.Duration)(nil), // 5: google.protobuf.Duration
-	(*Outcome)(nil),             // 6: bulkhead.wire.v1.Outcome
-	(*Position)(nil),            // 7: bulkhead.wire.v1.Position
+	(*Followed)(nil),            // 3: bulkhead.wire.v1.Followed
+	(*LocalHold)(nil),           // 4: bulkhead.wire.v1.LocalHold
+	(*v1.Partition)(nil),        // 5: bulkhead.v1.Partition
+	(*Assignment)(nil),          // 6: bulkhead.wire.v1.Assignment
+	(*durationpb.Duration)(nil), // 7: google.protobuf.Duration
+	(*Outcome)(nil),             // 8: bulkhead.wire.v1.Outcome
+	(*Position)(nil),            // 9: bulkhead.wire.v1.Position
+	(*v1.Hold)(nil),             // 10: bulkhead.v1.Hold
 }
 var file_node_proto_depIdxs = []int32{
-	3, // 0: bulkhead.wire.v1.Enrolment.partition:type_name -> bulkhead.v1.Partition
-	4, // 1: bulkhead.wire.v1.Run.assignment:type_name -> bulkhead.wire.v1.Assignment
-	5, // 2: bulkhead.wire.v1.Run.elapsed:type_name -> google.protobuf.Duration
-	6, // 3: bulkhead.wire.v1.Run.outcome:type_name -> bulkhead.wire.v1.Outcome
-	7, // 4: bulkhead.wire.v1.Run.position:type_name -> bulkhead.wire.v1.Position
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	5,  // 0: bulkhead.wire.v1.Enrolment.partition:type_name -> bulkhead.v1.Partition
+	6,  // 1: bulkhead.wire.v1.Run.assignment:type_name -> bulkhead.wire.v1.Assignment
+	7,  // 2: bulkhead.wire.v1.Run.elapsed:type_name -> google.protobuf.Duration
+	8,  // 3: bulkhead.wire.v1.Run.outcome:type_name -> bulkhead.wire.v1.Outcome
+	9,  // 4: bulkhead.wire.v1.Run.position:type_name -> bulkhead.wire.v1.Position
+	9,  // 5: bulkhead.wire.v1.Followed.position:type_name -> bulkhead.wire.v1.Position
+	10, // 6: bulkhead.wire.v1.LocalHold.hold:type_name -> bulkhead.v1.Hold
+	7,  // [7:7] is the sub-list for method output_type
+	7,  // [7:7] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_node_proto_init() }
@@ -385,7 +502,7 @@ func file_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_node_proto_rawDesc), len(file_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   3,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

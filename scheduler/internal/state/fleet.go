@@ -30,7 +30,9 @@ func (s *State) setFleet(command *wire.SetFleet) error {
 	if err := s.CheckFleet(next); err != nil {
 		return err
 	}
+	was := s.fleet
 	s.installFleet(next)
+	s.announceOnDisconnect(was)
 	s.fleetRevision++
 	return nil
 }

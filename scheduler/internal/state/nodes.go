@@ -157,7 +157,7 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 	for _, session := range node.sortedSessions() {
 		present[session.ID] = true
 		if update.Snapshot || session.changedIndex > v.index {
-			update.Assignments = append(update.Assignments, session.assignment())
+			update.Assignments = append(update.Assignments, s.assignmentOf(session))
 		}
 		for _, scope := range session.scopes() {
 			if len(s.holds[scope]) > 0 && !held[scope] {

@@ -22,7 +22,8 @@ type Session struct {
 	ID       string
 	Sequence uint64
 	Spec     *pb.SessionSpec
-	// Pool is the pool as it was when the session was placed, and nil until then.
+	// Pool is the pool as it was when the session was placed, and nil until then. Its KeepRunning
+	// is set if the pool has had that setting at any time since.
 	Pool        *fleet.Pool
 	Placement   placement.Placement
 	Termination *wire.Termination
