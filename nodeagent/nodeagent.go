@@ -45,6 +45,8 @@ type Config struct {
 	Listener net.Listener
 	// Advertise is the HOST:PORT at which servers reach Listener. By default they work it out.
 	Advertise string
+	// MetricsListener, if set, serves /metrics, /healthz and /readyz. Run closes it.
+	MetricsListener net.Listener
 
 	// CPUs are the node's share of the host: all that the process may use, if nil. They must be whole cores.
 	CPUs []int
@@ -68,6 +70,7 @@ type agent struct {
 	offer      atomic.Pointer[wire.RegisterRequest]
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
+	monitor    monitor
 	// checkRuntime says why the runtime cannot start a VM just now.
 	checkRuntime func(context.Context) error
 }
@@ -85,6 +88,7 @@ func Run(ctx context.Context, config Config) error {
 
 func run(ctx context.Context, config Config) (err error) {
 	a := &agent{Config: config, checkRuntime: func(context.Context) error { return nil }}
+	defer a.monitor.start(config)()
 	if a.RuntimeConfig, err = config.resolve(); err != nil {
 		return err
 	}
@@ -152,6 +156,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 		return err
 	}
 	defer a.reconciler.Close()
+	a.monitor.agent.Store(a)
 
 	link := transport.NewClient(a.Servers, pki.NodeToServer(a.enrolment.root, &a.enrolment.own))
 	defer link.Close()

@@ -71,6 +71,7 @@ func (t *teller) register(ctx context.Context) error {
 		t.Log.Warn().Str("problem", problem).Msg("the servers did not accept this node's capacity")
 	}
 	t.offered, t.problem = offer, response.GetProblem()
+	t.monitor.refusal.Store(t.problem)
 	return nil
 }
 

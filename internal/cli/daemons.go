@@ -60,6 +60,21 @@ func listen(address string) (net.Listener, error) {
 	return listener, nil
 }
 
+// withMetrics gives a daemon --metrics-listen, and sets listener before it runs.
+func withMetrics(cmd *cobra.Command, listener *net.Listener) {
+	address := cmd.Flags().String("metrics-listen", "", "`HOST:PORT` for /metrics, /healthz and /readyz, in plain HTTP and open to all (default: none)")
+	run := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if *address != "" {
+			if *listener, err = net.Listen("tcp", *address); err != nil {
+				return fmt.Errorf("cannot listen: %w; choose another HOST:PORT with --metrics-listen", err)
+			}
+			defer (*listener).Close()
+		}
+		return run(cmd, args)
+	}
+}
+
 func (a *app) nodeRunCommand() *cobra.Command {
 	var (
 		config             nodeagent.Config
@@ -90,6 +105,7 @@ func (a *app) nodeRunCommand() *cobra.Command {
 		return nodeagent.Run(ctx, config)
 	})
 	nodeDirFlag(cmd, &config.DataDir)
+	withMetrics(cmd, &config.MetricsListener)
 	flags := cmd.Flags()
 	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
 	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead node token`; needed only to join")
