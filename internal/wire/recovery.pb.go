@@ -21,19 +21,73 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// BackupHeader follows a backup's first line. A snapshot comes next, and last the SHA-256 of all before.
+type BackupHeader struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	TakenUnixNano int64                  `protobuf:"varint,2,opt,name=taken_unix_nano,json=takenUnixNano,proto3" json:"taken_unix_nano,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackupHeader) Reset() {
+	*x = BackupHeader{}
+	mi := &file_recovery_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackupHeader) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackupHeader) ProtoMessage() {}
+
+func (x *BackupHeader) ProtoReflect() protoreflect.Message {
+	mi := &file_recovery_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackupHeader.ProtoReflect.Descriptor instead.
+func (*BackupHeader) Descriptor() ([]byte, []int) {
+	return file_recovery_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *BackupHeader) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *BackupHeader) GetTakenUnixNano() int64 {
+	if x != nil {
+		return x.TakenUnixNano
+	}
+	return 0
+}
+
 // Recover follows a restore or recovery, which may have lost later writes.
 type Recover struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Epoch uint64                 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The only token that is not suspended.
-	Operator      *Token `protobuf:"bytes,2,opt,name=operator,proto3" json:"operator,omitempty"`
+	Operator *Token `protobuf:"bytes,1,opt,name=operator,proto3" json:"operator,omitempty"`
+	// For the holds.
+	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Recover) Reset() {
 	*x = Recover{}
-	mi := &file_recovery_proto_msgTypes[0]
+	mi := &file_recovery_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -45,7 +99,7 @@ func (x *Recover) String() string {
 func (*Recover) ProtoMessage() {}
 
 func (x *Recover) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[0]
+	mi := &file_recovery_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -58,14 +112,7 @@ func (x *Recover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recover.ProtoReflect.Descriptor instead.
 func (*Recover) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{0}
-}
-
-func (x *Recover) GetEpoch() uint64 {
-	if x != nil {
-		return x.Epoch
-	}
-	return 0
+	return file_recovery_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Recover) GetOperator() *Token {
@@ -75,18 +122,25 @@ func (x *Recover) GetOperator() *Token {
 	return nil
 }
 
-// RaiseEpoch puts the epoch above one that a node has seen.
+func (x *Recover) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+// RaiseEpoch is a node's first word after a recovery. It puts the epoch above what the node has seen.
 type RaiseEpoch struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	Seen          uint64                 `protobuf:"varint,2,opt,name=seen,proto3" json:"seen,omitempty"`
+	Seen          *Position              `protobuf:"bytes,2,opt,name=seen,proto3" json:"seen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RaiseEpoch) Reset() {
 	*x = RaiseEpoch{}
-	mi := &file_recovery_proto_msgTypes[1]
+	mi := &file_recovery_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -98,7 +152,7 @@ func (x *RaiseEpoch) String() string {
 func (*RaiseEpoch) ProtoMessage() {}
 
 func (x *RaiseEpoch) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[1]
+	mi := &file_recovery_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -111,7 +165,7 @@ func (x *RaiseEpoch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RaiseEpoch.ProtoReflect.Descriptor instead.
 func (*RaiseEpoch) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{1}
+	return file_recovery_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *RaiseEpoch) GetNode() string {
@@ -121,11 +175,11 @@ func (x *RaiseEpoch) GetNode() string {
 	return ""
 }
 
-func (x *RaiseEpoch) GetSeen() uint64 {
+func (x *RaiseEpoch) GetSeen() *Position {
 	if x != nil {
 		return x.Seen
 	}
-	return 0
+	return nil
 }
 
 type ConfirmNode struct {
@@ -138,7 +192,7 @@ type ConfirmNode struct {
 
 func (x *ConfirmNode) Reset() {
 	*x = ConfirmNode{}
-	mi := &file_recovery_proto_msgTypes[2]
+	mi := &file_recovery_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -150,7 +204,7 @@ func (x *ConfirmNode) String() string {
 func (*ConfirmNode) ProtoMessage() {}
 
 func (x *ConfirmNode) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[2]
+	mi := &file_recovery_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -163,7 +217,7 @@ func (x *ConfirmNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmNode.ProtoReflect.Descriptor instead.
 func (*ConfirmNode) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{2}
+	return file_recovery_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ConfirmNode) GetName() string {
@@ -182,15 +236,19 @@ func (x *ConfirmNode) GetClaimedBy() string {
 
 // RecoveryRecord is what a restore or recovery has left to be settled for one node.
 type RecoveryRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// It has yet to say how far it had followed the lost log.
+	Unheard bool `protobuf:"varint,2,opt,name=unheard,proto3" json:"unheard,omitempty"`
+	// It is claimable, and its claim may have been lost.
+	Suspended     bool `protobuf:"varint,3,opt,name=suspended,proto3" json:"suspended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RecoveryRecord) Reset() {
 	*x = RecoveryRecord{}
-	mi := &file_recovery_proto_msgTypes[3]
+	mi := &file_recovery_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -202,7 +260,7 @@ func (x *RecoveryRecord) String() string {
 func (*RecoveryRecord) ProtoMessage() {}
 
 func (x *RecoveryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[3]
+	mi := &file_recovery_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -215,7 +273,7 @@ func (x *RecoveryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoveryRecord.ProtoReflect.Descriptor instead.
 func (*RecoveryRecord) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{3}
+	return file_recovery_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *RecoveryRecord) GetNode() string {
@@ -225,24 +283,44 @@ func (x *RecoveryRecord) GetNode() string {
 	return ""
 }
 
+func (x *RecoveryRecord) GetUnheard() bool {
+	if x != nil {
+		return x.Unheard
+	}
+	return false
+}
+
+func (x *RecoveryRecord) GetSuspended() bool {
+	if x != nil {
+		return x.Suspended
+	}
+	return false
+}
+
 var File_recovery_proto protoreflect.FileDescriptor
 
 const file_recovery_proto_rawDesc = "" +
 	"\n" +
-	"\x0erecovery.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\"T\n" +
-	"\aRecover\x12\x14\n" +
-	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x123\n" +
-	"\boperator\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\"4\n" +
+	"\x0erecovery.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\n" +
+	"sync.proto\"P\n" +
+	"\fBackupHeader\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12&\n" +
+	"\x0ftaken_unix_nano\x18\x02 \x01(\x03R\rtakenUnixNano\"V\n" +
+	"\aRecover\x123\n" +
+	"\boperator\x18\x01 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"P\n" +
 	"\n" +
 	"RaiseEpoch\x12\x12\n" +
-	"\x04node\x18\x01 \x01(\tR\x04node\x12\x12\n" +
-	"\x04seen\x18\x02 \x01(\x04R\x04seen\"@\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12.\n" +
+	"\x04seen\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"@\n" +
 	"\vConfirmNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
 	"\n" +
-	"claimed_by\x18\x02 \x01(\tR\tclaimedBy\"$\n" +
+	"claimed_by\x18\x02 \x01(\tR\tclaimedBy\"\\\n" +
 	"\x0eRecoveryRecord\x12\x12\n" +
-	"\x04node\x18\x01 \x01(\tR\x04nodeB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
+	"\aunheard\x18\x02 \x01(\bR\aunheard\x12\x1c\n" +
+	"\tsuspended\x18\x03 \x01(\bR\tsuspendedB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_recovery_proto_rawDescOnce sync.Once
@@ -256,21 +334,24 @@ func file_recovery_proto_rawDescGZIP() []byte {
 	return file_recovery_proto_rawDescData
 }
 
-var file_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_recovery_proto_goTypes = []any{
-	(*Recover)(nil),        // 0: bulkhead.wire.v1.Recover
-	(*RaiseEpoch)(nil),     // 1: bulkhead.wire.v1.RaiseEpoch
-	(*ConfirmNode)(nil),    // 2: bulkhead.wire.v1.ConfirmNode
-	(*RecoveryRecord)(nil), // 3: bulkhead.wire.v1.RecoveryRecord
-	(*Token)(nil),          // 4: bulkhead.wire.v1.Token
+	(*BackupHeader)(nil),   // 0: bulkhead.wire.v1.BackupHeader
+	(*Recover)(nil),        // 1: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),     // 2: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),    // 3: bulkhead.wire.v1.ConfirmNode
+	(*RecoveryRecord)(nil), // 4: bulkhead.wire.v1.RecoveryRecord
+	(*Token)(nil),          // 5: bulkhead.wire.v1.Token
+	(*Position)(nil),       // 6: bulkhead.wire.v1.Position
 }
 var file_recovery_proto_depIdxs = []int32{
-	4, // 0: bulkhead.wire.v1.Recover.operator:type_name -> bulkhead.wire.v1.Token
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	5, // 0: bulkhead.wire.v1.Recover.operator:type_name -> bulkhead.wire.v1.Token
+	6, // 1: bulkhead.wire.v1.RaiseEpoch.seen:type_name -> bulkhead.wire.v1.Position
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_recovery_proto_init() }
@@ -279,13 +360,14 @@ func file_recovery_proto_init() {
 		return
 	}
 	file_access_proto_init()
+	file_sync_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_recovery_proto_rawDesc), len(file_recovery_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
