@@ -81,6 +81,13 @@ const (
 	RoleAuditor     = "auditor"
 )
 
+// The states of a token.
+const (
+	TokenActive    = "active"
+	TokenExpired   = "expired"
+	TokenSuspended = "suspended"
+)
+
 // The states of a server.
 const (
 	ServerLeader      = "leader"

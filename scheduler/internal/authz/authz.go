@@ -4,8 +4,6 @@ package authz
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
-	"crypto/sha256"
 	"crypto/x509"
 	"net/http"
 	"slices"
@@ -16,6 +14,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -25,8 +24,16 @@ import (
 type Caller struct {
 	Role Role
 	// Name is the token's or the node's.
-	Name    string
-	keyHash []byte
+	Name string
+	// Tenant and Pools confine a token, where they are set.
+	Tenant string
+	Pools  []string
+	// Expires is zero for a token that does not.
+	Expires time.Time
+
+	tokenHash []byte
+	suspended bool
+	keyHash   []byte
 }
 
 // maxAnonymousBytes is ample for a join, and keeps what a stranger can make the server hold small.
@@ -71,20 +78,8 @@ func (c Caller) revoked() error {
 		"node %s was revoked or removed; wipe its data directory and join it again with a new token", c.Name)
 }
 
-// NewToken returns a secret, and the hash that the servers keep in its place.
-func NewToken(prefix string) (token string, hash []byte) {
-	token = prefix + strings.ToLower(rand.Text())
-	return token, Hash(token)
-}
-
-// Hash needs no salt or stretching, since a token is 128 random bits.
-func Hash(token string) []byte {
-	sum := sha256.Sum256([]byte(token))
-	return sum[:]
-}
-
 // Guard checks each request afresh, before its body is read, so that a revocation also reaches
-// connections that are already open.
+// connections that are already open. It ends a call whose token is revoked or expires meanwhile.
 func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler {
 	errorWriter := connect.NewErrorWriter()
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -97,8 +92,14 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 			_ = errorWriter.Write(w, r, err) // The caller has hung up if this fails.
 			return
 		}
-		c := &call{caller: caller}
-		r = r.WithContext(context.WithValue(r.Context(), callKey{}, c))
+		ctx, c := r.Context(), &call{caller: caller}
+		// A token that revokes itself must still hear that it has.
+		if caller.tokenHash != nil && r.URL.Path != bulkheadv1connect.TokenServiceRevokeTokenProcedure {
+			var done func()
+			ctx, done = escort(store, caller, w, r)
+			defer done()
+		}
+		r = r.WithContext(context.WithValue(ctx, callKey{}, c))
 		if caller.Role == Anonymous {
 			r.Body = http.MaxBytesReader(w, r.Body, maxAnonymousBytes)
 		}
@@ -119,11 +120,9 @@ func identify(s *state.State, r *http.Request) (Caller, error) {
 		return Caller{Role: Anonymous}, nil
 	}
 	if scheme, secret, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
-		if token := s.Token(Hash(strings.TrimSpace(secret))); token != nil {
-			return Caller{Role: Role(token.GetRole()), Name: token.GetName()}, nil
-		}
+		return identifyToken(s, Hash(strings.TrimSpace(secret)))
 	}
-	return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the token is not one of this fleet's; check BULKHEAD_TOKEN")
+	return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "cannot read the Authorization header; write it as `Bearer TOKEN`")
 }
 
 func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
@@ -151,12 +150,18 @@ func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
 }
 
 func permit(caller Caller, procedure string) error {
-	roles, known := table[procedure]
+	rule, known := table[procedure]
+	allowed := slices.Contains(rule.roles, caller.Role)
 	switch {
-	case slices.Contains(roles, caller.Role):
-		return nil
 	case !known:
 		return transport.Errorf(connect.CodeUnimplemented, "this server has no such procedure; check its spelling, and the server's version")
+	case caller.suspended && !rule.whileSuspended:
+		return transport.Errorf(connect.CodePermissionDenied,
+			"token %s is suspended, since a restore or recovery may have lost its revocation; an operator can run `bulkhead token confirm %[1]s`", caller.Name)
+	case allowed && rule.fleetWide && caller.Confined():
+		return caller.Outside("the fleet's nodes and servers")
+	case allowed:
+		return nil
 	case caller.Role == Anonymous:
 		return transport.Errorf(connect.CodeUnauthenticated, "this call needs a token; set BULKHEAD_TOKEN, or send `Authorization: Bearer TOKEN`")
 	case caller.Role == revokedNode:

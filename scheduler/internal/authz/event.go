@@ -70,15 +70,19 @@ func Observe(emit func(Event)) connect.Interceptor { return observer(emit) }
 
 type observer func(Event)
 
-func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) {
+// done returns the error that the caller is given.
+func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) error {
 	callOf(ctx).observed = true
-	if err != nil && ctx.Err() != nil && connect.CodeOf(err) == connect.CodeUnknown {
+	if dismissed, ok := errors.AsType[dismissal](context.Cause(ctx)); ok && err != nil {
+		err = dismissed.error
+	} else if err != nil && ctx.Err() != nil && connect.CodeOf(err) == connect.CodeUnknown {
 		err = ctx.Err() // A write to a caller that has hung up fails in many ways.
 	}
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
 		Routine: routine(spec), Took: time.Since(began), Err: err,
 	})
+	return err
 }
 
 func routine(spec connect.Spec) bool {
@@ -94,8 +98,7 @@ func (emit observer) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
 		began := time.Now()
 		response, err := next(ctx, request)
-		emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
-		return response, err
+		return response, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
 	}
 }
 
@@ -103,8 +106,7 @@ func (emit observer) WrapStreamingHandler(next connect.StreamingHandlerFunc) con
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
 		began, stream := time.Now(), &firstMessage{StreamingHandlerConn: conn}
 		err := next(ctx, stream)
-		emit.done(ctx, conn.Spec(), conn.Peer(), stream.first, began, err)
-		return err
+		return emit.done(ctx, conn.Spec(), conn.Peer(), stream.first, began, err)
 	}
 }
 

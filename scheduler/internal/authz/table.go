@@ -1,6 +1,7 @@
 package authz
 
 import (
+	"github.com/bulkhead-fleet/bulkhead/api"
 	public "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	private "github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 )
@@ -11,8 +12,18 @@ type Role string
 const (
 	// Anonymous presented no credential.
 	Anonymous Role = "anonymous"
-	// Operator holds a token that may do everything but act as a node.
-	Operator Role = "operator"
+	// Operator holds a token that may do everything but act as a node or a server.
+	Operator Role = api.RoleOperator
+	// OnCall reads, pauses and resumes anything.
+	OnCall Role = api.RoleOnCall
+	// TenantAdmin runs one tenant, within what an operator has set.
+	TenantAdmin Role = api.RoleTenantAdmin
+	// Harness runs sessions in named pools.
+	Harness Role = api.RoleHarness
+	// Stopper only pauses.
+	Stopper Role = api.RoleStopper
+	// Auditor only reads.
+	Auditor Role = api.RoleAuditor
 	// Node presented the certificate of a node in good standing.
 	Node Role = "node"
 	// Server presented the certificate of one of the fleet's servers.
@@ -21,81 +32,99 @@ const (
 	revokedNode Role = "revoked node"
 )
 
+// rule says who may call a procedure. The handlers then confine a token to its tenant and pools,
+// and a node to its own sessions.
+type rule struct {
+	roles []Role
+	// fleetWide refuses a tenant's token, whatever its role.
+	fleetWide bool
+	// whileSuspended admits a token that may have been revoked: a pause too many is better than one too few.
+	whileSuspended bool
+}
+
+func only(roles ...Role) rule { return rule{roles: roles} }
+
 var (
-	everyone  = []Role{Anonymous, Operator, Node}
-	operators = []Role{Operator}
-	nodes     = []Role{Node}
-	// The handlers confine a node to its own sessions.
-	operatorsAndNodes = []Role{Operator, Node}
+	operators    = only(Operator)
+	admins       = only(Operator, TenantAdmin)
+	runners      = only(Operator, TenantAdmin, Harness)
+	readers      = only(Operator, OnCall, TenantAdmin, Harness, Auditor)
+	fleetReaders = rule{roles: []Role{Operator, OnCall, Auditor}, fleetWide: true}
+	pausers      = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper}, whileSuspended: true}
+	anyToken     = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper, Auditor}, whileSuspended: true}
+	everyone     = rule{roles: append([]Role{Anonymous, Node}, anyToken.roles...), whileSuspended: true}
+	nodes        = only(Node)
 )
 
 // table says who may call what. A procedure that is not here is refused to all.
-var table = map[string][]Role{
-	public.FleetServiceApplyProcedure:        operators,
-	public.FleetServiceGetFleetProcedure:     operators,
-	public.FleetServiceDeletePoolProcedure:   operators,
+var table = map[string]rule{
+	public.FleetServiceApplyProcedure:        admins,
+	public.FleetServiceGetFleetProcedure:     readers,
+	public.FleetServiceDeletePoolProcedure:   admins,
 	public.FleetServiceDeleteTenantProcedure: operators,
 
-	public.SessionServiceCreateSessionsProcedure: operators,
-	public.SessionServiceGetSessionProcedure:     operators,
-	public.SessionServiceListSessionsProcedure:   operators,
-	public.SessionServiceWatchSessionsProcedure:  operators,
-	public.SessionServiceExplainSessionProcedure: operators,
-	public.SessionServiceStopSessionProcedure:    operators,
+	public.SessionServiceCreateSessionsProcedure: runners,
+	public.SessionServiceGetSessionProcedure:     readers,
+	public.SessionServiceListSessionsProcedure:   readers,
+	public.SessionServiceWatchSessionsProcedure:  readers,
+	public.SessionServiceExplainSessionProcedure: readers,
+	public.SessionServiceStopSessionProcedure:    runners,
 
-	public.GuestServiceStartProcessProcedure:   operators,
-	public.GuestServiceAttachProcessProcedure:  operators,
-	public.GuestServiceWriteStdinProcedure:     operators,
-	public.GuestServiceSignalProcessProcedure:  operators,
-	public.GuestServiceResizeTerminalProcedure: operators,
-	public.GuestServiceUploadProcedure:         operators,
-	public.GuestServiceDownloadProcedure:       operators,
-	public.GuestServiceForwardProcedure:        operators,
+	public.GuestServiceStartProcessProcedure:   runners,
+	public.GuestServiceAttachProcessProcedure:  runners,
+	public.GuestServiceWriteStdinProcedure:     runners,
+	public.GuestServiceSignalProcessProcedure:  runners,
+	public.GuestServiceResizeTerminalProcedure: runners,
+	public.GuestServiceUploadProcedure:         runners,
+	public.GuestServiceDownloadProcedure:       runners,
+	public.GuestServiceForwardProcedure:        runners,
 
-	public.StopServicePauseProcedure:      operators,
-	public.StopServiceRevokeProcedure:     operators,
-	public.StopServiceResumeProcedure:     operators,
-	public.StopServiceGetReceiptProcedure: operators,
-	public.StopServiceListHoldsProcedure:  operators,
+	public.StopServicePauseProcedure:        pausers,
+	public.StopServiceRevokeProcedure:       admins,
+	public.StopServiceResumeProcedure:       only(Operator, OnCall, TenantAdmin, Harness),
+	public.StopServiceGetReceiptProcedure:   anyToken,
+	public.StopServiceListReceiptsProcedure: readers,
+	public.StopServiceListHoldsProcedure:    readers,
 
 	public.NodeServiceCreateJoinTokenProcedure: operators,
-	public.NodeServiceGetNodeProcedure:         operators,
-	public.NodeServiceListNodesProcedure:       operators,
+	public.NodeServiceListJoinTokensProcedure:  fleetReaders,
+	public.NodeServiceRevokeJoinTokenProcedure: operators,
+	public.NodeServiceGetNodeProcedure:         fleetReaders,
+	public.NodeServiceListNodesProcedure:       fleetReaders,
 	public.NodeServiceRemoveNodeProcedure:      operators,
 	public.NodeServiceDrainNodeProcedure:       operators,
 	public.NodeServiceCancelDrainProcedure:     operators,
 	public.NodeServiceReleaseNodeProcedure:     operators,
 
-	public.IdentityServiceIssueX509SVIDProcedure: operatorsAndNodes,
-	public.IdentityServiceIssueJWTSVIDProcedure:  operatorsAndNodes,
+	public.IdentityServiceIssueX509SVIDProcedure: only(Operator, TenantAdmin, Node),
+	public.IdentityServiceIssueJWTSVIDProcedure:  only(Operator, TenantAdmin, Node),
 	public.IdentityServiceGetBundleProcedure:     everyone,
 
-	public.StopServiceListReceiptsProcedure:         operators,
-	public.NodeServiceListJoinTokensProcedure:       operators,
-	public.NodeServiceRevokeJoinTokenProcedure:      operators,
-	public.TokenServiceCreateTokenProcedure:         operators,
-	public.TokenServiceListTokensProcedure:          operators,
-	public.TokenServiceRevokeTokenProcedure:         operators,
-	public.TokenServiceConfirmTokenProcedure:        operators,
-	public.TokenServiceGetOwnTokenProcedure:         operators,
-	public.ServerServiceListServersProcedure:        operators,
+	public.TokenServiceCreateTokenProcedure:  admins,
+	public.TokenServiceListTokensProcedure:   only(Operator, OnCall, TenantAdmin, Auditor),
+	public.TokenServiceRevokeTokenProcedure:  admins,
+	public.TokenServiceConfirmTokenProcedure: operators,
+	public.TokenServiceGetOwnTokenProcedure:  anyToken,
+
+	public.ServerServiceListServersProcedure:        fleetReaders,
 	public.ServerServiceCreateServerTokenProcedure:  operators,
 	public.ServerServiceRemoveServerProcedure:       operators,
 	public.ServerServiceTransferLeadershipProcedure: operators,
-	public.RecoveryServiceBackupProcedure:           operators,
-	public.RecoveryServiceConfirmNodeProcedure:      operators,
+
+	public.RecoveryServiceBackupProcedure:      operators,
+	public.RecoveryServiceConfirmNodeProcedure: operators,
 
 	// The server token is in the request.
-	private.PeerServiceAdmitProcedure:     {Anonymous},
-	private.PeerServiceStatusProcedure:    {Server},
-	private.PeerServiceReadIndexProcedure: {Server},
+	private.PeerServiceAdmitProcedure:     only(Anonymous),
+	private.PeerServiceStatusProcedure:    only(Server),
+	private.PeerServiceReadIndexProcedure: only(Server),
 
-	private.SyncServiceRenewCertificateProcedure: nodes,
 	// The join token is in the request, and the state machine checks it.
-	private.SyncServiceJoinProcedure:           {Anonymous},
-	private.SyncServiceRegisterProcedure:       nodes,
-	private.SyncServiceFollowProcedure:         nodes,
-	private.SyncServiceRenewProcedure:          nodes,
-	private.SyncServiceReportProcedure:         {Node, revokedNode},
-	private.SyncServiceConfirmErasureProcedure: nodes,
+	private.SyncServiceJoinProcedure:             only(Anonymous),
+	private.SyncServiceRenewCertificateProcedure: nodes,
+	private.SyncServiceRegisterProcedure:         nodes,
+	private.SyncServiceFollowProcedure:           nodes,
+	private.SyncServiceRenewProcedure:            nodes,
+	private.SyncServiceReportProcedure:           only(Node, revokedNode),
+	private.SyncServiceConfirmErasureProcedure:   nodes,
 }

@@ -33,6 +33,7 @@ func (s *State) setFleet(command *wire.SetFleet) error {
 	was := s.fleet
 	s.installFleet(next)
 	s.announceOnDisconnect(was)
+	s.trimTokens()
 	s.fleetRevision++
 	return nil
 }

@@ -30,7 +30,7 @@ func (st *Store) Restore(r io.Reader) error {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	st.state = d.state
-	st.announce(changes{nodes: slices.Collect(maps.Keys(st.nodeChanged)), holds: true})
+	st.announce(changes{nodes: slices.Collect(maps.Keys(st.nodeChanged)), holds: true, tokens: true})
 	return nil
 }
 

@@ -72,7 +72,12 @@ func (s *State) Session(id string) (*Session, error) {
 	if session := s.sessions[id]; session != nil {
 		return session, nil
 	}
-	return nil, notFound("session", id, "`bulkhead session list` shows those that are live or ended lately")
+	return nil, NoSession(id)
+}
+
+// NoSession is the error for an id that names no session, or none that the caller may know of.
+func NoSession(id string) error {
+	return notFound("session", id, "`bulkhead session list` shows those that are live or ended lately")
 }
 
 // Sessions yields, oldest first, those created after a sequence number.

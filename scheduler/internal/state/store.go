@@ -16,7 +16,8 @@ type changes struct {
 	nodes    []string
 	sessions []string
 	// holds is set when the derived state of any number of sessions may have changed.
-	holds bool
+	holds  bool
+	tokens bool
 }
 
 // Store guards a State, and wakes those who wait for it to change.
@@ -24,8 +25,9 @@ type Store struct {
 	mu    sync.RWMutex
 	state *State
 
-	changed     chan struct{}
-	nodeChanged map[string]chan struct{}
+	changed       chan struct{}
+	nodeChanged   map[string]chan struct{}
+	tokensChanged chan struct{}
 	// recent holds the ids of changed sessions; the first is change number recentFrom.
 	recent     []string
 	recentFrom Cursor
@@ -34,10 +36,11 @@ type Store struct {
 // NewStore returns the store of a fleet that has not been bootstrapped.
 func NewStore() *Store {
 	return &Store{
-		state:       newState(),
-		changed:     make(chan struct{}),
-		nodeChanged: map[string]chan struct{}{},
-		recentFrom:  1,
+		state:         newState(),
+		changed:       make(chan struct{}),
+		nodeChanged:   map[string]chan struct{}{},
+		tokensChanged: make(chan struct{}),
+		recentFrom:    1,
 	}
 }
 
@@ -73,6 +76,10 @@ func (st *Store) announce(c changes) {
 			close(changed)
 			delete(st.nodeChanged, name)
 		}
+	}
+	if c.tokens {
+		close(st.tokensChanged)
+		st.tokensChanged = make(chan struct{})
 	}
 	st.recent = append(st.recent, c.sessions...)
 	if c.holds {
@@ -133,6 +140,13 @@ func (st *Store) NodeChanged(name string) <-chan struct{} {
 		st.nodeChanged[name] = make(chan struct{})
 	}
 	return st.nodeChanged[name]
+}
+
+// TokensChanged returns a channel that closes when any API token next changes.
+func (st *Store) TokensChanged() <-chan struct{} {
+	st.mu.RLock()
+	defer st.mu.RUnlock()
+	return st.tokensChanged
 }
 
 // Cursor marks how much of the changes to sessions a watcher has seen. Zero has seen nothing.
