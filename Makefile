@@ -31,6 +31,8 @@ lint:
 	$(GO) vet ./...
 	golangci-lint run
 	shellcheck scripts/* deploy/lab/* .ci/run
+	promtool check config deploy/prometheus/prometheus.yml
+	promtool test rules deploy/prometheus/alerts_test.yml
 	buf lint
 	buf format --diff --exit-code
 	$(GO) mod tidy -diff
@@ -44,7 +46,7 @@ bench:
 	$(GO) test -run '^$$' -bench . ./placement/... ./scheduler/...
 
 install: setup build
-	@scripts/install "$(DESTDIR)$(PREFIX)"
+	@scripts/install "$(PREFIX)" "$(DESTDIR)"
 
 clean:
 	rm -rf bin lib .cache

@@ -1,0 +1,170 @@
+# Each runbook is a section of the operations manual. See prometheus.yml for the labels that are needed.
+groups:
+  - name: bulkhead-servers
+    rules:
+      - alert: BulkheadServerDown
+        expr: up{job="bulkhead-server"} == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.instance }} is down, or hangs."
+          runbook: docs/operations.md#a-server-is-down
+
+      - alert: BulkheadNoLeader
+        expr: |
+          max by (fleet) (bulkhead_raft_has_leader) == 0
+          and count by (fleet) (bulkhead_raft_has_leader) > max by (fleet) (bulkhead_raft_members{suffrage="voter"}) / 2
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: Most servers are up but none leads, so sessions are frozen.
+          runbook: docs/operations.md#there-is-no-leader
+
+      - alert: BulkheadQuorumLost
+        expr: |
+          (
+            max by (fleet) (bulkhead_raft_has_leader) == 0
+            and count by (fleet) (bulkhead_raft_has_leader) <= max by (fleet) (bulkhead_raft_members{suffrage="voter"}) / 2
+          )
+          or sum by (fleet) (up{job="bulkhead-server"}) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: Too few servers are up to elect a leader, so sessions are frozen.
+          runbook: docs/operations.md#quorum-is-lost
+
+      - alert: BulkheadServerCutOff
+        expr: bulkhead_raft_has_leader == 0 and on (fleet) max by (fleet) (bulkhead_raft_has_leader) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.instance }} does not hear from the leader that the others follow."
+          runbook: docs/operations.md#the-network-is-partitioned
+
+      - alert: BulkheadLeaderUnstable
+        # Restarting five servers one by one may take five terms.
+        expr: max by (fleet) (changes(bulkhead_raft_term[15m])) > 6
+        labels: {severity: warning}
+        annotations:
+          summary: The servers keep holding elections.
+          runbook: docs/operations.md#the-network-is-partitioned
+
+      - alert: BulkheadServerStuck
+        expr: bulkhead_server_ready == 0 and bulkhead_raft_has_leader == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.instance }} knows the leader but does not catch up."
+          runbook: docs/operations.md#a-server-hangs
+
+      - alert: BulkheadCommitsSlow
+        expr: histogram_quantile(0.9, rate(bulkhead_raft_duration_seconds_bucket{step="commit"}[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Commits on {{ $labels.instance }} take over half a second, and stops wait behind them."
+          runbook: docs/operations.md#a-server-hangs
+
+      - alert: BulkheadServerDiskLow
+        expr: |
+          bulkhead_disk_free_bytes{job="bulkhead-server"} < 2 ^ 30
+          or bulkhead_disk_free_bytes{job="bulkhead-server"} < bulkhead_disk_size_bytes / 20
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left, and exits when it has none."
+          runbook: docs/operations.md#a-servers-disk-is-full
+
+      - alert: BulkheadUpgradeUnfinished
+        expr: count by (fleet) (count by (fleet, version) (bulkhead_build_info{job="bulkhead-server"})) > 1
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: The servers have run different versions for six hours.
+          runbook: docs/operations.md#upgrade
+
+  # Only the leader exports bulkhead_fleet_*. Taking the maximum keeps an alert going through a failover.
+  - name: bulkhead-fleet
+    rules:
+      - alert: BulkheadStopUnconfirmed
+        expr: max by (fleet) (bulkhead_fleet_overdue_receipts) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A pause or revocation is past its deadline, and a node has not confirmed it.
+          runbook: docs/operations.md#a-stop-is-unconfirmed
+
+      - alert: BulkheadNodesUnreachable
+        expr: max by (fleet) (bulkhead_fleet_nodes{state="unreachable"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes that do not renew their lease: {{ $value }}."
+          runbook: docs/operations.md#a-node-is-unreachable
+
+      - alert: BulkheadNodesUnfit
+        expr: max by (fleet) (bulkhead_fleet_nodes{state="unfit"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes that are unfit for new sessions: {{ $value }}."
+          runbook: docs/operations.md#a-node-is-unfit
+
+      - alert: BulkheadSessionsWait
+        expr: max by (fleet) (bulkhead_fleet_queue_age_seconds) > 15 * 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A session has waited {{ $value | humanizeDuration }} for a node."
+          runbook: docs/operations.md#sessions-wait
+
+      - alert: BulkheadTokenExpires
+        expr: min by (fleet, role) (bulkhead_fleet_token_expiry_timestamp_seconds) - time() < 3 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A token of role {{ $labels.role }} expires within three days."
+          runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire
+
+      - alert: BulkheadCAExpires
+        expr: min by (fleet) (bulkhead_fleet_ca_expiry_timestamp_seconds) - time() < 90 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: The fleet's CA certificate expires within 90 days.
+          runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire
+
+  - name: bulkhead-nodes
+    rules:
+      - alert: BulkheadNodeAgentDown
+        expr: up{job="bulkhead-node"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node agent on {{ $labels.instance }} is down, or hangs."
+          runbook: docs/operations.md#a-node-is-unreachable
+
+      - alert: BulkheadNodeWithoutLease
+        # Without a leader no node has one, and the servers' alerts say so once.
+        expr: bulkhead_node_lease_remaining_seconds == 0 and on (fleet) max by (fleet) (bulkhead_raft_has_leader) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.instance }} holds no lease, so its sessions are frozen."
+          runbook: docs/operations.md#a-node-is-unreachable
+
+      - alert: BulkheadWatchdogMissing
+        expr: bulkhead_node_watchdog_present == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Node {{ $labels.instance }} has no watchdog."
+          runbook: docs/operations.md#a-node-is-unfit
+
+      - alert: BulkheadNodeCertificateExpires
+        # By now it should long have been renewed.
+        expr: |
+          bulkhead_node_certificate_expiry_timestamp_seconds - time()
+          < (bulkhead_node_certificate_expiry_timestamp_seconds - bulkhead_node_certificate_start_timestamp_seconds) / 4
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.instance }} has not renewed its certificate."
+          runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire
