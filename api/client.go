@@ -3,25 +3,21 @@
 package api
 
 import (
-	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
 	"net/http"
 	"strings"
 	"time"
 
 	"connectrpc.com/connect"
-	"google.golang.org/protobuf/proto"
 
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 const (
-	defaultRetryFor  = 5 * time.Second
+	// defaultRetryFor outlasts finding that a server hangs and several rounds of an election.
+	defaultRetryFor  = 15 * time.Second
 	maxResponseBytes = 64 << 20
 )
 
@@ -33,8 +29,8 @@ type Config struct {
 	Token string
 	// RootCAs holds the fleet's CA certificate.
 	RootCAs *x509.CertPool
-	// RetryFor is how long a call that is safe to repeat keeps trying while no server is available.
-	// Zero means five seconds, and a negative value turns retries off.
+	// RetryFor is how long a call keeps trying after its first failure, while no server is available.
+	// Zero means 15 seconds, and a negative value turns retries off.
 	RetryFor time.Duration
 }
 
@@ -66,13 +62,13 @@ func NewClient(config Config) (*Client, error) {
 	caller := bearer{servers, strings.TrimSpace(config.Token)}
 	options := connect.WithClientOptions(
 		connect.WithReadMaxBytes(maxResponseBytes),
-		connect.WithInterceptors(retry(servers, config.RetryFor)),
+		connect.WithInterceptors(retrier{config.RetryFor}),
 	)
 	return &Client{
 		Fleet:    bulkheadv1connect.NewFleetServiceClient(caller, transport.BaseURL, options),
 		Sessions: keyedSessions{bulkheadv1connect.NewSessionServiceClient(caller, transport.BaseURL, options)},
-		Guest:    bulkheadv1connect.NewGuestServiceClient(caller, transport.BaseURL, options),
-		Stops:    bulkheadv1connect.NewStopServiceClient(caller, transport.BaseURL, options),
+		Guest:    keyedGuest{bulkheadv1connect.NewGuestServiceClient(caller, transport.BaseURL, options)},
+		Stops:    keyedStops{bulkheadv1connect.NewStopServiceClient(caller, transport.BaseURL, options)},
 		Nodes:    bulkheadv1connect.NewNodeServiceClient(caller, transport.BaseURL, options),
 		Identity: bulkheadv1connect.NewIdentityServiceClient(caller, transport.BaseURL, options),
 		Tokens:   bulkheadv1connect.NewTokenServiceClient(caller, transport.BaseURL, options),
@@ -95,45 +91,4 @@ func (b bearer) Do(request *http.Request) (*http.Response, error) {
 		request.Header.Set("Authorization", "Bearer "+b.token)
 	}
 	return b.servers.Do(request)
-}
-
-// keyedSessions gives every create an idempotency key, which makes it safe to retry.
-type keyedSessions struct {
-	bulkheadv1connect.SessionServiceClient
-}
-
-func (s keyedSessions) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
-	if request.GetIdempotencyKey() == "" {
-		request = proto.CloneOf(request)
-		request.IdempotencyKey = rand.Text()
-	}
-	return s.SessionServiceClient.CreateSessions(ctx, request)
-}
-
-func retry(servers *transport.Client, retryFor time.Duration) connect.UnaryInterceptorFunc {
-	return func(next connect.UnaryFunc) connect.UnaryFunc {
-		return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
-			response, err := next(ctx, request)
-			giveUp := time.Now().Add(retryFor)
-			for pause := 25 * time.Millisecond; shouldRetry(request, err) && time.Now().Before(giveUp); pause = min(2*pause, time.Second) {
-				select {
-				case <-time.After(pause):
-				case <-ctx.Done():
-					return nil, err
-				}
-				servers.TryNext()
-				response, err = next(ctx, request)
-			}
-			return response, err
-		}
-	}
-}
-
-func shouldRetry(request connect.AnyRequest, err error) bool {
-	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
-		return false
-	}
-	repeatable := request.Spec().IdempotencyLevel != connect.IdempotencyUnknown ||
-		request.Spec().Procedure == bulkheadv1connect.SessionServiceCreateSessionsProcedure
-	return repeatable && connect.CodeOf(err) == connect.CodeUnavailable
 }

@@ -12,6 +12,7 @@ import (
 	"connectrpc.com/connect"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 // DefaultReconnectFor is how long Attach and Watch keep trying after they have lost contact.
@@ -61,7 +62,7 @@ func (c *Client) Attach(ctx context.Context, session, process string, o AttachOp
 			}
 		}()
 	}
-	err = c.persist(ctx, o.ReconnectFor, o.OnReconnect, func(progress func()) error { return a.receive(ctx, progress) })
+	err = persist(ctx, o.ReconnectFor, o.OnReconnect, a.receive)
 	return a.exitCode, err
 }
 
@@ -166,7 +167,7 @@ func (a *attachment) feedStdin(ctx context.Context) error {
 		atEnd := errors.Is(readErr, io.EOF)
 		if n > 0 || atEnd {
 			request := &pb.WriteStdinRequest{Session: a.session, Process: a.process, Offset: offset, Data: buffer[:n], Close: atEnd}
-			err := a.client.persist(ctx, a.ReconnectFor, nil, func(func()) error {
+			err := persist(ctx, a.ReconnectFor, nil, func(ctx context.Context, _ func()) error {
 				_, err := a.client.Guest.WriteStdin(ctx, request)
 				return classify(err)
 			})
@@ -196,7 +197,7 @@ func takesNoInput(err error) bool {
 // those, every matching session is sent again. An error is the last thing that it yields.
 func (c *Client) Watch(ctx context.Context, filter *pb.SessionFilter) iter.Seq2[*pb.WatchSessionsResponse, error] {
 	return func(yield func(*pb.WatchSessionsResponse, error) bool) {
-		err := c.persist(ctx, DefaultReconnectFor, nil, func(progress func()) error {
+		err := persist(ctx, DefaultReconnectFor, nil, func(ctx context.Context, progress func()) error {
 			stream, err := c.Sessions.WatchSessions(ctx, &pb.WatchSessionsRequest{Filter: filter})
 			if err != nil {
 				return classify(err)
@@ -250,15 +251,15 @@ func streamEnded(err error) error {
 
 // persist repeats attempt while it is interrupted, until an outage has lasted for limit.
 // An attempt ends an outage by calling progress.
-func (c *Client) persist(ctx context.Context, limit time.Duration, onOutage func(error), attempt func(progress func()) error) error {
+func persist(ctx context.Context, limit time.Duration, onOutage func(error), attempt func(ctx context.Context, progress func()) error) error {
 	if limit == 0 {
 		limit = DefaultReconnectFor
 	}
 	var outageBegan time.Time
-	var pause time.Duration
+	var pauses transport.Backoff
 	for {
 		attemptBegan := time.Now()
-		err := attempt(func() { outageBegan = time.Time{} })
+		err := attempt(withoutRetries(ctx), func() { outageBegan = time.Time{} })
 		if err != nil && ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -267,7 +268,7 @@ func (c *Client) persist(ctx context.Context, limit time.Duration, onOutage func
 			return err
 		}
 		if outageBegan.IsZero() || time.Since(attemptBegan) > steadyAfter {
-			outageBegan, pause = time.Now(), 25*time.Millisecond
+			outageBegan, pauses = time.Now(), transport.Backoff{}
 			if onOutage != nil && limit > 0 {
 				onOutage(broken.error)
 			}
@@ -275,12 +276,8 @@ func (c *Client) persist(ctx context.Context, limit time.Duration, onOutage func
 		if time.Since(outageBegan) > limit {
 			return fmt.Errorf("%w: %w", ErrLostContact, broken.error)
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if pauses.Wait(ctx) != nil {
 			return context.Cause(ctx)
 		}
-		pause = min(2*pause, time.Second)
-		c.servers.TryNext()
 	}
 }

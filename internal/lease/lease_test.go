@@ -31,24 +31,26 @@ type script struct {
 	// faults has the errors that the next calls of Extend return.
 	faults chan error
 	ended  chan error
+	learnt chan []string
 }
 
 // call is one request that the server has yet to finish.
 type call[T any] struct {
 	problem string
+	seen    *wire.Position
 	reply   chan T
 	fail    chan error
 	over    <-chan struct{}
 }
 
-func accept[T any](ctx context.Context, calls chan *call[T], problem string) *call[T] {
-	c := &call[T]{problem, make(chan T, 4), make(chan error, 1), ctx.Done()}
+func accept[T any](ctx context.Context, calls chan *call[T], problem string, seen *wire.Position) *call[T] {
+	c := &call[T]{problem, seen, make(chan T, 4), make(chan error, 1), ctx.Done()}
 	calls <- c
 	return c
 }
 
-func (s *script) Follow(ctx context.Context, _ *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) (err error) {
-	for c := accept(ctx, s.streams, ""); err == nil; {
+func (s *script) Follow(ctx context.Context, request *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) (err error) {
+	for c := accept(ctx, s.streams, "", request.GetSeen()); err == nil; {
 		select {
 		case update := <-c.reply:
 			err = stream.Send(update)
@@ -61,7 +63,7 @@ func (s *script) Follow(ctx context.Context, _ *wire.FollowRequest, stream *conn
 }
 
 func (s *script) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.RenewResponse, error) {
-	c := accept(ctx, s.renewals, request.GetProblem())
+	c := accept(ctx, s.renewals, request.GetProblem(), nil)
 	select {
 	case grant := <-c.reply:
 		return grant, nil
@@ -89,7 +91,7 @@ func start(t *testing.T, seen *wire.Position) *script {
 	const room = 64
 	s := &script{
 		t: t, streams: make(chan *call[*wire.FollowResponse], room), renewals: make(chan *call[*wire.RenewResponse], room),
-		acts: make(chan any, room), faults: make(chan error, room), ended: make(chan error, 1),
+		acts: make(chan any, room), faults: make(chan error, room), ended: make(chan error, 1), learnt: make(chan []string, room),
 	}
 	mux := http.NewServeMux()
 	mux.Handle(wireconnect.NewSyncServiceHandler(s))
@@ -98,6 +100,7 @@ func start(t *testing.T, seen *wire.Position) *script {
 	server.StartTLS()
 	t.Cleanup(server.Close)
 	config := lease.Config{Servers: wireconnect.NewSyncServiceClient(server.Client(), server.URL), Holder: s, Seen: seen}
+	config.Learn = func(servers []string) { s.learnt <- servers }
 	go func() { s.ended <- lease.Run(t.Context(), config) }()
 	return s
 }
@@ -133,10 +136,12 @@ func (s *script) wantExtend() time.Duration {
 func TestNoExtensionBeforeTheNamedPositionIsApplied(t *testing.T) {
 	// What an earlier life saw is far enough, but this one has not applied it.
 	s := start(t, at(1, 5))
-	stream := <-s.streams
+	first := <-s.streams
 	(<-s.renewals).reply <- grant(time.Hour, at(1, 5))
-	// The client asks again only once it has given up on the grant.
+	// The client asks again only once it has given up on the grant, and on the stream.
+	<-first.over
 	(<-s.renewals).reply <- grant(time.Hour, at(1, 7))
+	stream := <-s.streams
 	for _, update := range []*wire.FollowResponse{snapshot(at(1, 6)), {Position: at(1, 7)}} {
 		if len(s.acts) > 0 {
 			t.Fatalf("the holder got %v before the state at %v", <-s.acts, update.GetPosition())
@@ -225,4 +230,75 @@ func TestRevocationEndsRun(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAStuckStreamIsReplacedWhileRenewalsWork(t *testing.T) {
+	s := start(t, nil)
+	stuck := <-s.streams
+	stuck.reply <- snapshot(at(1, 1))
+	s.wantApply(at(1, 1))
+	go s.keepGranting(grant(time.Second, at(1, 2)))
+	stream := <-s.streams
+	if stream.seen.Compare(at(1, 1)) != 0 {
+		t.Errorf("the new stream says that the holder has seen %v", stream.seen)
+	}
+	stream.reply <- snapshot(at(1, 2))
+	s.wantApply(at(1, 2))
+	s.wantExtend()
+}
+
+func (s *script) keepGranting(grant *wire.RenewResponse) {
+	for {
+		select {
+		case renewal := <-s.renewals:
+			renewal.reply <- grant
+		case <-s.t.Context().Done():
+			return
+		}
+	}
+}
+
+func TestAFormerLeadersStreamIsReplacedAndDelaysNoLease(t *testing.T) {
+	s := start(t, nil)
+	stale := <-s.streams
+	stale.reply <- &wire.FollowResponse{Position: at(1, 1), Snapshot: true, Term: 7}
+	s.wantApply(at(1, 1))
+	renewed := grant(time.Hour, at(1, 1))
+	renewed.Term, renewed.Servers = 8, []string{"b.test:7420"}
+	go s.keepGranting(renewed)
+	s.wantExtend()
+	<-stale.over
+	<-s.streams
+	if got := <-s.learnt; len(got) != 1 || got[0] != "b.test:7420" {
+		t.Errorf("the holder learnt of %q", got)
+	}
+}
+
+func TestAGrantFromAnEarlierEpochExtendsNothing(t *testing.T) {
+	s := start(t, nil)
+	(<-s.streams).reply <- snapshot(at(2, 9))
+	s.wantApply(at(2, 9))
+	(<-s.renewals).reply <- grant(time.Hour, at(1, 1))
+	if <-s.renewals; len(s.acts) > 0 {
+		t.Errorf("the holder got %v", <-s.acts)
+	}
+}
+
+func TestALeaderThatIsOnlySlowIsWaitedFor(t *testing.T) {
+	s := start(t, nil)
+	(<-s.streams).reply <- snapshot(at(1, 1))
+	s.wantApply(at(1, 1))
+	// Longer than a first attempt is given.
+	const slowness = 1500 * time.Millisecond
+	for answered := false; !answered; {
+		renewal := <-s.renewals
+		select {
+		case <-time.After(slowness):
+			renewal.reply <- grant(time.Hour, at(1, 1))
+			answered = true
+		case <-renewal.over:
+		}
+	}
+	go s.keepGranting(grant(time.Hour, at(1, 1)))
+	s.wantExtend()
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
@@ -26,8 +27,8 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// connect serves each handler on an address of its own, and returns a client of them all.
-func connect(t *testing.T, handlers ...http.HandlerFunc) *transport.Client {
+// connect serves each handler on an address of its own, and returns a client of them all, and its cable to each.
+func connect(t *testing.T, handlers ...http.HandlerFunc) (*transport.Client, []*testkit.Cable) {
 	root, key, err := pki.NewCA(spiffeid.RequireTrustDomainFromString("example.test"), time.Now())
 	must(t, err)
 	ca, err := pki.LoadCA(root, key)
@@ -35,17 +36,19 @@ func connect(t *testing.T, handlers ...http.HandlerFunc) *transport.Client {
 	own, err := ca.IssueServer([]string{"127.0.0.1"}, time.Now())
 	must(t, err)
 	var addrs []string
+	var cables []*testkit.Cable
 	for _, handler := range handlers {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
 		must(t, err)
-		addrs = append(addrs, listener.Addr().String())
+		cable := testkit.NewCable(t, listener.Addr().String())
+		addrs, cables = append(addrs, cable.Addr), append(cables, cable)
 		ended, config := make(chan error), &tls.Config{Certificates: []tls.Certificate{own}}
 		go func() { ended <- transport.Serve(t.Context(), listener, config, handler, zerolog.Nop()) }()
 		t.Cleanup(func() { must(t, <-ended) })
 	}
 	roots := x509.NewCertPool()
 	roots.AddCert(ca.Certificate())
-	return transport.NewClient(addrs, &tls.Config{RootCAs: roots})
+	return transport.NewClient(addrs, &tls.Config{RootCAs: roots}), cables
 }
 
 func post(ctx context.Context, client *transport.Client, path string, body io.Reader) (string, error) {
@@ -62,25 +65,10 @@ func post(ctx context.Context, client *transport.Client, path string, body io.Re
 	return string(reply), err
 }
 
-func TestAClientStaysWithOneServerUntilToldToTryTheNext(t *testing.T) {
-	say := func(name string) http.HandlerFunc {
-		return func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, name) }
-	}
-	client := connect(t, say("a"), say("b"))
-	for i, want := range []string{"a", "a", "b", "b", "a"} {
-		if got, err := post(t.Context(), client, "/", nil); err != nil || got != want {
-			t.Fatalf("call %d: got %q, %v, want %q", i, got, err, want)
-		}
-		if i%2 == 1 {
-			client.TryNext()
-		}
-	}
-}
-
 func TestStalledUploadsHoldUpNoOtherCall(t *testing.T) {
 	// Together they fill more than the largest window that net/http documents for a connection.
 	const stalled, window = 32, 256 << 10
-	client := connect(t, func(w http.ResponseWriter, r *http.Request) {
+	client, _ := connect(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/stall" {
 			<-r.Context().Done()
 			return

@@ -30,8 +30,12 @@ type JoinGrant struct {
 	ExpiresUnixNano int64                  `protobuf:"varint,3,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
 	MaxCpus         uint32                 `protobuf:"varint,4,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
 	MaxMemoryMib    uint32                 `protobuf:"varint,5,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// How many nodes may join with it, where zero counts as one, and how many have.
+	Nodes         uint32 `protobuf:"varint,6,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	Joined        uint32 `protobuf:"varint,7,opt,name=joined,proto3" json:"joined,omitempty"`
+	CreatedBy     string `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JoinGrant) Reset() {
@@ -97,6 +101,27 @@ func (x *JoinGrant) GetMaxMemoryMib() uint32 {
 		return x.MaxMemoryMib
 	}
 	return 0
+}
+
+func (x *JoinGrant) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
+	}
+	return 0
+}
+
+func (x *JoinGrant) GetJoined() uint32 {
+	if x != nil {
+		return x.Joined
+	}
+	return 0
+}
+
+func (x *JoinGrant) GetCreatedBy() string {
+	if x != nil {
+		return x.CreatedBy
+	}
+	return ""
 }
 
 type JoinNode struct {
@@ -208,14 +233,18 @@ var File_join_proto protoreflect.FileDescriptor
 const file_join_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"join.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\"\xcd\x01\n" +
+	"join.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\"\x9a\x02\n" +
 	"\tJoinGrant\x12\x1d\n" +
 	"\n" +
 	"token_hash\x18\x01 \x01(\fR\ttokenHash\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12*\n" +
 	"\x11expires_unix_nano\x18\x03 \x01(\x03R\x0fexpiresUnixNano\x12\x19\n" +
 	"\bmax_cpus\x18\x04 \x01(\rR\amaxCpus\x12$\n" +
-	"\x0emax_memory_mib\x18\x05 \x01(\rR\fmaxMemoryMib\"X\n" +
+	"\x0emax_memory_mib\x18\x05 \x01(\rR\fmaxMemoryMib\x12\x14\n" +
+	"\x05nodes\x18\x06 \x01(\rR\x05nodes\x12\x16\n" +
+	"\x06joined\x18\a \x01(\rR\x06joined\x12\x1d\n" +
+	"\n" +
+	"created_by\x18\b \x01(\tR\tcreatedBy\"X\n" +
 	"\bJoinNode\x12\x1d\n" +
 	"\n" +
 	"token_hash\x18\x01 \x01(\fR\ttokenHash\x12\x12\n" +

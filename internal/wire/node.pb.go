@@ -28,7 +28,8 @@ type Enrolment struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	Name    string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// PEM. It is stored before the join is sent, so that a lost answer can be asked for again.
+	// PEM. It is stored before the join is sent, so that a lost answer can be asked for again,
+	// and is replaced together with each later certificate.
 	Key []byte `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
 	// DER. Empty until the join has succeeded.
 	Certificate []byte        `protobuf:"bytes,4,opt,name=certificate,proto3" json:"certificate,omitempty"`
@@ -36,7 +37,9 @@ type Enrolment struct {
 	// The fleet's CA certificate, DER.
 	Root []byte `protobuf:"bytes,6,opt,name=root,proto3" json:"root,omitempty"`
 	// Set before a released node erases anything, so that it finishes after a crash.
-	Released      bool `protobuf:"varint,7,opt,name=released,proto3" json:"released,omitempty"`
+	Released bool `protobuf:"varint,7,opt,name=released,proto3" json:"released,omitempty"`
+	// Where the servers last said that they are, each HOST:PORT.
+	Servers       []string `protobuf:"bytes,8,rep,name=servers,proto3" json:"servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -118,6 +121,13 @@ func (x *Enrolment) GetReleased() bool {
 		return x.Released
 	}
 	return false
+}
+
+func (x *Enrolment) GetServers() []string {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
 }
 
 // Claim is the tenant that a claimable node has run. The node never runs another.
@@ -415,7 +425,7 @@ const file_node_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"node.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
-	"sync.proto\"\xd3\x01\n" +
+	"sync.proto\"\xed\x01\n" +
 	"\tEnrolment\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -423,7 +433,8 @@ const file_node_proto_rawDesc = "" +
 	"\vcertificate\x18\x04 \x01(\fR\vcertificate\x124\n" +
 	"\tpartition\x18\x05 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12\x12\n" +
 	"\x04root\x18\x06 \x01(\fR\x04root\x12\x1a\n" +
-	"\breleased\x18\a \x01(\bR\breleased\"9\n" +
+	"\breleased\x18\a \x01(\bR\breleased\x12\x18\n" +
+	"\aservers\x18\b \x03(\tR\aservers\"9\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x81\x03\n" +

@@ -780,7 +780,9 @@ type FollowResponse struct {
 	// Every held scope that touches the caller, in each message.
 	Held []*v1.Scope `protobuf:"bytes,5,rep,name=held,proto3" json:"held,omitempty"`
 	// The caller is released: it must erase itself, and confirm that.
-	Released      bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
+	Released bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
+	// As in RenewResponse.
+	Term          uint64 `protobuf:"fixed64,7,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -855,6 +857,13 @@ func (x *FollowResponse) GetReleased() bool {
 		return x.Released
 	}
 	return false
+}
+
+func (x *FollowResponse) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
 }
 
 // Assignment is one session that a node must run, or must end.
@@ -1085,7 +1094,9 @@ type RenewResponse struct {
 	// The lease counts only once the caller has applied this position.
 	Position *Position `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
 	// Where the servers now are, each HOST:PORT.
-	Servers       []string `protobuf:"bytes,3,rep,name=servers,proto3" json:"servers,omitempty"`
+	Servers []string `protobuf:"bytes,3,rep,name=servers,proto3" json:"servers,omitempty"`
+	// A random number that changes with each leadership. A stream that has another is a former leader's.
+	Term          uint64 `protobuf:"fixed64,4,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1139,6 +1150,13 @@ func (x *RenewResponse) GetServers() []string {
 		return x.Servers
 	}
 	return nil
+}
+
+func (x *RenewResponse) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
 }
 
 type ReportRequest struct {
@@ -1533,14 +1551,15 @@ const file_sync_proto_rawDesc = "" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
 	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"?\n" +
 	"\rFollowRequest\x12.\n" +
-	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\x93\x02\n" +
+	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\xa7\x02\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
 	"\vassignments\x18\x03 \x03(\v2\x1c.bulkhead.wire.v1.AssignmentR\vassignments\x12)\n" +
 	"\x10removed_sessions\x18\x04 \x03(\tR\x0fremovedSessions\x12&\n" +
 	"\x04held\x18\x05 \x03(\v2\x12.bulkhead.v1.ScopeR\x04held\x12\x1a\n" +
-	"\breleased\x18\x06 \x01(\bR\breleased\"\x91\x02\n" +
+	"\breleased\x18\x06 \x01(\bR\breleased\x12\x12\n" +
+	"\x04term\x18\a \x01(\x06R\x04term\"\x91\x02\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1559,11 +1578,12 @@ const file_sync_proto_rawDesc = "" +
 	"\vlocal_holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
 	"localHolds\x12\x1d\n" +
 	"\n" +
-	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\"\x92\x01\n" +
+	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\"\xa6\x01\n" +
 	"\rRenewResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
-	"\aservers\x18\x03 \x03(\tR\aservers\"\x84\x01\n" +
+	"\aservers\x18\x03 \x03(\tR\aservers\x12\x12\n" +
+	"\x04term\x18\x04 \x01(\x06R\x04term\"\x84\x01\n" +
 	"\rReportRequest\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.SessionStatusR\bsessions\x126\n" +
 	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\"\xac\x01\n" +

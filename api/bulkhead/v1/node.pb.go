@@ -315,10 +315,10 @@ type CreateJoinTokenRequest struct {
 	Partition *Partition             `protobuf:"bytes,1,opt,name=partition,proto3" json:"partition,omitempty"`
 	// How long the token can be used: one hour if absent.
 	Ttl *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	// The most that the node may offer: 1024 CPUs and 16 TiB if zero.
+	// The most that each node may offer: 1024 CPUs and 16 TiB if zero.
 	MaxCpus      uint32 `protobuf:"varint,3,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
 	MaxMemoryMib uint32 `protobuf:"varint,4,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
-	// How many nodes may join with it: one if zero.
+	// How many nodes may join with it: one if zero, and at most 100,000.
 	Nodes         uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -392,9 +392,17 @@ func (x *CreateJoinTokenRequest) GetNodes() uint32 {
 type JoinToken struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Shown once; the servers keep only its hash.
-	Token         string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	Partition     *Partition             `protobuf:"bytes,2,opt,name=partition,proto3" json:"partition,omitempty"`
-	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	Token     string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Partition *Partition             `protobuf:"bytes,2,opt,name=partition,proto3" json:"partition,omitempty"`
+	ExpiresAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	// Names the token, and is no secret.
+	Id string `protobuf:"bytes,4,opt,name=id,proto3" json:"id,omitempty"`
+	// How many nodes may join with it, and how many have.
+	Nodes         uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	Joined        uint32 `protobuf:"varint,6,opt,name=joined,proto3" json:"joined,omitempty"`
+	MaxCpus       uint32 `protobuf:"varint,7,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
+	MaxMemoryMib  uint32 `protobuf:"varint,8,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
+	CreatedBy     string `protobuf:"bytes,9,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -448,6 +456,48 @@ func (x *JoinToken) GetExpiresAt() *timestamppb.Timestamp {
 		return x.ExpiresAt
 	}
 	return nil
+}
+
+func (x *JoinToken) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *JoinToken) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
+	}
+	return 0
+}
+
+func (x *JoinToken) GetJoined() uint32 {
+	if x != nil {
+		return x.Joined
+	}
+	return 0
+}
+
+func (x *JoinToken) GetMaxCpus() uint32 {
+	if x != nil {
+		return x.MaxCpus
+	}
+	return 0
+}
+
+func (x *JoinToken) GetMaxMemoryMib() uint32 {
+	if x != nil {
+		return x.MaxMemoryMib
+	}
+	return 0
+}
+
+func (x *JoinToken) GetCreatedBy() string {
+	if x != nil {
+		return x.CreatedBy
+	}
+	return ""
 }
 
 type ListJoinTokensRequest struct {
@@ -1140,12 +1190,19 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
 	"\bmax_cpus\x18\x03 \x01(\rR\amaxCpus\x12$\n" +
 	"\x0emax_memory_mib\x18\x04 \x01(\rR\fmaxMemoryMib\x12\x14\n" +
-	"\x05nodes\x18\x05 \x01(\rR\x05nodes\"\x92\x01\n" +
+	"\x05nodes\x18\x05 \x01(\rR\x05nodes\"\xb0\x02\n" +
 	"\tJoinToken\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x129\n" +
 	"\n" +
-	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\"S\n" +
+	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x12\x0e\n" +
+	"\x02id\x18\x04 \x01(\tR\x02id\x12\x14\n" +
+	"\x05nodes\x18\x05 \x01(\rR\x05nodes\x12\x16\n" +
+	"\x06joined\x18\x06 \x01(\rR\x06joined\x12\x19\n" +
+	"\bmax_cpus\x18\a \x01(\rR\amaxCpus\x12$\n" +
+	"\x0emax_memory_mib\x18\b \x01(\rR\fmaxMemoryMib\x12\x1d\n" +
+	"\n" +
+	"created_by\x18\t \x01(\tR\tcreatedBy\"S\n" +
 	"\x15ListJoinTokensRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +

@@ -98,6 +98,7 @@ func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, strea
 			return view.Next(s, node), nil
 		})
 		if err == nil && update != nil {
+			update.Term = v.Presence.term
 			err = stream.Send(update)
 		}
 		if err != nil {
@@ -122,7 +123,7 @@ func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.
 			return nil, err
 		}
 		v.Presence.renewed(node.Name, request)
-		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node), Servers: v.Servers()}, nil
+		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node), Servers: v.Servers(), Term: v.Presence.term}, nil
 	})
 }
 

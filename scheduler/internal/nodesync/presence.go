@@ -3,6 +3,7 @@ package nodesync
 import (
 	"cmp"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -21,6 +22,8 @@ type Presence struct {
 	lease        time.Duration
 	minIsolation string
 	improved     chan struct{}
+	// term tells this leadership from any other.
+	term uint64
 
 	mu    sync.RWMutex
 	heard map[string]heartbeat
@@ -37,7 +40,7 @@ func NewPresence(lease time.Duration, minIsolation string) (*Presence, error) {
 	if !slices.Contains(isolations, minIsolation) {
 		return nil, fmt.Errorf("cannot demand isolation %q: use kvm, emulated or process", minIsolation)
 	}
-	return &Presence{lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), heard: map[string]heartbeat{}}, nil
+	return &Presence{lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), term: rand.Uint64(), heard: map[string]heartbeat{}}, nil
 }
 
 // Improved signals that some node may have become ready.

@@ -1,0 +1,91 @@
+package api
+
+import (
+	"context"
+	"crypto/rand"
+	"strings"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	rpc "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+)
+
+// repeatable reports whether a call may be sent again although a server may have carried it out.
+func repeatable(request connect.AnyRequest) bool {
+	switch procedure := request.Spec().Procedure; procedure {
+	case rpc.SessionServiceCreateSessionsProcedure, rpc.StopServiceResumeProcedure:
+		// They carry a key.
+		return true
+	case rpc.FleetServiceApplyProcedure:
+		// It leaves the same fleet, though its answer then lists no changes.
+		return true
+	case rpc.NodeServiceCreateJoinTokenProcedure, rpc.ServerServiceCreateServerTokenProcedure:
+		// At worst a token is left to expire, whose secret nobody has.
+		return true
+	case rpc.ServerServiceTransferLeadershipProcedure:
+		// With no name, each repeat would move the leadership on again.
+		transfer, _ := request.Any().(*pb.TransferLeadershipRequest)
+		return transfer.GetName() != ""
+	default:
+		return request.Spec().IdempotencyLevel != connect.IdempotencyUnknown || deletions[procedure] != nil
+	}
+}
+
+// deletions holds the answer to each call whose repeat may find that the first has left nothing to delete.
+var deletions = map[string]func() connect.AnyResponse{
+	rpc.FleetServiceDeletePoolProcedure:     empty[pb.FleetChanges],
+	rpc.FleetServiceDeleteTenantProcedure:   empty[pb.FleetChanges],
+	rpc.NodeServiceRemoveNodeProcedure:      empty[pb.RemoveNodeResponse],
+	rpc.NodeServiceRevokeJoinTokenProcedure: empty[pb.RevokeJoinTokenResponse],
+	rpc.ServerServiceRemoveServerProcedure:  empty[pb.RemoveServerResponse],
+	rpc.TokenServiceRevokeTokenProcedure:    empty[pb.RevokeTokenResponse],
+}
+
+func empty[T any]() connect.AnyResponse { return connect.NewResponse(new(T)) }
+
+// keyedSessions gives every create an idempotency key.
+type keyedSessions struct{ rpc.SessionServiceClient }
+
+func (s keyedSessions) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
+	if request != nil && request.GetIdempotencyKey() == "" {
+		request = proto.CloneOf(request)
+		request.IdempotencyKey = rand.Text()
+	}
+	return s.SessionServiceClient.CreateSessions(ctx, request)
+}
+
+// keyedStops gives every stop one, so that a repeated resume lifts no hold that was placed in between.
+type keyedStops struct{ rpc.StopServiceClient }
+
+func (s keyedStops) Pause(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
+	return s.StopServiceClient.Pause(ctx, keyedStop(request))
+}
+
+func (s keyedStops) Revoke(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
+	return s.StopServiceClient.Revoke(ctx, keyedStop(request))
+}
+
+func (s keyedStops) Resume(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
+	return s.StopServiceClient.Resume(ctx, keyedStop(request))
+}
+
+func keyedStop(request *pb.StopRequest) *pb.StopRequest {
+	if request != nil && request.GetIdempotencyKey() == "" {
+		request = proto.CloneOf(request)
+		request.IdempotencyKey = rand.Text()
+	}
+	return request
+}
+
+// keyedGuest names every process, so that a repeat finds it started.
+type keyedGuest struct{ rpc.GuestServiceClient }
+
+func (g keyedGuest) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
+	if request != nil && request.GetProcess() == "" {
+		request = proto.CloneOf(request)
+		request.Process = "p-" + strings.ToLower(rand.Text()[:16])
+	}
+	return g.GuestServiceClient.StartProcess(ctx, request)
+}
