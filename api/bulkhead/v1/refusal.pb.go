@@ -9,6 +9,7 @@ package bulkheadv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -29,7 +30,9 @@ type Refusal struct {
 	// means that the call was not attempted and is safe to repeat.
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	// For "held", the holds in the way.
-	Holds         []*Hold `protobuf:"bytes,2,rep,name=holds,proto3" json:"holds,omitempty"`
+	Holds []*Hold `protobuf:"bytes,2,rep,name=holds,proto3" json:"holds,omitempty"`
+	// For "rate_limited", how long to wait. The call was not attempted.
+	RetryAfter    *durationpb.Duration `protobuf:"bytes,3,opt,name=retry_after,json=retryAfter,proto3" json:"retry_after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -78,14 +81,23 @@ func (x *Refusal) GetHolds() []*Hold {
 	return nil
 }
 
+func (x *Refusal) GetRetryAfter() *durationpb.Duration {
+	if x != nil {
+		return x.RetryAfter
+	}
+	return nil
+}
+
 var File_bulkhead_v1_refusal_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_refusal_proto_rawDesc = "" +
 	"\n" +
-	"\x19bulkhead/v1/refusal.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\"J\n" +
+	"\x19bulkhead/v1/refusal.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\"\x86\x01\n" +
 	"\aRefusal\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12'\n" +
-	"\x05holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\x05holdsB?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"\x05holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\x05holds\x12:\n" +
+	"\vretry_after\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"retryAfterB?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_refusal_proto_rawDescOnce sync.Once
@@ -101,16 +113,18 @@ func file_bulkhead_v1_refusal_proto_rawDescGZIP() []byte {
 
 var file_bulkhead_v1_refusal_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_bulkhead_v1_refusal_proto_goTypes = []any{
-	(*Refusal)(nil), // 0: bulkhead.v1.Refusal
-	(*Hold)(nil),    // 1: bulkhead.v1.Hold
+	(*Refusal)(nil),             // 0: bulkhead.v1.Refusal
+	(*Hold)(nil),                // 1: bulkhead.v1.Hold
+	(*durationpb.Duration)(nil), // 2: google.protobuf.Duration
 }
 var file_bulkhead_v1_refusal_proto_depIdxs = []int32{
 	1, // 0: bulkhead.v1.Refusal.holds:type_name -> bulkhead.v1.Hold
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	2, // 1: bulkhead.v1.Refusal.retry_after:type_name -> google.protobuf.Duration
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_refusal_proto_init() }

@@ -3,6 +3,7 @@ package authz
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509"
 	"net/http"
@@ -39,10 +40,12 @@ type Caller struct {
 // maxAnonymousBytes is ample for a join, and keeps what a stranger can make the server hold small.
 const maxAnonymousBytes = 64 << 10
 
-// call is what Guard and Observe share about one request.
+// call is what Guard, the Limiter and Observe share about one request.
 type call struct {
 	caller   Caller
 	observed bool
+	// refused is the Limiter's verdict.
+	refused error
 }
 
 type callKey struct{}
@@ -106,7 +109,8 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 		next.ServeHTTP(w, r)
 		// A request that cannot be decoded never reaches an interceptor.
 		if !c.observed {
-			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: transport.Errorf(connect.CodeInvalidArgument, "cannot read the request")})
+			err := cmp.Or(c.refused, transport.Errorf(connect.CodeInvalidArgument, "cannot read the request"))
+			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: err})
 		}
 	})
 }

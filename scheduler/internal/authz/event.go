@@ -8,6 +8,7 @@ import (
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -43,6 +44,8 @@ func LogTo(log zerolog.Logger) func(Event) {
 		case code == connect.CodeUnknown || code == connect.CodeInternal:
 			// Other errors are the caller's, and may quote its request.
 			outcome, level, cause = code.String(), zerolog.ErrorLevel, errors.New(transport.Clip(e.Err.Error(), maxLoggedText))
+		case api.RefusalOf(e.Err).GetReason() == api.RefusalRateLimited: // Or the flood would move to the log.
+			outcome, level = api.RefusalRateLimited, zerolog.DebugLevel
 		default:
 			outcome = code.String()
 		}

@@ -7,6 +7,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -14,16 +15,19 @@ import (
 const ruleNoNodes = "no_nodes"
 
 // Explain says what is in a session's way, by the same rules that a plan follows.
-func (d *Dispatcher) Explain(id string) (*pb.Explanation, error) {
+func (d *Dispatcher) Explain(caller authz.Caller, id string) (*pb.Explanation, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return state.Query(d.state, func(s *state.State) (*pb.Explanation, error) {
-		session, err := s.Session(id)
+		session, err := caller.Session(s, id)
 		if err != nil {
 			return nil, err
 		}
 		explanation := &pb.Explanation{Id: id, State: s.StateOf(session)}
 		for _, hold := range s.HoldsOver(session) {
+			if caller.Confined() {
+				hold = state.ForTenants(hold)
+			}
 			scope := fleet.ScopeOf(hold.GetScope())
 			explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
 				Rule: api.RefusalHeld, Detail: fmt.Sprintf("%s is held, %s", scope, state.Account(hold)),

@@ -16,6 +16,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -75,9 +76,10 @@ func started(action string) condition {
 	}
 }
 
+// await is on the way of every call, and so is where a caller is kept to its own sessions.
 func (v *Service) await(ctx context.Context, id string, ready condition) error {
 	return v.state.Await(ctx, func(s *state.State) (bool, error) {
-		session, err := s.Session(id)
+		session, err := authz.CallerOf(ctx).Session(s, id)
 		if err != nil {
 			return false, err
 		}
@@ -135,6 +137,9 @@ func (v *Service) explain(ctx context.Context, id string, l *link, err error) er
 		})
 	}
 	failure, ok := errors.AsType[*connect.Error](err)
+	if api.RefusalOf(err).GetReason() == api.RefusalHeld {
+		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld}, "%s", failure.Message())
+	}
 	if ok && connect.IsWireError(err) && failure.Code() != connect.CodeUnauthenticated && failure.Code() != connect.CodePermissionDenied {
 		return transport.Errorf(failure.Code(), "%s", failure.Message())
 	}

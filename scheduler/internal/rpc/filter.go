@@ -9,6 +9,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -19,12 +20,13 @@ var sessionStates = []string{
 
 type filter struct {
 	*pb.SessionFilter
+	caller authz.Caller
 	ids    map[string]bool
 	states []string
 }
 
 // newFilter refuses what could only ever match nothing: an empty list would pass for an answer.
-func newFilter(f *pb.SessionFilter) (filter, error) {
+func newFilter(caller authz.Caller, f *pb.SessionFilter) (filter, error) {
 	if len(f.GetIds()) > maxBatchSessions || len(f.GetLabels()) > maxPairs || len(f.GetStates()) > len(sessionStates) {
 		return filter{}, invalid("a filter names at most %d ids, %d labels, and each state once", maxBatchSessions, maxPairs)
 	}
@@ -32,8 +34,14 @@ func newFilter(f *pb.SessionFilter) (filter, error) {
 		if _, _, err := fleet.SplitPool(f.GetPool()); err != nil {
 			return filter{}, invalid("%w", err)
 		}
+		if !caller.OwnsPool(f.GetPool()) {
+			return filter{}, caller.Outside("pool " + f.GetPool())
+		}
 	}
-	compiled := filter{SessionFilter: f, ids: map[string]bool{}}
+	if !unsetOr(caller.Tenant, cmp.Or(f.GetTenant(), caller.Tenant)) {
+		return filter{}, caller.Outside("tenant " + f.GetTenant())
+	}
+	compiled := filter{SessionFilter: f, caller: caller, ids: map[string]bool{}}
 	for _, id := range f.GetIds() {
 		compiled.ids[id] = true
 	}
@@ -68,7 +76,7 @@ func (f filter) matches(s *state.State, session *state.Session) bool {
 			return false
 		}
 	}
-	return (len(f.ids) == 0 || f.ids[session.ID]) &&
+	return f.caller.OwnsPool(spec.GetPool()) && (len(f.ids) == 0 || f.ids[session.ID]) &&
 		unsetOr(f.GetTenant(), session.Tenant()) && unsetOr(f.GetPool(), spec.GetPool()) &&
 		unsetOr(f.GetNode(), session.Placement.Node) && unsetOr(f.GetGroup(), spec.GetGroup()) && unsetOr(f.GetUser(), spec.GetUser()) &&
 		(len(f.states) == 0 || slices.Contains(f.states, s.StateOf(session)))

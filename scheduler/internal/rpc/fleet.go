@@ -14,14 +14,15 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
 type fleetService struct{ *Backend }
 
-func (f fleetService) GetFleet(context.Context, *pb.GetFleetRequest) (*pb.Fleet, error) {
+func (f fleetService) GetFleet(ctx context.Context, _ *pb.GetFleetRequest) (*pb.Fleet, error) {
 	current, _ := f.current()
-	return current, nil
+	return fleetFor(authz.CallerOf(ctx), current), nil
 }
 
 func (f fleetService) current() (spec *pb.Fleet, revision uint64) {
@@ -38,6 +39,9 @@ func (f fleetService) Apply(ctx context.Context, request *pb.ApplyRequest) (*pb.
 		return nil, invalid("the request has no fleet; to remove everything, delete each tenant")
 	}
 	return f.change(ctx, request.GetDryRun(), func(current *pb.Fleet) (*pb.Fleet, error) {
+		if caller := authz.CallerOf(ctx); caller.Confined() {
+			return mergeForTenant(caller, current, request.GetFleet(), request.GetPrune())
+		}
 		merged, err := fleet.Merge(current, request.GetFleet(), request.GetPrune())
 		if err != nil {
 			return nil, err
@@ -65,6 +69,9 @@ func checkImages(f *pb.Fleet) error {
 }
 
 func (f fleetService) DeletePool(ctx context.Context, request *pb.DeletePoolRequest) (*pb.FleetChanges, error) {
+	if caller := authz.CallerOf(ctx); !caller.OwnsPool(request.GetPool()) {
+		return nil, caller.Outside("pool " + request.GetPool())
+	}
 	return f.change(ctx, false, func(current *pb.Fleet) (*pb.Fleet, error) {
 		return fleet.WithoutPool(current, request.GetPool())
 	})

@@ -31,7 +31,7 @@ func (v identityService) entitle(ctx context.Context, id, destination string) (e
 	}
 	caller := authz.CallerOf(ctx)
 	return state.Query(v.State, func(s *state.State) (entitlement, error) {
-		session, err := s.Session(id)
+		session, err := caller.Session(s, id)
 		// One answer for another node's session and for none, so that a node cannot probe for ids.
 		if caller.Role == authz.Node && (err != nil || session.Placement.Node != caller.Name) {
 			return entitlement{}, transport.Errorf(connect.CodePermissionDenied, "that session is not on node %s", caller.Name)

@@ -5,10 +5,12 @@ import (
 	"crypto/sha256"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -25,8 +27,12 @@ const (
 type sessionService struct{ *Backend }
 
 func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
-	create, err := createCommand(authz.CallerOf(ctx), request)
+	caller := authz.CallerOf(ctx)
+	create, err := createCommand(caller, request)
 	if err != nil {
+		return nil, err
+	}
+	if v.State.Read(func(s *state.State) { err = checkConfined(s, caller, request.GetSessions()) }); err != nil {
 		return nil, err
 	}
 	result, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_CreateSessions{CreateSessions: create}})
@@ -37,13 +43,26 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 	v.State.Read(func(s *state.State) {
 		for _, id := range result.Sessions {
 			described := &pb.Session{Id: id}
-			if session, err := s.Session(id); err == nil {
+			if session, err := caller.Session(s, id); err == nil {
 				described = s.Describe(session)
 			}
 			response.Sessions = append(response.Sessions, described)
 		}
 	})
 	return response, nil
+}
+
+// checkConfined answers alike for another's pool or node and for none, before the state machine can tell them apart.
+func checkConfined(s *state.State, caller authz.Caller, specs []*pb.SessionSpec) error {
+	for _, spec := range specs {
+		if !caller.OwnsPool(spec.GetPool()) {
+			return caller.Outside("pool " + spec.GetPool())
+		}
+		if node := spec.GetNode(); node != "" && caller.Confined() && !s.Serves(node, caller.Tenant) {
+			return transport.Errorf(connect.CodeNotFound, "tenant %s has no node %.64q; name one that is shared or its own, or none", caller.Tenant, node)
+		}
+	}
+	return nil
 }
 
 func createCommand(caller authz.Caller, request *pb.CreateSessionsRequest) (*wire.CreateSessions, error) {
@@ -73,13 +92,13 @@ func createCommand(caller authz.Caller, request *pb.CreateSessionsRequest) (*wir
 	return create, nil
 }
 
-func (v sessionService) GetSession(_ context.Context, request *pb.GetSessionRequest) (*pb.Session, error) {
-	return v.describe(request.GetId())
+func (v sessionService) GetSession(ctx context.Context, request *pb.GetSessionRequest) (*pb.Session, error) {
+	return v.describe(ctx, request.GetId())
 }
 
-func (v sessionService) describe(id string) (*pb.Session, error) {
+func (v sessionService) describe(ctx context.Context, id string) (*pb.Session, error) {
 	return state.Query(v.State, func(s *state.State) (*pb.Session, error) {
-		session, err := s.Session(id)
+		session, err := authz.CallerOf(ctx).Session(s, id)
 		if err != nil {
 			return nil, err
 		}
@@ -87,8 +106,8 @@ func (v sessionService) describe(id string) (*pb.Session, error) {
 	})
 }
 
-func (v sessionService) ListSessions(_ context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
-	filter, err := newFilter(request.GetFilter())
+func (v sessionService) ListSessions(ctx context.Context, request *pb.ListSessionsRequest) (*pb.ListSessionsResponse, error) {
+	filter, err := newFilter(authz.CallerOf(ctx), request.GetFilter())
 	if err != nil {
 		return nil, err
 	}
@@ -113,8 +132,8 @@ func (v sessionService) ListSessions(_ context.Context, request *pb.ListSessions
 	return page, nil
 }
 
-func (v sessionService) ExplainSession(_ context.Context, request *pb.ExplainSessionRequest) (*pb.Explanation, error) {
-	return v.Dispatcher.Explain(request.GetId())
+func (v sessionService) ExplainSession(ctx context.Context, request *pb.ExplainSessionRequest) (*pb.Explanation, error) {
+	return v.Dispatcher.Explain(authz.CallerOf(ctx), request.GetId())
 }
 
 func (v sessionService) StopSession(ctx context.Context, request *pb.StopSessionRequest) (*pb.Session, error) {
@@ -122,9 +141,12 @@ func (v sessionService) StopSession(ctx context.Context, request *pb.StopSession
 	if err != nil {
 		return nil, err
 	}
+	if _, err := v.describe(ctx, request.GetId()); err != nil {
+		return nil, err
+	}
 	stop := &wire.StopSession{Session: request.GetId(), Grace: durationpb.New(grace), Who: authz.CallerOf(ctx).Name}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_StopSession{StopSession: stop}}); err != nil {
 		return nil, err
 	}
-	return v.describe(request.GetId())
+	return v.describe(ctx, request.GetId())
 }

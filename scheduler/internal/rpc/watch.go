@@ -8,11 +8,12 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
 func (v sessionService) WatchSessions(ctx context.Context, request *pb.WatchSessionsRequest, stream *connect.ServerStream[pb.WatchSessionsResponse]) error {
-	filter, err := newFilter(request.GetFilter())
+	filter, err := newFilter(authz.CallerOf(ctx), request.GetFilter())
 	if err != nil {
 		return err
 	}
