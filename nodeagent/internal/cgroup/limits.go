@@ -142,7 +142,7 @@ func (g *Group) confineCpusets(l Limits) (changed bool, err error) {
 
 // assign gives exactly want, or if that is empty all that the tree has, to a subtree of cpusets.
 func (t *Tree) assign(dirs []string, r resource, want cpuset.CPUSet) (changed bool, err error) {
-	available, err := t.effective(t.dir(cpusets), r)
+	available, err := t.available(r, want)
 	if err != nil {
 		return false, err
 	}
@@ -170,6 +170,20 @@ func (t *Tree) assign(dirs []string, r resource, want cpuset.CPUSet) (changed bo
 		}
 	}
 	return true, t.verify(dirs, r, want)
+}
+
+// available returns what the tree has. When a CPU goes offline, v1 takes it out of every cpuset but
+// the root for good, so a tree that lacks some of want asks its parent again.
+func (t *Tree) available(r resource, want cpuset.CPUSet) (cpuset.CPUSet, error) {
+	dir := t.dir(cpusets)
+	has, err := t.effective(dir, r)
+	if err != nil || t.unified || want.IsSubsetOf(has) {
+		return has, err
+	}
+	if err := t.inheritCpuset(dir); err != nil {
+		return has, err
+	}
+	return t.effective(dir, r)
 }
 
 func (l layout) verify(dirs []string, r resource, want cpuset.CPUSet) error {

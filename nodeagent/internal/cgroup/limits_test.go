@@ -37,7 +37,7 @@ func TestConfineRepairsDrift(t *testing.T) {
 	setCPUs := func(t *testing.T, dir string, list []int) {
 		must(t, write(dir, cpus.file(), cpuset.New(list...).String()))
 	}
-	for name, disturb := range map[string]func(*testing.T, *Group, *workload){
+	disturbances := map[string]func(*testing.T, *Group, *workload){
 		"group widened": func(t *testing.T, g *Group, _ *workload) { setCPUs(t, g.dir(cpusets), all) },
 		"both widened": func(t *testing.T, g *Group, _ *workload) {
 			setCPUs(t, g.dir(cpusets), all)
@@ -48,13 +48,14 @@ func TestConfineRepairsDrift(t *testing.T) {
 			setCPUs(t, g.child(cpusets), all[:1])
 			setCPUs(t, g.dir(cpusets), all[:1])
 		},
-		"thread taken out": func(t *testing.T, g *Group, w *workload) {
-			if g.tree.unified {
-				t.Skip("on v2 a thread cannot leave one controller alone")
-			}
+	}
+	// On v2 a thread cannot leave one controller alone.
+	if !openTree(t).unified {
+		disturbances["thread taken out"] = func(t *testing.T, g *Group, w *workload) {
 			must(t, write(g.tree.dir(cpusets), "tasks", strconv.Itoa(w.pid)))
-		},
-	} {
+		}
+	}
+	for name, disturb := range disturbances {
 		for _, frozen := range []bool{false, true} {
 			t.Run(fmt.Sprintf("%s, frozen %t", name, frozen), func(t *testing.T) {
 				g := create(t, openTree(t), "a", limits)
@@ -90,6 +91,17 @@ func TestConfineFailsForAnAbsentCPU(t *testing.T) {
 	g := create(t, openTree(t), "a", Limits{CPUs: allowedCPUs(t, 1)})
 	_, err := g.Confine(Limits{CPUs: []int{8000}})
 	wantError(t, err, "not within the host's")
+}
+
+func TestACPUThatWasOfflineCanBeUsedAgain(t *testing.T) {
+	all, tree := allowedCPUs(t, 2), openTree(t)
+	// This simulates what v1 is left with. v2 forgets nothing, which the lab shows on a real CPU.
+	if !tree.unified {
+		must(t, write(tree.dir(cpusets), cpus.file(), strconv.Itoa(all[0])))
+	}
+	w := start(t, create(t, tree, "a", Limits{CPUs: all[1:2]}), "count")
+	w.progress(t)
+	wantAffinity(t, w.pid, all[1:2])
 }
 
 func TestMemoryLimit(t *testing.T) {
