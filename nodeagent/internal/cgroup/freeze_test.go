@@ -86,24 +86,20 @@ func TestThawUndoesAnInterruptedKill(t *testing.T) {
 
 // The check that stands in for cgroup.events must agree with it where there are no kernel threads.
 func TestUserThreadsStopped(t *testing.T) {
-	eachVersion(t, func(t *testing.T, tree *Tree) {
-		if !tree.unified {
-			t.Skip("v1 reports its own state correctly")
-		}
-		g := makeGroup(t, tree, "a")
-		start(t, g, "count").progress(t)
-		await := func(want bool) {
-			testkit.Eventually(t, func() error {
-				if got, err := userThreadsStopped(g.child(freezer)); got != want || err != nil {
-					return errors.Join(fmt.Errorf("got stopped %t", got), err)
-				}
-				return nil
-			})
-		}
-		await(false)
-		must(t, g.Freeze(t.Context()))
-		await(true)
-	})
+	tree := openV2(t)
+	g := makeGroup(t, tree, "a")
+	start(t, g, "count").progress(t)
+	await := func(want bool) {
+		testkit.Eventually(t, func() error {
+			if got, err := userThreadsStopped(g.child(freezer)); got != want || err != nil {
+				return errors.Join(fmt.Errorf("got stopped %t", got), err)
+			}
+			return nil
+		})
+	}
+	await(false)
+	must(t, g.Freeze(t.Context()))
+	await(true)
 }
 
 func TestIsActiveUserThread(t *testing.T) {

@@ -171,14 +171,28 @@ func clearTree(t *testing.T, tree *Tree) {
 func eachVersion(t *testing.T, test func(*testing.T, *Tree)) {
 	tree := openTree(t)
 	t.Run(tree.pick("v1", "v2"), func(t *testing.T) { test(t, tree) })
+	if !tree.unified {
+		t.Run("v2", func(t *testing.T) { test(t, openV2(t)) })
+	}
+}
+
+// openV2 returns a tree on v2, which on a hybrid host has no controllers.
+func openV2(t *testing.T) *Tree {
+	t.Helper()
+	tree := openTree(t)
+	if tree.unified {
+		return tree
+	}
 	mountinfo, err := os.ReadFile("/proc/self/mountinfo")
 	must(t, err)
-	if _, mount := parseMounts(string(mountinfo)); !tree.unified && mount != "" {
-		bare := &Tree{layout: unifiedLayout(mount), name: tree.name}
-		must(t, os.Mkdir(bare.dir(freezer), 0o755))
-		t.Cleanup(func() { clearTree(t, bare) })
-		t.Run("v2", func(t *testing.T) { test(t, bare) })
+	_, mount := parseMounts(string(mountinfo))
+	if mount == "" {
+		testkit.Missing(t, "a cgroup v2 mount")
 	}
+	bare := &Tree{layout: unifiedLayout(mount), name: tree.name}
+	must(t, os.Mkdir(bare.dir(freezer), 0o755))
+	t.Cleanup(func() { clearTree(t, bare) })
+	return bare
 }
 
 // makeGroup makes a group without limits.

@@ -29,7 +29,8 @@ func (g *Group) Destroy(ctx context.Context) error {
 	return g.do("destroy", func() error {
 		return ignoreMissing(poll(ctx, func() (bool, error) {
 			// Every round kills anew: the watchdog may have frozen the dying, or a process joined.
-			if err := g.kill(ctx); err != nil {
+			// A group that is gone from v2 may be left in a hierarchy that only a runtime uses.
+			if err := g.kill(ctx); ignoreMissing(err) != nil {
 				return false, err
 			}
 			return g.removeIfEmpty()

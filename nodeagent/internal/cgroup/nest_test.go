@@ -39,7 +39,7 @@ func TestNestedProcessesFreezeAndAwakeOnesDoNot(t *testing.T) {
 func TestDestroyClearsHierarchiesThatOnlyARuntimeUses(t *testing.T) {
 	tree := openTree(t)
 	if len(tree.others) == 0 {
-		t.Skip("this host has no other hierarchy")
+		tree.others = []string{t.TempDir()} // Where the host has only one, a plain directory stands in.
 	}
 	stray := filepath.Join(tree.others[0], tree.name)
 	must(t, os.MkdirAll(filepath.Join(stray, "a", childName, "sandbox"), 0o755))
