@@ -163,6 +163,3 @@ func (r *Runtime) checkKata() error {
 	}
 	return errors.Join(CheckKataConfig(*r.kata)...)
 }
-
-// Close leaves all VMs running. The runtime holds no connection between calls, so it cannot fail.
-func (r *Runtime) Close() error { return nil }

@@ -261,3 +261,25 @@ func TestBootWithoutContainerdNamesTheFix(t *testing.T) {
 	check(t, v.Destroy(t.Context()))
 	n.checkGone(spec.ID, nil)
 }
+
+// A boaster claims more isolation than it gives, as would a shim whose VMM fell back to emulation.
+type boaster struct{ vm.Runtime }
+
+func (boaster) Isolation() vm.Isolation { return vm.KVM }
+
+// The servers place sessions by what a node's runtime claims, so no command may start on less.
+func TestAVMWithLessIsolationThanClaimedDoesNotBoot(t *testing.T) {
+	n := newNode(t, runc)
+	check(t, n.Close())
+	config := n.hostConfig()
+	config.Runtime = boaster{n.runtime}
+	var err error
+	n.Host, err = vm.NewHost(config)
+	check(t, err)
+
+	spec := n.spec()
+	v := n.create(spec)
+	wantError(t, v.Boot(t.Context()), "the runtime claims kvm isolation, but the host sees")
+	check(t, v.Destroy(t.Context()))
+	n.checkGone(spec.ID, nil)
+}
