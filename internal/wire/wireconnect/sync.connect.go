@@ -59,7 +59,7 @@ const (
 type SyncServiceClient interface {
 	// Join trades a join token for a certificate. A repeat with the same key is answered again.
 	Join(context.Context, *wire.JoinRequest) (*wire.JoinResponse, error)
-	// RenewCertificate certifies a new key for the caller.
+	// RenewCertificate certifies a new key for the caller. Its earlier certificates last until they expire.
 	RenewCertificate(context.Context, *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error)
 	// Register says where the node listens and what it offers.
 	Register(context.Context, *wire.RegisterRequest) (*wire.RegisterResponse, error)
@@ -203,7 +203,7 @@ func (c *syncServiceClient) ConfirmErasure(ctx context.Context, req *wire.Confir
 type SyncServiceHandler interface {
 	// Join trades a join token for a certificate. A repeat with the same key is answered again.
 	Join(context.Context, *wire.JoinRequest) (*wire.JoinResponse, error)
-	// RenewCertificate certifies a new key for the caller.
+	// RenewCertificate certifies a new key for the caller. Its earlier certificates last until they expire.
 	RenewCertificate(context.Context, *wire.RenewCertificateRequest) (*wire.RenewCertificateResponse, error)
 	// Register says where the node listens and what it offers.
 	Register(context.Context, *wire.RegisterRequest) (*wire.RegisterResponse, error)

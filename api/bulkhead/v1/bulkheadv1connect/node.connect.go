@@ -58,7 +58,7 @@ const (
 
 // NodeServiceClient is a client for the bulkhead.v1.NodeService service.
 type NodeServiceClient interface {
-	// CreateJoinToken returns a secret that lets one node join one partition.
+	// CreateJoinToken returns a secret that lets a stated number of nodes join one partition.
 	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.JoinToken, error)
 	// ListJoinTokens returns those that can still be used, without their secrets.
 	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
@@ -248,7 +248,7 @@ func (c *nodeServiceClient) ReleaseNode(ctx context.Context, req *v1.ReleaseNode
 
 // NodeServiceHandler is an implementation of the bulkhead.v1.NodeService service.
 type NodeServiceHandler interface {
-	// CreateJoinToken returns a secret that lets one node join one partition.
+	// CreateJoinToken returns a secret that lets a stated number of nodes join one partition.
 	CreateJoinToken(context.Context, *v1.CreateJoinTokenRequest) (*v1.JoinToken, error)
 	// ListJoinTokens returns those that can still be used, without their secrets.
 	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
