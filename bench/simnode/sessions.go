@@ -14,7 +14,8 @@ import (
 
 // sessions stands in for a node's reconciler, watchdog and VMs. It is a lease.Holder.
 type sessions struct {
-	config Config
+	config    Config
+	claimable bool
 	// news has a value while there is something to report.
 	news chan struct{}
 
@@ -26,6 +27,7 @@ type sessions struct {
 	leased   bool
 	leaseEnd time.Duration
 	watchdog *time.Timer
+	claim    string
 }
 
 type session struct {
@@ -156,6 +158,9 @@ func (ss *sessions) converge() {
 			waiting = waiting || s.frozen
 		case !s.started:
 			s.started = true
+			if ss.claimable && ss.claim == "" {
+				ss.claim = fleet.TenantOf(s.assignment.GetSpec().GetPool())
+			}
 			ss.observe(s, Started, "", now)
 		case s.frozen:
 			s.frozen = false
@@ -198,6 +203,12 @@ func (ss *sessions) report() *wire.ReportRequest {
 		}
 	}
 	return report
+}
+
+func (ss *sessions) describe(renewal *wire.RenewRequest) {
+	ss.lock()
+	defer ss.mu.Unlock()
+	renewal.ClaimedBy = ss.claim
 }
 
 func (ss *sessions) seen() *wire.Position {

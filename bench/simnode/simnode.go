@@ -3,6 +3,7 @@
 // It has no VMs: a session starts, freezes and ends in an instant, as an entry in a map.
 //
 // Unlike a real node it does not check placements, so that an observer sees the servers' mistakes.
+// It also keeps to the servers that it is given, never renews its certificate, and cannot be released.
 package simnode
 
 import (
@@ -23,6 +24,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
 const (
@@ -80,6 +82,7 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 			refusal = err
 			return nil
 		}
+		n.sessions.claimable = response.GetPartition().GetTenancy() == placement.Claimable
 		n.own = tls.Certificate{Certificate: [][]byte{response.GetCertificate()}, PrivateKey: key}
 		return err
 	})
@@ -114,7 +117,9 @@ func (n *Node) run(ctx context.Context, servers wireconnect.SyncServiceClient) e
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		return lease.Run(ctx, lease.Config{Servers: servers, Holder: n.sessions, Seen: n.sessions.seen(), Log: n.config.Log})
+		return lease.Run(ctx, lease.Config{
+			Servers: servers, Holder: n.sessions, Seen: n.sessions.seen(), Describe: n.sessions.describe, Log: n.config.Log,
+		})
 	})
 	group.Go(func() error { return n.keepReporting(ctx, servers) })
 	return group.Wait()
