@@ -131,7 +131,7 @@ var spellings = map[string]string{
 
 func TestFilesAsPeopleSaveThemGiveTheSameFleet(t *testing.T) {
 	want := &pb.Fleet{}
-	err := protojson.Unmarshal([]byte(strings.Replace(plainJSON, `"disk": ""`, `"disk": "1GiB", "overcommit": 1`, 1)), want)
+	err := protojson.Unmarshal([]byte(strings.Replace(plainJSON, `"disk": ""`, `"disk": "1GiB", "overcommit": 1, "on_disconnect": "freeze"`, 1)), want)
 	if err != nil {
 		t.Fatal(err)
 	}
