@@ -12,6 +12,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/containerd"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
@@ -44,6 +45,10 @@ func (l layout) sessions() string       { return filepath.Join(l.data, "sessions
 func (l layout) logs() string           { return filepath.Join(l.data, "logs") }
 func (l layout) watchdogSocket() string { return filepath.Join("/run/bulkhead", l.name+".watchdog") }
 
+func (l layout) localHolds() local.Store {
+	return local.Store{DataDir: l.data, RunDir: "/run/bulkhead", Name: l.name}
+}
+
 func (l layout) vmConfig(runtime vm.Runtime, log zerolog.Logger) vm.Config {
 	return vm.Config{
 		Name: l.name, StateDir: l.data, RunDir: filepath.Join("/run/bulkhead", l.name),
@@ -74,5 +79,6 @@ func DestroyVMs(ctx context.Context, dataDir string, log zerolog.Logger) error {
 	}
 	defer unlock()
 	watchdog.RemoveStale(l.watchdogSocket())
+	l.localHolds().RemoveFence()
 	return errors.Join(vm.Wipe(ctx, l.vmConfig(nil, log)), reconcile.FailAll(l.sessions(), "its node was shut down"))
 }

@@ -150,7 +150,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	var seen *wire.Position
 	a.reconciler, seen, err = reconcile.New(ctx, reconcile.Config{
 		Dir: a.layout.sessions(), Node: a.shape(),
-		Host: machines, Logs: logs, Watchdog: guard, Log: a.Log,
+		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Log: a.Log,
 	})
 	if err != nil {
 		return err
@@ -180,7 +180,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 		}
 		group.Go(func() error { return teller.run(running) })
 		group.Go(func() error { return every(running, healthPeriod, func() { a.checkHealth(running) }) })
-		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Seen: seen, Log: a.Log})
+		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Seen: seen, Log: a.Log})
 	})
 	if err = group.Wait(); lease.Revoked(err) {
 		a.Log.Error().Msg("this node was revoked; destroying its VMs")

@@ -70,7 +70,7 @@ func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequ
 	if request.GetTerminal() != nil {
 		process.Terminal = new(sizeOf(request.GetTerminal()))
 	}
-	return &pb.StartProcessResponse{Process: process.ID}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+	return &pb.StartProcessResponse{Process: process.ID}, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Start(ctx, process)
 	})
 }
@@ -81,8 +81,14 @@ func sizeOf(size *pb.TerminalSize) guestclient.Size {
 
 // AttachProcess reads the main process from the log, and ends without an exit code: the servers have that.
 func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRequest, stream *connect.ServerStream[pb.ProcessEvent]) error {
+	emit := stream.Send
+	if !request.GetNoFollow() {
+		var stop func()
+		emit, stop = v.announceLocalHolds(ctx, request.GetSession(), stream)
+		defer stop()
+	}
 	send := func(offset uint64, stderr bool, data []byte) error {
-		return stream.Send(&pb.ProcessEvent{Event: &pb.ProcessEvent_Output{Output: &pb.Output{Offset: offset, Stderr: stderr, Data: data}}})
+		return emit(&pb.ProcessEvent{Event: &pb.ProcessEvent_Output{Output: &pb.Output{Offset: offset, Stderr: stderr, Data: data}}})
 	}
 	if request.GetProcess() == api.MainProcess {
 		err := v.Logs.Read(ctx, request.GetSession(), request.GetOffset(), !request.GetNoFollow(), func(c spool.Chunk) error {
@@ -100,7 +106,7 @@ func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRe
 		if err != nil {
 			return err
 		}
-		return stream.Send(&pb.ProcessEvent{Event: &pb.ProcessEvent_ExitCode{ExitCode: int32(code)}})
+		return emit(&pb.ProcessEvent{Event: &pb.ProcessEvent_ExitCode{ExitCode: int32(code)}})
 	})
 }
 
@@ -116,7 +122,7 @@ func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest)
 
 // SignalProcess signals the process's group.
 func (v *Service) SignalProcess(ctx context.Context, request *pb.SignalProcessRequest) (*pb.SignalProcessResponse, error) {
-	return &pb.SignalProcessResponse{}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+	return &pb.SignalProcessResponse{}, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Signal(ctx, request.GetProcess(), int(request.GetSignal()))
 	})
 }

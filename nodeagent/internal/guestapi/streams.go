@@ -25,14 +25,14 @@ func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.Up
 		}
 		return stream.Msg().GetData(), nil
 	}}
-	return &pb.UploadResponse{}, v.call(ctx, first.GetSession(), func(guest *guestclient.Client) error {
+	return &pb.UploadResponse{}, v.callUnlessHeld(ctx, first.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Upload(ctx, first.GetPath(), archive)
 	})
 }
 
 // Download sends the guest's archive as it comes.
 func (v *Service) Download(ctx context.Context, request *pb.DownloadRequest, stream *connect.ServerStream[pb.DownloadResponse]) error {
-	return v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+	return v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Download(ctx, request.GetPath(), messageWriter(func(data []byte) error {
 			return stream.Send(&pb.DownloadResponse{Data: data})
 		}))
@@ -48,7 +48,7 @@ func (v *Service) Forward(ctx context.Context, stream *connect.BidiStream[pb.For
 	if first.GetPort() == 0 || first.GetPort() > math.MaxUint16 {
 		return invalid("%d is no TCP port; use 1 to %d", first.GetPort(), math.MaxUint16)
 	}
-	return v.call(ctx, first.GetSession(), func(guest *guestclient.Client) error {
+	return v.callUnlessHeld(ctx, first.GetSession(), func(guest *guestclient.Client) error {
 		conn, err := guest.Dial(ctx, uint16(first.GetPort()))
 		if err != nil {
 			return err

@@ -3,6 +3,7 @@ package reconcile
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
@@ -15,6 +16,8 @@ type admission struct {
 	cluster  *placement.Cluster
 	admitted map[string]admitted
 	records  records
+	// claim is node.ClaimedBy, for those who cannot wait while admit writes to the disk.
+	claim atomic.Pointer[string]
 }
 
 type admitted struct {
@@ -27,6 +30,7 @@ func newAdmission(node placement.Node, records records) (a *admission, err error
 		return nil, err
 	}
 	a = &admission{node: node, cluster: placement.NewCluster(), admitted: map[string]admitted{}, records: records}
+	a.claim.Store(&node.ClaimedBy)
 	return a, a.cluster.SetNode(node)
 }
 
@@ -44,9 +48,12 @@ func (a *admission) admit(request placement.Request, place placement.Placement) 
 			return err
 		}
 		a.node.ClaimedBy = request.Tenant
+		a.claim.Store(&request.Tenant)
 	}
 	return nil
 }
+
+func (a *admission) claimedBy() string { return *a.claim.Load() }
 
 func (a *admission) release(session string) {
 	a.mu.Lock()

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -11,19 +12,21 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 )
 
 // freezeTimeout bounds one pass. A freeze that takes longer stays in force, and unconfirmed.
 const freezeTimeout = time.Second
 
 // converge freezes what may not run and thaws what may. It asks the kernel each time, since the
-// watchdog freezes too. The caller holds the lock.
+// watchdog and `node local pause` freeze too. The caller holds the lock.
 func (r *Reconciler) converge() {
 	ctx, cancel := context.WithTimeout(context.Background(), freezeTimeout)
 	defer cancel()
 	leased, destroying := r.leased(), r.destroying()
 	var unfrozen, unthawed atomic.Bool
-	var pass sync.WaitGroup
+	var freezes sync.WaitGroup
+	var allowed []*session
 	for _, s := range r.sessions {
 		if s.loose {
 			unfrozen.Store(true)
@@ -32,22 +35,25 @@ func (r *Reconciler) converge() {
 			continue
 		}
 		stopped := s.doomed || r.isHeld(s)
-		pass.Go(func() {
-			if !stopped && leased {
-				if !r.thaw(s, destroying) {
-					unthawed.Store(true)
-				}
-				return
-			}
+		if !stopped && (leased || r.spared(s)) {
+			allowed = append(allowed, s)
+			continue
+		}
+		if !stopped {
+			unthawed.Store(true)
+		}
+		freezes.Go(func() {
 			if !r.freeze(ctx, s) {
 				unfrozen.Store(true)
 			}
-			if !stopped {
-				unthawed.Store(true)
-			}
 		})
 	}
-	pass.Wait()
+	freezes.Wait()
+	for _, s := range allowed {
+		if !r.thaw(s, destroying) {
+			unthawed.Store(true)
+		}
+	}
 
 	r.advance(&r.progress.frozen, !unfrozen.Load())
 	r.advance(&r.progress.destroyed, !destroying)
@@ -81,13 +87,25 @@ func (r *Reconciler) freeze(ctx context.Context, s *session) bool {
 // thaw waits while condemned VMs are being destroyed, so that nothing runs beside what must be gone.
 func (r *Reconciler) thaw(s *session, destroying bool) bool {
 	frozen, err := s.vm.Frozen()
-	if err == nil && frozen && !destroying {
-		if err = s.vm.Thaw(); err == nil {
-			frozen, s.thaws = false, s.thaws+1
+	switch {
+	case err != nil || !frozen:
+	case s.cancelBoot != nil:
+		s.cancelBoot() // Another process has frozen it in the middle of its boot.
+	case !destroying:
+		err = r.local.WhileCurrent(func() error {
+			// The lease may have ended since this pass began, and be the very reason for the freeze.
+			if !r.leased() {
+				return nil
+			}
+			frozen = false
+			return s.vm.Thaw()
+		})
+		if err == nil && !frozen {
+			s.thaws++
 			r.Log.Info().Str("session", s.assignment.GetSession()).Msg("thawed")
 		}
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, local.ErrStale) {
 		r.Log.Error().Err(err).Str("session", s.assignment.GetSession()).Msg("cannot thaw; trying again")
 		return false
 	}
@@ -95,11 +113,13 @@ func (r *Reconciler) thaw(s *session, destroying bool) bool {
 	return !frozen
 }
 
-func (r *Reconciler) leased() bool { return host.Uptime() < r.leaseEnd }
-
 func (r *Reconciler) isHeld(s *session) bool {
-	scopes := fleet.ScopesOver(s.assignment.GetSession(), s.assignment.GetSpec().GetPool(), r.Node.Name)
-	return slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return r.held[scope] })
+	return s.isUnder(r.held, r.Node.Name) || r.isHeldLocally(s)
+}
+
+func (s *session) isUnder(held map[fleet.Scope]bool, node string) bool {
+	scopes := fleet.ScopesOver(s.assignment.GetSession(), s.assignment.GetSpec().GetPool(), node)
+	return slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return held[scope] })
 }
 
 func (r *Reconciler) destroying() bool {
@@ -122,14 +142,21 @@ func (r *Reconciler) overdue() error {
 }
 
 // account charges running sessions for the time since it was last called. Past the lease's end the
-// watchdog had them frozen, even if this process was not there to see it.
+// watchdog had them frozen, even if this process was not there to see it, unless it spared them.
 func (r *Reconciler) account() {
 	now := host.Uptime()
-	ran := max(0, min(now, r.leaseEnd)-r.accounted)
+	passed, leased := now-r.accounted, max(0, min(now, r.leaseEnd)-r.accounted)
 	r.accounted = now
 	for _, s := range r.sessions {
-		if s.vm != nil && s.cancelBoot == nil && !s.frozen {
-			s.elapsed += ran
+		if s.vm == nil || s.cancelBoot != nil || s.frozen {
+			continue
 		}
+		ran := leased
+		if leased < passed && r.spared(s) {
+			if frozen, _ := s.vm.Frozen(); !frozen {
+				ran = passed
+			}
+		}
+		s.elapsed += ran
 	}
 }

@@ -6,7 +6,6 @@
 package reconcile
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -15,7 +14,9 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/placement"
@@ -23,7 +24,8 @@ import (
 
 const (
 	// period is how often converge runs when nothing else calls it.
-	period = 500 * time.Millisecond
+	period         = 500 * time.Millisecond
+	positionPeriod = 100 * time.Millisecond
 	// destroyTimeout is how long a VM may take to go before its node counts as unfit.
 	destroyTimeout = time.Minute
 )
@@ -31,14 +33,10 @@ const (
 // Why a session is ended at once.
 var (
 	errRevoked = errors.New("it was revoked")
+	errLost    = errors.New("the servers gave it up as lost")
 	errUnknown = errors.New("the servers no longer place it on this node")
 	errLostCPU = errors.New("a thread of one of its cores went offline or came back")
 )
-
-// Watchdog freezes every VM when the lease ends, even if this process cannot.
-type Watchdog interface {
-	Extend(ctx context.Context, until time.Duration) error
-}
 
 // Config describes the node.
 type Config struct {
@@ -47,6 +45,7 @@ type Config struct {
 	Node     placement.Node
 	Host     *vm.Host
 	Logs     *spool.Store
+	Local    local.Store
 	Watchdog Watchdog
 	Log      zerolog.Logger
 }
@@ -56,18 +55,27 @@ type Reconciler struct {
 	Config
 	records   records
 	admission *admission
+	spent     *spent
 	// lifetime ends at Close, which stops the workers and leaves their VMs as they are.
 	lifetime context.Context
 	stop     context.CancelFunc
 	workers  sync.WaitGroup
 	// news has a value while there is something to report.
 	news chan struct{}
+	// reading orders the readings of the local holds, and guarding the calls to the watchdog. Each is taken before mu.
+	reading, guarding sync.Mutex
 
 	mu       sync.Mutex
 	sessions map[string]*session
 	held     map[fleet.Scope]bool
-	applied  *wire.Position
-	progress struct{ frozen, destroyed, thawed *wire.Position }
+	// heldLocally has the scopes of the holds in local.
+	heldLocally map[fleet.Scope]bool
+	local       local.View
+	// seen is the latest position that this or an earlier process acted on. Applied is nil until this one has.
+	seen, applied *wire.Position
+	// toldSpared is what the watchdog was last asked to spare.
+	toldSpared []string
+	progress   struct{ frozen, destroyed, thawed *wire.Position }
 	// problem keeps new sessions from starting.
 	problem error
 	// leaseEnd and accounted are on host.Uptime's clock.
@@ -105,7 +113,8 @@ type session struct {
 }
 
 // New adopts the VMs that an earlier process left, and destroys those that no record accounts for.
-// Adopted VMs are frozen until the first lease. Seen is the latest position that their records know.
+// Adopted VMs are frozen until the first lease, unless their pools keep running. Seen is the latest
+// position that an earlier process acted on.
 func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position, err error) {
 	r = &Reconciler{
 		Config: config, records: records{config.Dir}, news: make(chan struct{}, 1),
@@ -118,9 +127,16 @@ func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position
 	if r.admission, err = newAdmission(config.Node, r.records); err != nil {
 		return nil, nil, err
 	}
+	if r.spent, err = loadSpent(r.records.spentDir(), maxSpent); err != nil {
+		return nil, nil, err
+	}
+	if seen, err = r.records.loadPosition(); err != nil {
+		return nil, nil, err
+	}
 	if err := r.sweep(ctx, runs); err != nil {
 		return nil, nil, err
 	}
+	r.takeLocalHolds(r.Local.View())
 
 	r.lifetime, r.stop = context.WithCancel(context.WithoutCancel(ctx))
 	r.mu.Lock()
@@ -131,8 +147,12 @@ func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position
 			seen = run.GetPosition()
 		}
 	}
+	r.seen, r.accounted = seen, host.Uptime()
 	r.converge()
-	r.workers.Go(r.tick)
+	r.workers.Go(func() { r.every(func() { r.update(func() {}) }) })
+	r.workers.Go(func() { r.every(r.readLocalHolds) })
+	r.workers.Go(r.keepWatchdogTold)
+	r.workers.Go(func() { r.keepPosition(seen) })
 	return r, seen, nil
 }
 
@@ -153,15 +173,34 @@ func (r *Reconciler) sweep(ctx context.Context, runs []*wire.Run) error {
 	return err
 }
 
-func (r *Reconciler) tick() {
+func (r *Reconciler) every(do func()) {
 	ticker := time.NewTicker(period)
 	defer ticker.Stop()
 	for {
 		select {
 		case <-ticker.C:
-			r.update(func() {})
+			do()
 		case <-r.lifetime.Done():
 			return
+		}
+	}
+}
+
+// keepPosition writes the position behind Apply's back, so that no stop waits for the disk.
+func (r *Reconciler) keepPosition(tried *wire.Position) {
+	moved := func() bool {
+		was := tried
+		tried = r.seen
+		return tried.Compare(was) != 0
+	}
+	for r.await(r.lifetime, moved) == nil {
+		if err := r.records.savePosition(tried); err != nil {
+			r.Log.Warn().Err(err).Msg("cannot record how far the node has followed")
+		}
+		// A busy node writes it no more often than this.
+		select {
+		case <-time.After(positionPeriod):
+		case <-r.lifetime.Done():
 		}
 	}
 }
@@ -170,6 +209,7 @@ func (r *Reconciler) tick() {
 func (r *Reconciler) Close() {
 	r.stop()
 	r.workers.Wait()
+	r.Local.RemoveFence()
 }
 
 // update makes a change and acts on it, in one step.
@@ -198,10 +238,14 @@ func (r *Reconciler) await(ctx context.Context, ready func() bool) error {
 	}
 }
 
-// Apply takes the servers' word. When it returns, every held or revoked VM is frozen or freezing.
+// Apply takes the servers' word, unless it is older than the last. When it returns, every held or
+// revoked VM is frozen or freezing.
 func (r *Reconciler) Apply(update *wire.FollowResponse) {
 	r.update(func() {
-		r.applied, r.held = update.GetPosition(), map[fleet.Scope]bool{}
+		if update.GetPosition().Compare(r.seen) < 0 {
+			return
+		}
+		r.seen, r.applied, r.held = update.GetPosition(), update.GetPosition(), map[fleet.Scope]bool{}
 		for _, scope := range update.GetHeld() {
 			r.held[fleet.ScopeOf(scope)] = true
 		}
@@ -229,11 +273,14 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 		s = &session{assignment: assignment}
 		r.launch(s, &worker{})
 	}
-	s.assignment = assignment
-	if assignment.GetTermination().GetRevoke() {
+	// A restore may list a session again. It stays condemned, and its end is reported anew.
+	s.assignment, s.unlisted = assignment, false
+	switch order := assignment.GetTermination(); {
+	case order.GetLost():
+		s.condemn(errLost)
+	case order.GetRevoke():
 		s.condemn(errRevoked)
-	}
-	if assignment.GetTermination().GetWithoutThaw() {
+	case order.GetWithoutThaw():
 		s.condemn(errStopped)
 	}
 }
@@ -248,16 +295,6 @@ func (r *Reconciler) unlist(id string) {
 func (s *session) condemn(cause error) {
 	s.doomed = true
 	s.doom(cause)
-}
-
-// Extend tells the watchdog first, so that nothing thaws unguarded. If that works, the lease is
-// extended, and the error is why the node is unfit for new sessions.
-func (r *Reconciler) Extend(ctx context.Context, until time.Duration) (problem error) {
-	if err := r.Watchdog.Extend(ctx, until); err != nil {
-		return err
-	}
-	r.update(func() { r.leaseEnd, problem = until, cmp.Or(r.problem, r.overdue()) })
-	return problem
 }
 
 // SetProblem says why the node is unfit for new sessions, or nil. Those already placed here wait.

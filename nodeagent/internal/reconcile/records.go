@@ -46,6 +46,35 @@ func (r records) loadRuns() ([]*wire.Run, error) {
 	return runs, nil
 }
 
+// SessionsByVM returns the assignment of each VM whose record in dir can be read. It changes nothing,
+// so a Reconciler may be using dir.
+func SessionsByVM(dir string) map[string]*wire.Assignment {
+	sessions := map[string]*wire.Assignment{}
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		run := &wire.Run{}
+		if strings.HasSuffix(entry.Name(), runSuffix) && record.Load(filepath.Join(dir, entry.Name()), run) == nil {
+			sessions[run.GetVm()] = run.GetAssignment()
+		}
+	}
+	return sessions
+}
+
+func (r records) spentDir() string     { return filepath.Join(r.dir, "spent.v1") }
+func (r records) positionPath() string { return filepath.Join(r.dir, "position") }
+
+func (r records) savePosition(position *wire.Position) error {
+	return record.Save(r.positionPath(), &wire.Followed{Version: record.Version, Position: position})
+}
+
+func (r records) loadPosition() (*wire.Position, error) {
+	followed := &wire.Followed{}
+	if err := record.Load(r.positionPath(), followed); !errors.Is(err, fs.ErrNotExist) {
+		return followed.GetPosition(), err
+	}
+	return nil, nil
+}
+
 func (r records) claimPath() string { return filepath.Join(r.dir, "claim") }
 
 func (r records) saveClaim(tenant string) error {

@@ -26,6 +26,9 @@ func (w *worker) start(ctx context.Context) error {
 	if w.assignment.GetStarted() {
 		return errors.New("its node has no record of it, and a session is never started twice")
 	}
+	if w.r.spent.has(w.assignment.GetSession()) {
+		return errors.New("it has ended on its node before, and a session is never started twice")
+	}
 	if w.assignment.GetTermination() != nil {
 		return errStopped
 	}
@@ -90,6 +93,8 @@ func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
 
 	booting, cancel := context.WithCancel(ctx)
 	defer cancel()
+	// A local pause that this reading misses is yet to look for cgroups, and will find this one.
+	w.r.readLocalHolds()
 	// From here converge has the VM, and cancels the boot if a hold has come in the meantime.
 	w.r.update(func() { w.s.vm, w.s.cancelBoot = machine, cancel })
 	w.log.Info().Str("vm", w.vmID).Uints32("cpus", w.assignment.GetPlacement().GetCpus()).Msg("booting")

@@ -21,7 +21,7 @@ type Status struct {
 func (r *Reconciler) Status() Status {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	status := Status{Lease: max(0, r.leaseEnd-host.Uptime()), Problem: cmp.Or(r.problem, r.overdue())}
+	status := Status{Lease: max(0, r.leaseEnd-host.Uptime()), Problem: cmp.Or(r.localProblem(), r.problem, r.overdue())}
 	for _, s := range r.sessions {
 		if s.outcome != nil {
 			continue

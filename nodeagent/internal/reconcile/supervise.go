@@ -34,6 +34,7 @@ func (w *worker) supervise(ctx context.Context) (exitCode int, err error) {
 	helpers.Go(func() { end(w.watchLifetime(ctx)) })
 	helpers.Go(func() { end(w.watchForStop(ctx, &helpers)) })
 	helpers.Go(func() { w.keepTime(ctx) })
+	helpers.Go(func() { w.keepRecord(ctx) })
 	if exitCode, err = w.runCommand(ctx); err != nil {
 		return 0, cmp.Or(context.Cause(ctx), err)
 	}
@@ -109,17 +110,14 @@ func (w *worker) mainProcess() guestclient.Process {
 
 // watchVM returns when the VMM has died, or can no longer be held to its cores.
 func (w *worker) watchVM(ctx context.Context) error {
-	confine, save := time.NewTicker(confinePeriod), time.NewTicker(savePeriod)
+	confine := time.NewTicker(confinePeriod)
 	defer confine.Stop()
-	defer save.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-w.machine.Done():
 			return w.machine.Err()
-		case <-save.C:
-			w.note(w.save(), "record the session's lifetime")
 		case <-confine.C:
 			repaired, err := w.machine.Confine()
 			if err != nil {
@@ -129,6 +127,21 @@ func (w *worker) watchVM(ctx context.Context) error {
 				w.log.Warn().Str("event", "affinity_repaired").Msg("the VM's CPUs were changed from outside, and have been restored")
 			}
 		}
+	}
+}
+
+// keepRecord saves the lifetime used now and then, and a change of on_disconnect at once: an agent
+// that starts while the node is cut off has only the record to go by.
+func (w *worker) keepRecord(ctx context.Context) {
+	for {
+		saved, setting := time.Now(), w.run.GetAssignment().GetPool().GetOnDisconnect()
+		due := func() bool {
+			return time.Since(saved) >= savePeriod || w.s.assignment.GetPool().GetOnDisconnect() != setting
+		}
+		if w.r.await(ctx, due) != nil {
+			return
+		}
+		w.note(w.save(), "record the session")
 	}
 }
 

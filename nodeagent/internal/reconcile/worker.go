@@ -26,7 +26,7 @@ type worker struct {
 	s   *session
 	log zerolog.Logger
 
-	// assignment is the first one seen. Later ones differ only in their orders, which are read from s.
+	// assignment is the first one seen. Later ones differ only in their orders and on_disconnect, which are read from s.
 	assignment *wire.Assignment
 	pool       *fleet.Pool
 	// vmID names whatever must be destroyed, and machine is that VM once it has booted.
@@ -96,9 +96,7 @@ func (w *worker) work(ctx context.Context) {
 	if w.finish(outcome) != nil {
 		return
 	}
-	if w.r.await(w.r.lifetime, func() bool { return w.s.unlisted }) == nil {
-		w.forget()
-	}
+	w.forget()
 }
 
 func (w *worker) live(ctx context.Context) *wire.Outcome {
@@ -143,6 +141,7 @@ func (w *worker) finish(outcome *wire.Outcome) error {
 	if w.output != nil {
 		w.note(w.output.Finish(), "finish the log")
 	}
+	w.note(w.r.spent.add(w.assignment.GetSession()), "record that the session has ended")
 	w.r.admission.release(w.assignment.GetSession())
 	w.log.Info().Any("exit_code", outcome.ExitCode).Str("failure", outcome.GetFailure()).Msg("ended")
 	w.r.update(func() {
@@ -179,18 +178,24 @@ func (w *worker) destroy() error {
 	return nil
 }
 
+// forget waits until the servers have dropped the session. Its record stays for as long as nothing
+// else on disk says that it has run.
 func (w *worker) forget() {
-	if w.run != nil {
-		w.note(w.r.records.removeRun(w.assignment.GetSession()), "remove the session's record")
+	id := w.assignment.GetSession()
+	dropped := func() bool {
+		if w.s.unlisted {
+			delete(w.r.sessions, id)
+		}
+		return w.s.unlisted
 	}
-	w.r.mu.Lock()
-	defer w.r.mu.Unlock()
-	delete(w.r.sessions, w.assignment.GetSession())
+	if w.r.await(w.r.lifetime, dropped) == nil && w.r.spent.add(id) == nil && w.run != nil {
+		w.note(w.r.records.removeRun(id), "remove the session's record")
+	}
 }
 
 func (w *worker) save() error {
 	w.r.mu.Lock()
-	w.run.Elapsed = durationpb.New(w.s.elapsed)
+	w.run.Assignment, w.run.Elapsed = w.s.assignment, durationpb.New(w.s.elapsed)
 	if w.r.applied != nil {
 		w.run.Position = w.r.applied
 	}

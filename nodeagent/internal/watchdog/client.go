@@ -26,11 +26,12 @@ func NewClient(socket string) *Client {
 
 // Extend tells the watchdog that the lease ends at until, on host.Uptime's clock and at most an
 // hour ahead. The newest call wins, so an earlier time shortens the lease and a past one ends it.
+// When it ends, the groups that this call spares are left as they are; at most 1,024 of them.
 //
 // Once Extend has returned nil, the watchdog freezes nothing more before until, and the agent may
 // thaw. After an error the node must be taken to be unguarded.
-func (c *Client) Extend(ctx context.Context, until time.Duration) error {
-	answer, err := c.call(ctx, request{Version: protocolVersion, Until: until})
+func (c *Client) Extend(ctx context.Context, until time.Duration, spare ...string) error {
+	answer, err := c.call(ctx, request{Version: protocolVersion, Until: until, Spare: spare[:min(len(spare), maxSpared)]})
 	if err != nil {
 		return fmt.Errorf("cannot reach the watchdog at %s: %w; start it with `bulkhead node watchdog`", c.socket, err)
 	}

@@ -33,6 +33,7 @@ type guard struct {
 
 	mu      sync.Mutex
 	until   time.Duration
+	spared  map[string]bool
 	lapse   *lapse // nil unless a sweep has found the lease ended
 	stopped bool
 }
@@ -83,6 +84,9 @@ func (g *guard) sweep(l *lapse) {
 		g.journal.fault(err)
 	}
 	for _, id := range ids {
+		if g.spared[id] {
+			continue
+		}
 		if _, busy := l.inFlight.LoadOrStore(id, nil); busy {
 			continue
 		}
@@ -107,7 +111,7 @@ func (g *guard) freeze(ctx context.Context, id string) error {
 
 // extend moves the end of the lease. If that lies ahead, it returns only when every freeze has
 // ended, so that none can land after the agent's thaw.
-func (g *guard) extend(until time.Duration) error {
+func (g *guard) extend(until time.Duration, spare ...string) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	now := host.Uptime()
@@ -117,7 +121,10 @@ func (g *guard) extend(until time.Duration) error {
 	case until > now+maxExtension:
 		return fmt.Errorf("the deadline is %s ahead, and the limit is %s", (until - now).Round(time.Second), maxExtension)
 	}
-	g.until = max(until, 0)
+	g.until, g.spared = max(until, 0), make(map[string]bool, len(spare))
+	for _, id := range spare {
+		g.spared[id] = true
+	}
 	if until > now && g.endLapse() {
 		g.journal.note("the node holds a lease")
 	}

@@ -12,7 +12,9 @@ import (
 // and the watchdog are upgraded separately, so every message names its version.
 const (
 	protocolVersion = 1
-	maxMessageBytes = 1024
+	// maxSpared ids, of at most 64 bytes each, fit in a message.
+	maxSpared       = 1024
+	maxMessageBytes = 72 << 10
 
 	// maxExtension catches a deadline from the wrong clock, which would disarm the watchdog for years.
 	maxExtension = time.Hour
@@ -21,6 +23,8 @@ const (
 type request struct {
 	Version int           `json:"version"`
 	Until   time.Duration `json:"until_ns"` // on host.Uptime's clock
+	// Spare names the groups that run on after that. A watchdog that does not know the field freezes them.
+	Spare []string `json:"spare,omitempty"`
 }
 
 type reply struct {

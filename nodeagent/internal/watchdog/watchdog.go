@@ -1,9 +1,9 @@
 // Package watchdog freezes a node's VMs when the node agent's lease ends, whether the agent is cut
 // off, hung or dead.
 //
-// It runs as a process of its own, and knows one thing: when the lease ends, as the agent last told
-// it through a Client. It starts with the lease ended. It never thaws; only the agent does, once
-// Extend has returned.
+// It runs as a process of its own, and knows only what the agent last told it through a Client: when
+// the lease ends, and which VMs may run on after that. It starts with the lease ended, sparing none.
+// It never thaws; only the agent does, once Extend has returned.
 package watchdog
 
 import (
@@ -30,7 +30,7 @@ type Config struct {
 }
 
 // Run guards the node until ctx ends. As nothing guards it from then on, Run then freezes every
-// group before it removes its socket and returns.
+// group, spared or not, before it removes its socket and returns.
 func Run(ctx context.Context, config Config) error {
 	socket, err := listen(config.Socket)
 	if err != nil {
@@ -112,7 +112,7 @@ func answer(ctx context.Context, conn net.Conn, guard *guard) {
 		case req.Version != protocolVersion:
 			err = fmt.Errorf("it speaks protocol %d, not %d", protocolVersion, req.Version)
 		default:
-			err = guard.extend(req.Until)
+			err = guard.extend(req.Until, req.Spare...)
 		}
 		response := reply{Version: protocolVersion}
 		if err != nil {

@@ -13,17 +13,13 @@ import (
 
 // AttachProcess relays a process's output, and tells the client of pauses in between.
 func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRequest, stream *connect.ServerStream[pb.ProcessEvent]) error {
-	var sending sync.Mutex
-	send := func(event *pb.ProcessEvent) error {
-		sending.Lock()
-		defer sending.Unlock()
-		return stream.Send(event)
-	}
+	client := &attached{stream: stream}
+	send := client.sendFrom(byNode)
 
 	notices, stopNotices := context.WithCancel(ctx)
 	var noticing sync.WaitGroup
 	if !request.GetNoFollow() {
-		noticing.Go(func() { v.announceHolds(notices, request.GetSession(), send) })
+		noticing.Go(func() { v.announceHolds(notices, request.GetSession(), client.sendFrom(byServers)) })
 	}
 	relayOutput := v.relayProcess
 	if request.GetProcess() == api.MainProcess {
@@ -36,6 +32,37 @@ func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRe
 		return err
 	}
 	return send(&pb.ProcessEvent{Event: &pb.ProcessEvent_ExitCode{ExitCode: *exit}})
+}
+
+// Who holds a session. Only its node knows of a local hold.
+const (
+	byServers = iota
+	byNode
+)
+
+// attached is a client's stream. It says "paused" when either source does, and "running" when both do.
+type attached struct {
+	mu     sync.Mutex
+	stream *connect.ServerStream[pb.ProcessEvent]
+	held   [2]bool
+}
+
+func (a *attached) sendFrom(source int) func(*pb.ProcessEvent) error {
+	return func(event *pb.ProcessEvent) error {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if notice, ok := event.GetEvent().(*pb.ProcessEvent_SessionState); ok {
+			was := a.held[byServers] || a.held[byNode]
+			a.held[source] = notice.SessionState == api.SessionPaused
+			if was == (a.held[byServers] || a.held[byNode]) {
+				return nil
+			}
+			if was {
+				notice.SessionState = api.SessionRunning // A node's word is not passed on unread.
+			}
+		}
+		return a.stream.Send(event)
+	}
 }
 
 func (v *Service) announceHolds(ctx context.Context, id string, send func(*pb.ProcessEvent) error) {
@@ -97,7 +124,7 @@ func (v *Service) relayOutput(ctx context.Context, request *pb.AttachProcessRequ
 		switch event := events.Msg().GetEvent().(type) {
 		case *pb.ProcessEvent_ExitCode:
 			exit = &event.ExitCode
-		case *pb.ProcessEvent_Output:
+		case *pb.ProcessEvent_Output, *pb.ProcessEvent_SessionState:
 			if err := send(events.Msg()); err != nil {
 				return nil, err
 			}
