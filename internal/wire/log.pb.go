@@ -120,6 +120,7 @@ type Command struct {
 	//	*Command_AddServerGrant
 	//	*Command_UseServerGrant
 	//	*Command_RaiseLogVersion
+	//	*Command_AddRescueToken
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -441,6 +442,15 @@ func (x *Command) GetRaiseLogVersion() *RaiseLogVersion {
 	return nil
 }
 
+func (x *Command) GetAddRescueToken() *Token {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AddRescueToken); ok {
+			return x.AddRescueToken
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -569,6 +579,10 @@ type Command_RaiseLogVersion struct {
 	RaiseLogVersion *RaiseLogVersion `protobuf:"bytes,31,opt,name=raise_log_version,json=raiseLogVersion,proto3,oneof"`
 }
 
+type Command_AddRescueToken struct {
+	AddRescueToken *Token `protobuf:"bytes,32,opt,name=add_rescue_token,json=addRescueToken,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -630,6 +644,8 @@ func (*Command_AddServerGrant) isCommand_Kind() {}
 func (*Command_UseServerGrant) isCommand_Kind() {}
 
 func (*Command_RaiseLogVersion) isCommand_Kind() {}
+
+func (*Command_AddRescueToken) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -795,8 +811,11 @@ type Limits struct {
 	PendingBytesPerTenant uint64                 `protobuf:"varint,3,opt,name=pending_bytes_per_tenant,json=pendingBytesPerTenant,proto3" json:"pending_bytes_per_tenant,omitempty"`
 	EndedSessions         uint32                 `protobuf:"varint,4,opt,name=ended_sessions,json=endedSessions,proto3" json:"ended_sessions,omitempty"`
 	HoldsPerScope         uint32                 `protobuf:"varint,5,opt,name=holds_per_scope,json=holdsPerScope,proto3" json:"holds_per_scope,omitempty"`
-	unknownFields         protoimpl.UnknownFields
-	sizeCache             protoimpl.SizeCache
+	// For each shelf of receipts. A line is a party, or a hold that a receipt lists.
+	Receipts      uint32 `protobuf:"varint,6,opt,name=receipts,proto3" json:"receipts,omitempty"`
+	ReceiptLines  uint32 `protobuf:"varint,7,opt,name=receipt_lines,json=receiptLines,proto3" json:"receipt_lines,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
@@ -860,6 +879,20 @@ func (x *Limits) GetEndedSessions() uint32 {
 func (x *Limits) GetHoldsPerScope() uint32 {
 	if x != nil {
 		return x.HoldsPerScope
+	}
+	return 0
+}
+
+func (x *Limits) GetReceipts() uint32 {
+	if x != nil {
+		return x.Receipts
+	}
+	return 0
+}
+
+func (x *Limits) GetReceiptLines() uint32 {
+	if x != nil {
+		return x.ReceiptLines
 	}
 	return 0
 }
@@ -1244,8 +1277,10 @@ func (x *RegisterNode) GetOffer() *RegisterRequest {
 }
 
 type RemoveNode struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The leader's word that the node's lease has run out, so that its sessions may be given up.
+	Unreachable   bool `protobuf:"varint,2,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1285,6 +1320,13 @@ func (x *RemoveNode) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *RemoveNode) GetUnreachable() bool {
+	if x != nil {
+		return x.Unreachable
+	}
+	return false
 }
 
 type CreateSessions struct {
@@ -1837,7 +1879,7 @@ const file_log_proto_rawDesc = "" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xc7\x10\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x8c\x11\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -1874,7 +1916,8 @@ const file_log_proto_rawDesc = "" +
 	"\fconfirm_node\x18\x1c \x01(\v2\x1d.bulkhead.wire.v1.ConfirmNodeH\x00R\vconfirmNode\x12I\n" +
 	"\x10add_server_grant\x18\x1d \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\x0eaddServerGrant\x12L\n" +
 	"\x10use_server_grant\x18\x1e \x01(\v2 .bulkhead.wire.v1.UseServerGrantH\x00R\x0euseServerGrant\x12O\n" +
-	"\x11raise_log_version\x18\x1f \x01(\v2!.bulkhead.wire.v1.RaiseLogVersionH\x00R\x0fraiseLogVersionB\x06\n" +
+	"\x11raise_log_version\x18\x1f \x01(\v2!.bulkhead.wire.v1.RaiseLogVersionH\x00R\x0fraiseLogVersion\x12C\n" +
+	"\x10add_rescue_token\x18  \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x0eaddRescueTokenB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -1888,13 +1931,15 @@ const file_log_proto_rawDesc = "" +
 	"\tx509_keys\x18\x06 \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\bx509Keys\x127\n" +
 	"\bjwt_keys\x18\a \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\x12\x1f\n" +
 	"\vlog_version\x18\b \x01(\rR\n" +
-	"logVersion\"\xd8\x01\n" +
+	"logVersion\"\x99\x02\n" +
 	"\x06Limits\x12\x18\n" +
 	"\apending\x18\x01 \x01(\rR\apending\x12,\n" +
 	"\x12pending_per_tenant\x18\x02 \x01(\rR\x10pendingPerTenant\x127\n" +
 	"\x18pending_bytes_per_tenant\x18\x03 \x01(\x04R\x15pendingBytesPerTenant\x12%\n" +
 	"\x0eended_sessions\x18\x04 \x01(\rR\rendedSessions\x12&\n" +
-	"\x0fholds_per_scope\x18\x05 \x01(\rR\rholdsPerScope\"s\n" +
+	"\x0fholds_per_scope\x18\x05 \x01(\rR\rholdsPerScope\x12\x1a\n" +
+	"\breceipts\x18\x06 \x01(\rR\breceipts\x12#\n" +
+	"\rreceipt_lines\x18\a \x01(\rR\freceiptLines\"s\n" +
 	"\n" +
 	"SigningKey\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12 \n" +
@@ -1919,10 +1964,11 @@ const file_log_proto_rawDesc = "" +
 	"\rbase_revision\x18\x02 \x01(\x04R\fbaseRevision\"[\n" +
 	"\fRegisterNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x127\n" +
-	"\x05offer\x18\x02 \x01(\v2!.bulkhead.wire.v1.RegisterRequestR\x05offer\" \n" +
+	"\x05offer\x18\x02 \x01(\v2!.bulkhead.wire.v1.RegisterRequestR\x05offer\"B\n" +
 	"\n" +
 	"RemoveNode\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"|\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
+	"\vunreachable\x18\x02 \x01(\bR\vunreachable\"|\n" +
 	"\x0eCreateSessions\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\tR\x03ids\x12.\n" +
 	"\x05specs\x18\x02 \x03(\v2\x18.bulkhead.v1.SessionSpecR\x05specs\x12\x10\n" +
@@ -2047,28 +2093,29 @@ var file_log_proto_depIdxs = []int32{
 	8,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
 	9,  // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
 	7,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
-	3,  // 32: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	27, // 33: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	37, // 34: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 35: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 36: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 37: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 38: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	37, // 39: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	38, // 40: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	39, // 41: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	40, // 42: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	15, // 43: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	41, // 44: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	42, // 45: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	37, // 46: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	37, // 47: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	37, // 48: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	49, // [49:49] is the sub-list for method output_type
-	49, // [49:49] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	27, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
+	3,  // 33: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	27, // 34: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	37, // 35: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 36: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 37: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 38: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 39: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	37, // 40: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	38, // 41: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	39, // 42: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	40, // 43: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	15, // 44: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	41, // 45: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	42, // 46: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	37, // 47: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	37, // 48: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	37, // 49: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	50, // [50:50] is the sub-list for method output_type
+	50, // [50:50] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2113,6 +2160,7 @@ func file_log_proto_init() {
 		(*Command_AddServerGrant)(nil),
 		(*Command_UseServerGrant)(nil),
 		(*Command_RaiseLogVersion)(nil),
+		(*Command_AddRescueToken)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

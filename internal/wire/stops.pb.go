@@ -24,10 +24,9 @@ const (
 )
 
 type AddHold struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Hold  *v1.Hold               `protobuf:"bytes,1,opt,name=hold,proto3" json:"hold,omitempty"`
-	// The id of its receipt. A command whose receipt exists is a repeat, and changes nothing.
-	Receipt       string `protobuf:"bytes,2,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Hold          *v1.Hold               `protobuf:"bytes,1,opt,name=hold,proto3" json:"hold,omitempty"`
+	Ticket        *Ticket                `protobuf:"bytes,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -69,18 +68,25 @@ func (x *AddHold) GetHold() *v1.Hold {
 	return nil
 }
 
-func (x *AddHold) GetReceipt() string {
+func (x *AddHold) GetTicket() *Ticket {
 	if x != nil {
-		return x.Receipt
+		return x.Ticket
 	}
-	return ""
+	return nil
 }
 
 type LiftHolds struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Scope *v1.Scope              `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
-	// As in AddHold.
-	Receipt       string `protobuf:"bytes,2,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Scope  *v1.Scope              `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
+	Ticket *Ticket                `protobuf:"bytes,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// The kinds of hold to lift. The others remain.
+	Kinds []string `protobuf:"bytes,3,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	// Sessions a second, or zero for all at once.
+	Rate uint32 `protobuf:"varint,4,opt,name=rate,proto3" json:"rate,omitempty"`
+	// The id of the hold that keeps to the rate.
+	Ramp string `protobuf:"bytes,5,opt,name=ramp,proto3" json:"ramp,omitempty"`
+	// What nodes had told the leader that they hold by themselves, in this scope.
+	LocalHolds    []*v1.Hold `protobuf:"bytes,6,rep,name=local_holds,json=localHolds,proto3" json:"local_holds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -122,24 +128,143 @@ func (x *LiftHolds) GetScope() *v1.Scope {
 	return nil
 }
 
-func (x *LiftHolds) GetReceipt() string {
+func (x *LiftHolds) GetTicket() *Ticket {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
+}
+
+func (x *LiftHolds) GetKinds() []string {
+	if x != nil {
+		return x.Kinds
+	}
+	return nil
+}
+
+func (x *LiftHolds) GetRate() uint32 {
+	if x != nil {
+		return x.Rate
+	}
+	return 0
+}
+
+func (x *LiftHolds) GetRamp() string {
+	if x != nil {
+		return x.Ramp
+	}
+	return ""
+}
+
+func (x *LiftHolds) GetLocalHolds() []*v1.Hold {
+	if x != nil {
+		return x.LocalHolds
+	}
+	return nil
+}
+
+// Ticket asks for the receipt of a stop.
+type Ticket struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The receipt's id. A command whose receipt exists is a repeat, and changes nothing.
+	Receipt string `protobuf:"bytes,1,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	// Of what was asked for, so that a repeat can be told from a reused key.
+	Digest []byte `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	// The kind of the holds that the caller places.
+	Kind   string `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	Who    string `protobuf:"bytes,4,opt,name=who,proto3" json:"who,omitempty"`
+	Reason string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
+	// What the deadline allows beyond the lease.
+	Margin        *durationpb.Duration `protobuf:"bytes,6,opt,name=margin,proto3" json:"margin,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ticket) Reset() {
+	*x = Ticket{}
+	mi := &file_stops_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ticket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ticket) ProtoMessage() {}
+
+func (x *Ticket) ProtoReflect() protoreflect.Message {
+	mi := &file_stops_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
+func (*Ticket) Descriptor() ([]byte, []int) {
+	return file_stops_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Ticket) GetReceipt() string {
 	if x != nil {
 		return x.Receipt
 	}
 	return ""
 }
 
+func (x *Ticket) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+func (x *Ticket) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *Ticket) GetWho() string {
+	if x != nil {
+		return x.Who
+	}
+	return ""
+}
+
+func (x *Ticket) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Ticket) GetMargin() *durationpb.Duration {
+	if x != nil {
+		return x.Margin
+	}
+	return nil
+}
+
 type HoldRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sequence      uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Hold          *v1.Hold               `protobuf:"bytes,2,opt,name=hold,proto3" json:"hold,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Sequence uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Hold     *v1.Hold               `protobuf:"bytes,2,opt,name=hold,proto3" json:"hold,omitempty"`
+	// Set for a hold of kind "ramp".
+	Ramp          *Ramp `protobuf:"bytes,3,opt,name=ramp,proto3" json:"ramp,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HoldRecord) Reset() {
 	*x = HoldRecord{}
-	mi := &file_stops_proto_msgTypes[2]
+	mi := &file_stops_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -151,7 +276,7 @@ func (x *HoldRecord) String() string {
 func (*HoldRecord) ProtoMessage() {}
 
 func (x *HoldRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_stops_proto_msgTypes[2]
+	mi := &file_stops_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -164,7 +289,7 @@ func (x *HoldRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldRecord.ProtoReflect.Descriptor instead.
 func (*HoldRecord) Descriptor() ([]byte, []int) {
-	return file_stops_proto_rawDescGZIP(), []int{2}
+	return file_stops_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *HoldRecord) GetSequence() uint64 {
@@ -181,16 +306,99 @@ func (x *HoldRecord) GetHold() *v1.Hold {
 	return nil
 }
 
+func (x *HoldRecord) GetRamp() *Ramp {
+	if x != nil {
+		return x.Ramp
+	}
+	return nil
+}
+
+// Ramp narrows a hold to the sessions whose sequence number is above watermark and at most last.
+type Ramp struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Watermark uint64                 `protobuf:"varint,1,opt,name=watermark,proto3" json:"watermark,omitempty"`
+	Last      uint64                 `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
+	// Sessions a second.
+	Rate uint32 `protobuf:"varint,3,opt,name=rate,proto3" json:"rate,omitempty"`
+	// Whoever may lift this kind of hold may lift the ramp.
+	Kind          string `protobuf:"bytes,4,opt,name=kind,proto3" json:"kind,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ramp) Reset() {
+	*x = Ramp{}
+	mi := &file_stops_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ramp) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ramp) ProtoMessage() {}
+
+func (x *Ramp) ProtoReflect() protoreflect.Message {
+	mi := &file_stops_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ramp.ProtoReflect.Descriptor instead.
+func (*Ramp) Descriptor() ([]byte, []int) {
+	return file_stops_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Ramp) GetWatermark() uint64 {
+	if x != nil {
+		return x.Watermark
+	}
+	return 0
+}
+
+func (x *Ramp) GetLast() uint64 {
+	if x != nil {
+		return x.Last
+	}
+	return 0
+}
+
+func (x *Ramp) GetRate() uint32 {
+	if x != nil {
+		return x.Rate
+	}
+	return 0
+}
+
+func (x *Ramp) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
 // AdvanceRamp lets the next sessions of a gradual resume run.
 type AdvanceRamp struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Scope *v1.Scope              `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
+	// The hold and the watermark that the leader timed. Either may have changed since.
+	Sequence      uint64 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Watermark     uint64 `protobuf:"varint,3,opt,name=watermark,proto3" json:"watermark,omitempty"`
+	Sessions      uint32 `protobuf:"varint,4,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AdvanceRamp) Reset() {
 	*x = AdvanceRamp{}
-	mi := &file_stops_proto_msgTypes[3]
+	mi := &file_stops_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -202,7 +410,7 @@ func (x *AdvanceRamp) String() string {
 func (*AdvanceRamp) ProtoMessage() {}
 
 func (x *AdvanceRamp) ProtoReflect() protoreflect.Message {
-	mi := &file_stops_proto_msgTypes[3]
+	mi := &file_stops_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -215,19 +423,48 @@ func (x *AdvanceRamp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdvanceRamp.ProtoReflect.Descriptor instead.
 func (*AdvanceRamp) Descriptor() ([]byte, []int) {
-	return file_stops_proto_rawDescGZIP(), []int{3}
+	return file_stops_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AdvanceRamp) GetScope() *v1.Scope {
+	if x != nil {
+		return x.Scope
+	}
+	return nil
+}
+
+func (x *AdvanceRamp) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *AdvanceRamp) GetWatermark() uint64 {
+	if x != nil {
+		return x.Watermark
+	}
+	return 0
+}
+
+func (x *AdvanceRamp) GetSessions() uint32 {
+	if x != nil {
+		return x.Sessions
+	}
+	return 0
 }
 
 // ConfirmReceipts records what nodes have confirmed to the leader.
 type ConfirmReceipts struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state         protoimpl.MessageState  `protogen:"open.v1"`
+	Receipts      []*ReceiptConfirmations `protobuf:"bytes,1,rep,name=receipts,proto3" json:"receipts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ConfirmReceipts) Reset() {
 	*x = ConfirmReceipts{}
-	mi := &file_stops_proto_msgTypes[4]
+	mi := &file_stops_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -239,7 +476,7 @@ func (x *ConfirmReceipts) String() string {
 func (*ConfirmReceipts) ProtoMessage() {}
 
 func (x *ConfirmReceipts) ProtoReflect() protoreflect.Message {
-	mi := &file_stops_proto_msgTypes[4]
+	mi := &file_stops_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -252,18 +489,150 @@ func (x *ConfirmReceipts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmReceipts.ProtoReflect.Descriptor instead.
 func (*ConfirmReceipts) Descriptor() ([]byte, []int) {
-	return file_stops_proto_rawDescGZIP(), []int{4}
+	return file_stops_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ConfirmReceipts) GetReceipts() []*ReceiptConfirmations {
+	if x != nil {
+		return x.Receipts
+	}
+	return nil
+}
+
+type ReceiptConfirmations struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Receipt string                 `protobuf:"bytes,1,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	// An id can be used again once its receipt has been dropped.
+	Sequence      uint64          `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Nodes         []*Confirmation `protobuf:"bytes,3,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReceiptConfirmations) Reset() {
+	*x = ReceiptConfirmations{}
+	mi := &file_stops_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReceiptConfirmations) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReceiptConfirmations) ProtoMessage() {}
+
+func (x *ReceiptConfirmations) ProtoReflect() protoreflect.Message {
+	mi := &file_stops_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReceiptConfirmations.ProtoReflect.Descriptor instead.
+func (*ReceiptConfirmations) Descriptor() ([]byte, []int) {
+	return file_stops_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ReceiptConfirmations) GetReceipt() string {
+	if x != nil {
+		return x.Receipt
+	}
+	return ""
+}
+
+func (x *ReceiptConfirmations) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *ReceiptConfirmations) GetNodes() []*Confirmation {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+type Confirmation struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	After         *durationpb.Duration   `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Confirmation) Reset() {
+	*x = Confirmation{}
+	mi := &file_stops_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Confirmation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Confirmation) ProtoMessage() {}
+
+func (x *Confirmation) ProtoReflect() protoreflect.Message {
+	mi := &file_stops_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Confirmation.ProtoReflect.Descriptor instead.
+func (*Confirmation) Descriptor() ([]byte, []int) {
+	return file_stops_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Confirmation) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Confirmation) GetAfter() *durationpb.Duration {
+	if x != nil {
+		return x.After
+	}
+	return nil
 }
 
 type ReceiptRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Sequence uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// As in the ticket.
+	Digest []byte `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	Kind   string `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	// What decides who may see it: its scope or, since sessions are pruned, the session's pool.
+	Home *v1.Scope `protobuf:"bytes,4,opt,name=home,proto3" json:"home,omitempty"`
+	// What a node must have carried out to confirm it.
+	Position *Position `protobuf:"bytes,5,opt,name=position,proto3" json:"position,omitempty"`
+	// The part that never changes.
+	Head *v1.Receipt `protobuf:"bytes,6,opt,name=head,proto3" json:"head,omitempty"`
+	// By name.
+	Parties       []*v1.Party `protobuf:"bytes,7,rep,name=parties,proto3" json:"parties,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReceiptRecord) Reset() {
 	*x = ReceiptRecord{}
-	mi := &file_stops_proto_msgTypes[5]
+	mi := &file_stops_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -275,7 +644,7 @@ func (x *ReceiptRecord) String() string {
 func (*ReceiptRecord) ProtoMessage() {}
 
 func (x *ReceiptRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_stops_proto_msgTypes[5]
+	mi := &file_stops_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -288,21 +657,72 @@ func (x *ReceiptRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReceiptRecord.ProtoReflect.Descriptor instead.
 func (*ReceiptRecord) Descriptor() ([]byte, []int) {
-	return file_stops_proto_rawDescGZIP(), []int{5}
+	return file_stops_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ReceiptRecord) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *ReceiptRecord) GetDigest() []byte {
+	if x != nil {
+		return x.Digest
+	}
+	return nil
+}
+
+func (x *ReceiptRecord) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *ReceiptRecord) GetHome() *v1.Scope {
+	if x != nil {
+		return x.Home
+	}
+	return nil
+}
+
+func (x *ReceiptRecord) GetPosition() *Position {
+	if x != nil {
+		return x.Position
+	}
+	return nil
+}
+
+func (x *ReceiptRecord) GetHead() *v1.Receipt {
+	if x != nil {
+		return x.Head
+	}
+	return nil
+}
+
+func (x *ReceiptRecord) GetParties() []*v1.Party {
+	if x != nil {
+		return x.Parties
+	}
+	return nil
 }
 
 // LoseNode is the leader's word that a node has stayed away for too long.
 type LoseNode struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	After         *durationpb.Duration   `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	After *durationpb.Duration   `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	// The node that was timed. Another may have taken its name since.
+	KeyHash       []byte `protobuf:"bytes,3,opt,name=key_hash,json=keyHash,proto3" json:"key_hash,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LoseNode) Reset() {
 	*x = LoseNode{}
-	mi := &file_stops_proto_msgTypes[6]
+	mi := &file_stops_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -314,7 +734,7 @@ func (x *LoseNode) String() string {
 func (*LoseNode) ProtoMessage() {}
 
 func (x *LoseNode) ProtoReflect() protoreflect.Message {
-	mi := &file_stops_proto_msgTypes[6]
+	mi := &file_stops_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -327,7 +747,7 @@ func (x *LoseNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoseNode.ProtoReflect.Descriptor instead.
 func (*LoseNode) Descriptor() ([]byte, []int) {
-	return file_stops_proto_rawDescGZIP(), []int{6}
+	return file_stops_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LoseNode) GetName() string {
@@ -344,27 +764,73 @@ func (x *LoseNode) GetAfter() *durationpb.Duration {
 	return nil
 }
 
+func (x *LoseNode) GetKeyHash() []byte {
+	if x != nil {
+		return x.KeyHash
+	}
+	return nil
+}
+
 var File_stops_proto protoreflect.FileDescriptor
 
 const file_stops_proto_rawDesc = "" +
 	"\n" +
-	"\vstops.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\"J\n" +
+	"\vstops.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"sync.proto\"b\n" +
 	"\aAddHold\x12%\n" +
-	"\x04hold\x18\x01 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x12\x18\n" +
-	"\areceipt\x18\x02 \x01(\tR\areceipt\"O\n" +
+	"\x04hold\x18\x01 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x120\n" +
+	"\x06ticket\x18\x02 \x01(\v2\x18.bulkhead.wire.v1.TicketR\x06ticket\"\xd9\x01\n" +
 	"\tLiftHolds\x12(\n" +
-	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x18\n" +
-	"\areceipt\x18\x02 \x01(\tR\areceipt\"O\n" +
+	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x120\n" +
+	"\x06ticket\x18\x02 \x01(\v2\x18.bulkhead.wire.v1.TicketR\x06ticket\x12\x14\n" +
+	"\x05kinds\x18\x03 \x03(\tR\x05kinds\x12\x12\n" +
+	"\x04rate\x18\x04 \x01(\rR\x04rate\x12\x12\n" +
+	"\x04ramp\x18\x05 \x01(\tR\x04ramp\x122\n" +
+	"\vlocal_holds\x18\x06 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
+	"localHolds\"\xab\x01\n" +
+	"\x06Ticket\x12\x18\n" +
+	"\areceipt\x18\x01 \x01(\tR\areceipt\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x12\n" +
+	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x10\n" +
+	"\x03who\x18\x04 \x01(\tR\x03who\x12\x16\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\x121\n" +
+	"\x06margin\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x06margin\"{\n" +
 	"\n" +
 	"HoldRecord\x12\x1a\n" +
 	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12%\n" +
-	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\"\r\n" +
-	"\vAdvanceRamp\"\x11\n" +
-	"\x0fConfirmReceipts\"\x0f\n" +
-	"\rReceiptRecord\"O\n" +
+	"\x04hold\x18\x02 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x12*\n" +
+	"\x04ramp\x18\x03 \x01(\v2\x16.bulkhead.wire.v1.RampR\x04ramp\"`\n" +
+	"\x04Ramp\x12\x1c\n" +
+	"\twatermark\x18\x01 \x01(\x04R\twatermark\x12\x12\n" +
+	"\x04last\x18\x02 \x01(\x04R\x04last\x12\x12\n" +
+	"\x04rate\x18\x03 \x01(\rR\x04rate\x12\x12\n" +
+	"\x04kind\x18\x04 \x01(\tR\x04kind\"\x8d\x01\n" +
+	"\vAdvanceRamp\x12(\n" +
+	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x1c\n" +
+	"\twatermark\x18\x03 \x01(\x04R\twatermark\x12\x1a\n" +
+	"\bsessions\x18\x04 \x01(\rR\bsessions\"U\n" +
+	"\x0fConfirmReceipts\x12B\n" +
+	"\breceipts\x18\x01 \x03(\v2&.bulkhead.wire.v1.ReceiptConfirmationsR\breceipts\"\x82\x01\n" +
+	"\x14ReceiptConfirmations\x12\x18\n" +
+	"\areceipt\x18\x01 \x01(\tR\areceipt\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x124\n" +
+	"\x05nodes\x18\x03 \x03(\v2\x1e.bulkhead.wire.v1.ConfirmationR\x05nodes\"S\n" +
+	"\fConfirmation\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12/\n" +
+	"\x05after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05after\"\x8f\x02\n" +
+	"\rReceiptRecord\x12\x1a\n" +
+	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x12\n" +
+	"\x04kind\x18\x03 \x01(\tR\x04kind\x12&\n" +
+	"\x04home\x18\x04 \x01(\v2\x12.bulkhead.v1.ScopeR\x04home\x126\n" +
+	"\bposition\x18\x05 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12(\n" +
+	"\x04head\x18\x06 \x01(\v2\x14.bulkhead.v1.ReceiptR\x04head\x12,\n" +
+	"\aparties\x18\a \x03(\v2\x12.bulkhead.v1.PartyR\aparties\"j\n" +
 	"\bLoseNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12/\n" +
-	"\x05after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05afterB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\x05after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05after\x12\x19\n" +
+	"\bkey_hash\x18\x03 \x01(\fR\akeyHashB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_stops_proto_rawDescOnce sync.Once
@@ -378,29 +844,49 @@ func file_stops_proto_rawDescGZIP() []byte {
 	return file_stops_proto_rawDescData
 }
 
-var file_stops_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_stops_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_stops_proto_goTypes = []any{
-	(*AddHold)(nil),             // 0: bulkhead.wire.v1.AddHold
-	(*LiftHolds)(nil),           // 1: bulkhead.wire.v1.LiftHolds
-	(*HoldRecord)(nil),          // 2: bulkhead.wire.v1.HoldRecord
-	(*AdvanceRamp)(nil),         // 3: bulkhead.wire.v1.AdvanceRamp
-	(*ConfirmReceipts)(nil),     // 4: bulkhead.wire.v1.ConfirmReceipts
-	(*ReceiptRecord)(nil),       // 5: bulkhead.wire.v1.ReceiptRecord
-	(*LoseNode)(nil),            // 6: bulkhead.wire.v1.LoseNode
-	(*v1.Hold)(nil),             // 7: bulkhead.v1.Hold
-	(*v1.Scope)(nil),            // 8: bulkhead.v1.Scope
-	(*durationpb.Duration)(nil), // 9: google.protobuf.Duration
+	(*AddHold)(nil),              // 0: bulkhead.wire.v1.AddHold
+	(*LiftHolds)(nil),            // 1: bulkhead.wire.v1.LiftHolds
+	(*Ticket)(nil),               // 2: bulkhead.wire.v1.Ticket
+	(*HoldRecord)(nil),           // 3: bulkhead.wire.v1.HoldRecord
+	(*Ramp)(nil),                 // 4: bulkhead.wire.v1.Ramp
+	(*AdvanceRamp)(nil),          // 5: bulkhead.wire.v1.AdvanceRamp
+	(*ConfirmReceipts)(nil),      // 6: bulkhead.wire.v1.ConfirmReceipts
+	(*ReceiptConfirmations)(nil), // 7: bulkhead.wire.v1.ReceiptConfirmations
+	(*Confirmation)(nil),         // 8: bulkhead.wire.v1.Confirmation
+	(*ReceiptRecord)(nil),        // 9: bulkhead.wire.v1.ReceiptRecord
+	(*LoseNode)(nil),             // 10: bulkhead.wire.v1.LoseNode
+	(*v1.Hold)(nil),              // 11: bulkhead.v1.Hold
+	(*v1.Scope)(nil),             // 12: bulkhead.v1.Scope
+	(*durationpb.Duration)(nil),  // 13: google.protobuf.Duration
+	(*Position)(nil),             // 14: bulkhead.wire.v1.Position
+	(*v1.Receipt)(nil),           // 15: bulkhead.v1.Receipt
+	(*v1.Party)(nil),             // 16: bulkhead.v1.Party
 }
 var file_stops_proto_depIdxs = []int32{
-	7, // 0: bulkhead.wire.v1.AddHold.hold:type_name -> bulkhead.v1.Hold
-	8, // 1: bulkhead.wire.v1.LiftHolds.scope:type_name -> bulkhead.v1.Scope
-	7, // 2: bulkhead.wire.v1.HoldRecord.hold:type_name -> bulkhead.v1.Hold
-	9, // 3: bulkhead.wire.v1.LoseNode.after:type_name -> google.protobuf.Duration
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	11, // 0: bulkhead.wire.v1.AddHold.hold:type_name -> bulkhead.v1.Hold
+	2,  // 1: bulkhead.wire.v1.AddHold.ticket:type_name -> bulkhead.wire.v1.Ticket
+	12, // 2: bulkhead.wire.v1.LiftHolds.scope:type_name -> bulkhead.v1.Scope
+	2,  // 3: bulkhead.wire.v1.LiftHolds.ticket:type_name -> bulkhead.wire.v1.Ticket
+	11, // 4: bulkhead.wire.v1.LiftHolds.local_holds:type_name -> bulkhead.v1.Hold
+	13, // 5: bulkhead.wire.v1.Ticket.margin:type_name -> google.protobuf.Duration
+	11, // 6: bulkhead.wire.v1.HoldRecord.hold:type_name -> bulkhead.v1.Hold
+	4,  // 7: bulkhead.wire.v1.HoldRecord.ramp:type_name -> bulkhead.wire.v1.Ramp
+	12, // 8: bulkhead.wire.v1.AdvanceRamp.scope:type_name -> bulkhead.v1.Scope
+	7,  // 9: bulkhead.wire.v1.ConfirmReceipts.receipts:type_name -> bulkhead.wire.v1.ReceiptConfirmations
+	8,  // 10: bulkhead.wire.v1.ReceiptConfirmations.nodes:type_name -> bulkhead.wire.v1.Confirmation
+	13, // 11: bulkhead.wire.v1.Confirmation.after:type_name -> google.protobuf.Duration
+	12, // 12: bulkhead.wire.v1.ReceiptRecord.home:type_name -> bulkhead.v1.Scope
+	14, // 13: bulkhead.wire.v1.ReceiptRecord.position:type_name -> bulkhead.wire.v1.Position
+	15, // 14: bulkhead.wire.v1.ReceiptRecord.head:type_name -> bulkhead.v1.Receipt
+	16, // 15: bulkhead.wire.v1.ReceiptRecord.parties:type_name -> bulkhead.v1.Party
+	13, // 16: bulkhead.wire.v1.LoseNode.after:type_name -> google.protobuf.Duration
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_stops_proto_init() }
@@ -408,13 +894,14 @@ func file_stops_proto_init() {
 	if File_stops_proto != nil {
 		return
 	}
+	file_sync_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_stops_proto_rawDesc), len(file_stops_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

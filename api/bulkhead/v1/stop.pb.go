@@ -83,13 +83,17 @@ type Hold struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Scope *Scope                 `protobuf:"bytes,2,opt,name=scope,proto3" json:"scope,omitempty"`
-	// "pause" or "revoke".
+	// "pause" or "revoke", or "resume" for a ramp.
 	Action string `protobuf:"bytes,3,opt,name=action,proto3" json:"action,omitempty"`
-	// What placed it: "operator".
-	Kind          string                 `protobuf:"bytes,4,opt,name=kind,proto3" json:"kind,omitempty"`
-	Who           string                 `protobuf:"bytes,5,opt,name=who,proto3" json:"who,omitempty"`
-	Reason        string                 `protobuf:"bytes,6,opt,name=reason,proto3" json:"reason,omitempty"`
-	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// What placed it, and so who may lift it: "operator", "tenant", "harness", "restore", "local" for a
+	// node's own hold, or "ramp" for the part of a gradual resume that is still to come.
+	Kind string `protobuf:"bytes,4,opt,name=kind,proto3" json:"kind,omitempty"`
+	// Who placed it. A token that is confined to a tenant sees this and the reason only for its tenant's holds.
+	Who       string                 `protobuf:"bytes,5,opt,name=who,proto3" json:"who,omitempty"`
+	Reason    string                 `protobuf:"bytes,6,opt,name=reason,proto3" json:"reason,omitempty"`
+	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	// For a local hold, the node that reports it. It covers only sessions on that node.
+	Node          string `protobuf:"bytes,8,opt,name=node,proto3" json:"node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -173,6 +177,13 @@ func (x *Hold) GetCreatedAt() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Hold) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
 type StopRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Scope  *Scope                 `protobuf:"bytes,1,opt,name=scope,proto3" json:"scope,omitempty"`
@@ -184,7 +195,9 @@ type StopRequest struct {
 	// For a resume: report what it would lift, and lift nothing.
 	DryRun bool `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	// For a resume: let at most this many sessions a second run again. Zero lets all at once.
-	Rate          uint32 `protobuf:"varint,6,opt,name=rate,proto3" json:"rate,omitempty"`
+	Rate uint32 `protobuf:"varint,6,opt,name=rate,proto3" json:"rate,omitempty"`
+	// For a resume: lift only the holds of this kind, such as "restore".
+	Kind          string `protobuf:"bytes,7,opt,name=kind,proto3" json:"kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -261,6 +274,13 @@ func (x *StopRequest) GetRate() uint32 {
 	return 0
 }
 
+func (x *StopRequest) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
 // Receipt says who has carried out a stop, and by when the others will have.
 type Receipt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -276,6 +296,7 @@ type Receipt struct {
 	Sessions       uint32                 `protobuf:"varint,6,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	AcknowledgedAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=acknowledged_at,json=acknowledgedAt,proto3" json:"acknowledged_at,omitempty"`
 	// By now an unconfirmed node has frozen its VMs, because its lease has ended. It never moves.
+	// Party.keep_running counts the exceptions.
 	// For a resume it is only when waiting stops: a node that is cut off stays frozen.
 	Deadline *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=deadline,proto3" json:"deadline,omitempty"`
 	// The hold that a pause or revoke placed.
@@ -283,7 +304,18 @@ type Receipt struct {
 	// The holds that a resume lifted.
 	Lifted []*Hold `protobuf:"bytes,10,rep,name=lifted,proto3" json:"lifted,omitempty"`
 	// After a resume, the holds that still cover all or part of the scope.
-	Remaining     []*Hold `protobuf:"bytes,11,rep,name=remaining,proto3" json:"remaining,omitempty"`
+	Remaining []*Hold `protobuf:"bytes,11,rep,name=remaining,proto3" json:"remaining,omitempty"`
+	// Who asked for it, and why.
+	Who    string `protobuf:"bytes,12,opt,name=who,proto3" json:"who,omitempty"`
+	Reason string `protobuf:"bytes,13,opt,name=reason,proto3" json:"reason,omitempty"`
+	// How many parties have not confirmed.
+	Unconfirmed uint32 `protobuf:"varint,14,opt,name=unconfirmed,proto3" json:"unconfirmed,omitempty"`
+	// For a resume, how many sessions it leaves with no hold, at once or at its rate.
+	Freed uint32 `protobuf:"varint,15,opt,name=freed,proto3" json:"freed,omitempty"`
+	// For a resume, the sessions a second that it keeps to, or zero.
+	Rate uint32 `protobuf:"varint,16,opt,name=rate,proto3" json:"rate,omitempty"`
+	// Nothing was changed or recorded, so there is no id, deadline or party.
+	DryRun        bool `protobuf:"varint,17,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -395,6 +427,48 @@ func (x *Receipt) GetRemaining() []*Hold {
 	return nil
 }
 
+func (x *Receipt) GetWho() string {
+	if x != nil {
+		return x.Who
+	}
+	return ""
+}
+
+func (x *Receipt) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Receipt) GetUnconfirmed() uint32 {
+	if x != nil {
+		return x.Unconfirmed
+	}
+	return 0
+}
+
+func (x *Receipt) GetFreed() uint32 {
+	if x != nil {
+		return x.Freed
+	}
+	return 0
+}
+
+func (x *Receipt) GetRate() uint32 {
+	if x != nil {
+		return x.Rate
+	}
+	return 0
+}
+
+func (x *Receipt) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
 // Party is one enforcer's line in a receipt.
 type Party struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -405,8 +479,13 @@ type Party struct {
 	// The time from acknowledgement to confirmation.
 	ConfirmedAfter *durationpb.Duration `protobuf:"bytes,4,opt,name=confirmed_after,json=confirmedAfter,proto3" json:"confirmed_after,omitempty"`
 	Sessions       uint32               `protobuf:"varint,5,opt,name=sessions,proto3" json:"sessions,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// How many of those a lost lease does not freeze, because their pool has on_disconnect: keep_running.
+	// Until the party confirms, the deadline promises nothing for them.
+	KeepRunning uint32 `protobuf:"varint,6,opt,name=keep_running,json=keepRunning,proto3" json:"keep_running,omitempty"`
+	// It was removed from the fleet before it confirmed, and so never will.
+	Removed       bool `protobuf:"varint,7,opt,name=removed,proto3" json:"removed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Party) Reset() {
@@ -472,6 +551,20 @@ func (x *Party) GetSessions() uint32 {
 		return x.Sessions
 	}
 	return 0
+}
+
+func (x *Party) GetKeepRunning() uint32 {
+	if x != nil {
+		return x.KeepRunning
+	}
+	return 0
+}
+
+func (x *Party) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
 }
 
 type GetReceiptRequest struct {
@@ -762,7 +855,7 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x16bulkhead/v1/stop.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"/\n" +
 	"\x05Scope\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"\xd1\x01\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\xe5\x01\n" +
 	"\x04Hold\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12(\n" +
 	"\x05scope\x18\x02 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x16\n" +
@@ -771,14 +864,16 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x03who\x18\x05 \x01(\tR\x03who\x12\x16\n" +
 	"\x06reason\x18\x06 \x01(\tR\x06reason\x129\n" +
 	"\n" +
-	"created_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\"\xd4\x01\n" +
+	"created_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
+	"\x04node\x18\b \x01(\tR\x04node\"\xe8\x01\n" +
 	"\vStopRequest\x12(\n" +
 	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12-\n" +
 	"\x04wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12'\n" +
 	"\x0fidempotency_key\x18\x04 \x01(\tR\x0eidempotencyKey\x12\x17\n" +
 	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12\x12\n" +
-	"\x04rate\x18\x06 \x01(\rR\x04rate\"\xc3\x03\n" +
+	"\x04rate\x18\x06 \x01(\rR\x04rate\x12\x12\n" +
+	"\x04kind\x18\a \x01(\tR\x04kind\"\xd2\x04\n" +
 	"\aReceipt\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06action\x18\x02 \x01(\tR\x06action\x12(\n" +
@@ -791,13 +886,21 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x04hold\x18\t \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x12)\n" +
 	"\x06lifted\x18\n" +
 	" \x03(\v2\x11.bulkhead.v1.HoldR\x06lifted\x12/\n" +
-	"\tremaining\x18\v \x03(\v2\x11.bulkhead.v1.HoldR\tremaining\"\xad\x01\n" +
+	"\tremaining\x18\v \x03(\v2\x11.bulkhead.v1.HoldR\tremaining\x12\x10\n" +
+	"\x03who\x18\f \x01(\tR\x03who\x12\x16\n" +
+	"\x06reason\x18\r \x01(\tR\x06reason\x12 \n" +
+	"\vunconfirmed\x18\x0e \x01(\rR\vunconfirmed\x12\x14\n" +
+	"\x05freed\x18\x0f \x01(\rR\x05freed\x12\x12\n" +
+	"\x04rate\x18\x10 \x01(\rR\x04rate\x12\x17\n" +
+	"\adry_run\x18\x11 \x01(\bR\x06dryRun\"\xea\x01\n" +
 	"\x05Party\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
 	"\tconfirmed\x18\x03 \x01(\bR\tconfirmed\x12B\n" +
 	"\x0fconfirmed_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x0econfirmedAfter\x12\x1a\n" +
-	"\bsessions\x18\x05 \x01(\rR\bsessions\"R\n" +
+	"\bsessions\x18\x05 \x01(\rR\bsessions\x12!\n" +
+	"\fkeep_running\x18\x06 \x01(\rR\vkeepRunning\x12\x18\n" +
+	"\aremoved\x18\a \x01(\bR\aremoved\"R\n" +
 	"\x11GetReceiptRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"{\n" +

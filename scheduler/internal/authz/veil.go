@@ -21,8 +21,8 @@ import (
 )
 
 // Veil returns the interceptor that keeps from a tenant what answers about its own things would
-// let slip: the reasons for holds that cover other tenants too, and the positions in page tokens,
-// which count everyone's activity. It goes by the shape of a message, so no handler can forget it.
+// let slip: operators' names, the reasons for holds that cover other tenants too, and the positions in page
+// tokens, which count everyone's activity. It goes by the shape of a message, so no handler can forget it.
 func Veil(store *state.Store) connect.Interceptor { return veil{store} }
 
 type veil struct{ store *state.Store }
@@ -72,7 +72,8 @@ func veilHolds(answer any) {
 	}
 	private := proto.Clone(message)
 	eachHold(private.ProtoReflect(), func(hold *pb.Hold) bool {
-		hold.Reason = state.ForTenants(hold).GetReason()
+		seen := state.ForTenants(hold)
+		hold.Who, hold.Reason = seen.GetWho(), seen.GetReason()
 		return false
 	})
 	proto.Reset(message)

@@ -175,14 +175,14 @@ func (v *Service) ConfirmErasure(ctx context.Context, _ *wire.ConfirmErasureRequ
 		return nil, err
 	}
 	v.Presence.Forget(erasure.GetName())
-	v.Receipts.Forget(erasure.GetName())
 	return &wire.ConfirmErasureResponse{}, nil
 }
 
-// plausible drops any position that is yet to come, which would confirm stops before they are made.
+// plausible drops any position that is yet to come, which would confirm stops before they are made,
+// and any of another epoch, which may be of a history that has lost them.
 func plausible(claimed *wire.Progress, now *wire.Position) *wire.Progress {
 	past := func(position *wire.Position) *wire.Position {
-		if position.Compare(now) > 0 {
+		if position.GetEpoch() != now.GetEpoch() || position.Compare(now) > 0 {
 			return nil
 		}
 		return &wire.Position{Epoch: position.GetEpoch(), Index: position.GetIndex()}

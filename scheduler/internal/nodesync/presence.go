@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -23,10 +24,12 @@ type Presence struct {
 	minIsolation string
 	improved     chan struct{}
 	// term tells this leadership from any other.
-	term uint64
+	term  uint64
+	began time.Time
 
 	mu    sync.RWMutex
 	heard map[string]heartbeat
+	local map[string][]*pb.Hold
 }
 
 type heartbeat struct {
@@ -40,7 +43,10 @@ func NewPresence(lease time.Duration, minIsolation string) (*Presence, error) {
 	if !slices.Contains(isolations, minIsolation) {
 		return nil, fmt.Errorf("cannot demand isolation %q: use kvm, emulated or process", minIsolation)
 	}
-	return &Presence{lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), term: rand.Uint64(), heard: map[string]heartbeat{}}, nil
+	return &Presence{
+		lease: lease, minIsolation: minIsolation, improved: make(chan struct{}, 1), term: rand.Uint64(), began: time.Now(),
+		heard: map[string]heartbeat{}, local: map[string][]*pb.Hold{},
+	}, nil
 }
 
 // Improved signals that some node may have become ready.
@@ -56,6 +62,7 @@ func (p *Presence) renewed(node string, request *wire.RenewRequest) {
 		default:
 		}
 	}
+	p.keepLocalHolds(node, request.GetLocalHolds())
 	p.heard[node] = heartbeat{time.Now(), problem, transport.Clip(request.GetClaimedBy(), maxWordBytes)}
 }
 
@@ -74,11 +81,23 @@ func (p *Presence) InTouch(node string) bool {
 	return time.Since(p.heard[node].at) < p.lease
 }
 
+// Silence returns how long this leader has not heard from a node. It says nothing of earlier terms.
+func (p *Presence) Silence(node string) time.Duration {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	return min(time.Since(p.heard[node].at), time.Since(p.began))
+}
+
+// Away reports whether a node has been silent for a whole lease. Unlike the opposite of InTouch,
+// that is not so of every node just after a failover.
+func (p *Presence) Away(node string) bool { return p.Silence(node) >= p.lease }
+
 // Forget drops a removed node.
 func (p *Presence) Forget(node string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.heard, node)
+	delete(p.local, node)
 }
 
 // StateOf returns the word for a node's state and, if something is wrong that the word does not say, what.

@@ -1,17 +1,16 @@
-// Package receipt matches what nodes report against the stops that they were sent.
-// It lives in the leader's memory: the holds are durable, and asking again gives a new receipt.
+// Package receipt matches what nodes report against the stops that they were sent. Receipts are in the
+// replicated state. The leader answers with a confirmation as soon as it has heard it, and commits
+// it in the background; what one leader had no time to commit, the next hears from the nodes again.
 package receipt
 
 import (
 	"context"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
+	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -19,76 +18,89 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-const (
-	// Margin is added to the lease for the watchdog's period, the freeze itself, and clocks that run apart.
-	Margin = 2 * time.Second
-	// kept is how many receipts can be fetched again.
-	kept = 1024
-)
+// Margin is added to the lease for the watchdog's period, the freeze itself, and clocks that run apart.
+const Margin = 2 * time.Second
 
-// Book holds the latest receipts.
+// Proposer commits a command to the log.
+type Proposer interface {
+	Propose(context.Context, *wire.Command) (state.Result, error)
+}
+
+// Config is what a Book works on.
+type Config struct {
+	State *state.Store
+	Raft  Proposer
+	// WallClock is read once for each receipt, to learn how old it is.
+	WallClock func() time.Time
+	Log       zerolog.Logger
+}
+
+// Book follows the open receipts for one term of leadership. It must not be called while the state is being read.
 type Book struct {
-	mu       sync.Mutex
-	entries  map[string]*entry
-	order    []string
-	progress map[string]*wire.Progress
-	// owed holds, for each node, the receipts that it has yet to confirm.
-	owed map[string]map[*entry]*pb.Party
+	config Config
+	news   chan struct{}
+
+	mu      sync.Mutex        // taken before the state's lock
+	entries map[uint64]*entry // by the receipt's sequence number
+	// unsaved holds the entries that have confirmations to commit.
+	unsaved map[uint64]*entry
 }
 
+// entry is a receipt that the log does not yet show as confirmed.
 type entry struct {
-	receipt                *pb.Receipt
-	position               *wire.Position
-	acknowledged, deadline time.Time
-	unconfirmed            int
-	confirmed              chan struct{}
+	record *wire.ReceiptRecord
+	// acknowledged is on the monotonic clock.
+	acknowledged time.Time
+	// heard is what this leader was told, and unsaved the part of it that is not yet committed.
+	heard   map[string]*durationpb.Duration
+	unsaved []*wire.Confirmation
+	missing int
+	// confirmed closes when no party is missing.
+	confirmed chan struct{}
 }
 
-// NewBook returns an empty book.
-func NewBook() *Book {
-	return &Book{entries: map[string]*entry{}, progress: map[string]*wire.Progress{}, owed: map[string]map[*entry]*pb.Party{}}
-}
-
-// Open starts the receipt of a stop that has just been committed. A lease granted before now was
-// asked for earlier still, so it ends within one lease; any later one covers this stop.
-func (b *Book) Open(id, action string, scope *pb.Scope, stop *state.Stop, lease time.Duration) {
-	now := time.Now()
-	e := &entry{position: stop.Position, acknowledged: now, deadline: now.Add(lease + Margin), unconfirmed: len(stop.Nodes), confirmed: make(chan struct{})}
-	e.receipt = &pb.Receipt{
-		Id: id, Action: action, Scope: scope, Sessions: uint32(stop.Sessions),
-		AcknowledgedAt: timestamppb.New(now), Deadline: timestamppb.New(e.deadline),
-		Hold: stop.Hold, Lifted: stop.Lifted, Remaining: stop.Remaining,
-	}
-	e.closeIfConfirmed()
-
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.entries[id], b.order = e, append(b.order, id)
-	for _, node := range slices.Sorted(maps.Keys(stop.Nodes)) {
-		party := &pb.Party{Kind: api.ScopeNode, Name: node, Sessions: uint32(stop.Nodes[node])}
-		e.receipt.Parties = append(e.receipt.Parties, party)
-		if b.owed[node] == nil {
-			b.owed[node] = map[*entry]*pb.Party{}
+// NewBook times the receipts that earlier leaders left open, so that no later step of the clock moves them.
+func NewBook(config Config) *Book {
+	b := &Book{config: config, news: make(chan struct{}, 1), entries: map[uint64]*entry{}, unsaved: map[uint64]*entry{}}
+	config.State.Read(func(s *state.State) {
+		for record := range s.Receipts() {
+			b.entryOf(record)
 		}
-		b.owed[node][e] = party
-		b.settle(node) // A quick node reports before the receipt is opened.
-	}
-	if len(b.order) > kept {
-		b.dropOne(now)
-	}
+	})
+	return b
 }
 
-// dropOne makes room, if it can by an old receipt that nobody waits for any more.
-func (b *Book) dropOne(now time.Time) {
-	at := max(0, slices.IndexFunc(b.order[:kept/2], func(id string) bool {
-		return b.entries[id].unconfirmed == 0 || now.After(b.entries[id].deadline)
-	}))
-	dropped := b.entries[b.order[at]]
-	delete(b.entries, b.order[at])
-	b.order = slices.Delete(b.order, at, at+1)
-	for _, party := range dropped.receipt.GetParties() {
-		delete(b.owed[party.GetName()], dropped)
+// entryOf takes a record as the state now has it. The caller holds the lock.
+func (b *Book) entryOf(record *wire.ReceiptRecord) *entry {
+	if e := b.entries[record.GetSequence()]; e != nil {
+		e.record = record
+		return e
 	}
+	// However wrong the wall clock is, nobody waits for longer than from the acknowledgement to the deadline.
+	age := max(0, b.config.WallClock().Sub(record.GetHead().GetAcknowledgedAt().AsTime()))
+	e := &entry{record: record, acknowledged: time.Now().Add(-age), heard: map[string]*durationpb.Duration{}, confirmed: make(chan struct{})}
+	for _, party := range record.GetParties() {
+		if !party.GetConfirmed() {
+			e.missing++
+		}
+	}
+	if e.missing == 0 {
+		close(e.confirmed)
+	} else {
+		b.entries[record.GetSequence()] = e
+	}
+	return e
+}
+
+// latest is entryOf for a record of any age, even one that has since been dropped.
+func (b *Book) latest(record *wire.ReceiptRecord) (e *entry) {
+	b.config.State.Read(func(s *state.State) {
+		if kept := s.Receipt(record.GetHead().GetId()); kept.GetSequence() == record.GetSequence() {
+			record = kept
+		}
+		e = b.entryOf(record)
+	})
+	return e
 }
 
 // Advance records how far a node has carried out its stops. A report that comes late, or says less
@@ -96,39 +108,13 @@ func (b *Book) dropOne(now time.Time) {
 func (b *Book) Advance(node string, progress *wire.Progress) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	known := b.progress[node]
-	b.progress[node] = &wire.Progress{
-		Frozen:    later(known.GetFrozen(), progress.GetFrozen()),
-		Destroyed: later(known.GetDestroyed(), progress.GetDestroyed()),
-		Thawed:    later(known.GetThawed(), progress.GetThawed()),
-	}
-	b.settle(node)
-}
-
-func later(a, b *wire.Position) *wire.Position {
-	if a.Compare(b) >= 0 {
-		return a
-	}
-	return b
-}
-
-// Forget drops a removed node, so that another of its name confirms nothing in its place.
-func (b *Book) Forget(node string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	delete(b.progress, node)
-	delete(b.owed, node)
-}
-
-func (b *Book) settle(node string) {
-	for e, party := range b.owed[node] {
-		if reached(b.progress[node], e.receipt.GetAction()).Compare(e.position) >= 0 {
-			party.Confirmed, party.ConfirmedAfter = true, durationpb.New(time.Since(e.acknowledged))
-			delete(b.owed[node], e)
-			e.unconfirmed--
-			e.closeIfConfirmed()
+	b.config.State.Read(func(s *state.State) {
+		for record := range s.Owed(node) {
+			if reached(progress, record.GetHead().GetAction()).Compare(record.GetPosition()) >= 0 {
+				b.confirm(b.entryOf(record), node)
+			}
 		}
-	}
+	})
 }
 
 func reached(progress *wire.Progress, action string) *wire.Position {
@@ -141,28 +127,60 @@ func reached(progress *wire.Progress, action string) *wire.Position {
 	return progress.GetThawed()
 }
 
-func (e *entry) closeIfConfirmed() {
-	if e.unconfirmed == 0 {
-		e.receipt.Confirmed = true
+func (b *Book) confirm(e *entry, node string) {
+	if e.heard[node] != nil {
+		return
+	}
+	e.heard[node] = durationpb.New(time.Since(e.acknowledged))
+	e.unsaved, b.unsaved[e.record.GetSequence()] = append(e.unsaved, &wire.Confirmation{Node: node, After: e.heard[node]}), e
+	if e.missing--; e.missing == 0 {
 		close(e.confirmed)
+	}
+	select {
+	case b.news <- struct{}{}:
+	default:
 	}
 }
 
-// Await returns a receipt as it stands once it is confirmed, its deadline has passed or ctx has
-// ended. It returns nil for one that the book does not hold.
-func (b *Book) Await(ctx context.Context, id string) *pb.Receipt {
-	b.mu.Lock()
-	e := b.entries[id]
-	b.mu.Unlock()
-	if e == nil {
-		return nil
-	}
-	select {
-	case <-e.confirmed:
-	case <-time.After(time.Until(e.deadline)):
-	case <-ctx.Done():
-	}
+// Summary returns a receipt as it stands, without its parties.
+func (b *Book) Summary(record *wire.ReceiptRecord) *pb.Receipt {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return proto.CloneOf(e.receipt)
+	return b.latest(record).summary()
+}
+
+func (e *entry) summary() *pb.Receipt {
+	receipt := proto.CloneOf(e.record.GetHead())
+	receipt.Confirmed, receipt.Unconfirmed = e.missing == 0, uint32(e.missing)
+	return receipt
+}
+
+// Await returns a receipt as it stands once it is confirmed, its deadline has passed or ctx has ended.
+// In the last case alone it also returns an error.
+func (b *Book) Await(ctx context.Context, record *wire.ReceiptRecord) (*pb.Receipt, error) {
+	b.mu.Lock()
+	e := b.latest(record)
+	b.mu.Unlock()
+	head := record.GetHead()
+	deadline := e.acknowledged.Add(head.GetDeadline().AsTime().Sub(head.GetAcknowledgedAt().AsTime()))
+	select {
+	case <-e.confirmed:
+	case <-time.After(time.Until(deadline)):
+	case <-ctx.Done():
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	receipt := e.summary()
+	for _, party := range e.record.GetParties() {
+		party = proto.CloneOf(party)
+		if after := e.heard[party.GetName()]; after != nil {
+			party.Confirmed, party.ConfirmedAfter, party.Removed = true, after, false
+		}
+		receipt.Parties = append(receipt.Parties, party)
+	}
+	if !receipt.GetConfirmed() && time.Now().Before(deadline) {
+		return receipt, ctx.Err()
+	}
+	return receipt, nil
 }

@@ -64,11 +64,10 @@ func (v nodeService) ListNodes(_ context.Context, request *pb.ListNodesRequest) 
 }
 
 func (v nodeService) RemoveNode(ctx context.Context, request *pb.RemoveNodeRequest) (*pb.RemoveNodeResponse, error) {
-	remove := &wire.RemoveNode{Name: request.GetName()}
+	remove := &wire.RemoveNode{Name: request.GetName(), Unreachable: v.Presence.Away(request.GetName())}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RemoveNode{RemoveNode: remove}}); err != nil {
 		return nil, err
 	}
 	v.Presence.Forget(request.GetName())
-	v.Receipts.Forget(request.GetName())
 	return &pb.RemoveNodeResponse{}, nil
 }

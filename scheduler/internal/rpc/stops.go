@@ -1,13 +1,17 @@
 package rpc
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base32"
+	"fmt"
 	"slices"
 	"strings"
-	"time"
 	"unicode"
 
-	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -16,12 +20,14 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
 const (
 	maxReasonBytes = 512
-	operatorHold   = "operator"
+	// firstLocalHold is where page tokens go on from the holds of the log to those of the nodes.
+	firstLocalHold = 1 << 62
 )
 
 var scopeKinds = []string{api.ScopeSession, api.ScopePool, api.ScopeTenant, api.ScopeNode, api.ScopeFleet}
@@ -29,81 +35,144 @@ var scopeKinds = []string{api.ScopeSession, api.ScopePool, api.ScopeTenant, api.
 type stopService struct{ *Backend }
 
 func (v stopService) Pause(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
-	return v.stop(ctx, api.ActionPause, request, holdCommand(ctx, api.ActionPause, request))
+	return v.hold(ctx, api.ActionPause, request)
 }
 
 func (v stopService) Revoke(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
-	return v.stop(ctx, api.ActionRevoke, request, holdCommand(ctx, api.ActionRevoke, request))
+	return v.hold(ctx, api.ActionRevoke, request)
+}
+
+func (v stopService) hold(ctx context.Context, action string, request *pb.StopRequest) (*pb.Receipt, error) {
+	if request.GetDryRun() || request.GetRate() > 0 {
+		return nil, invalid("dry_run and rate are only for a resume, so this %s was not carried out; leave them out", action)
+	}
+	ticket := newTicket(authz.CallerOf(ctx), action, request)
+	add := &wire.AddHold{Ticket: ticket, Hold: &pb.Hold{
+		Id: newID("h-"), Scope: fleet.ScopeOf(request.GetScope()).Proto(), Action: action,
+		Kind: ticket.GetKind(), Who: ticket.GetWho(), Reason: ticket.GetReason(),
+	}}
+	return v.stop(ctx, request, ticket, &wire.Command{Kind: &wire.Command_AddHold{AddHold: add}})
 }
 
 func (v stopService) Resume(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
-	return v.stop(ctx, api.ActionResume, request, &wire.Command{Kind: &wire.Command_LiftHolds{LiftHolds: &wire.LiftHolds{Scope: request.GetScope()}}})
+	caller, scope := authz.CallerOf(ctx), fleet.ScopeOf(request.GetScope())
+	lift := &wire.LiftHolds{
+		Scope: scope.Proto(), Ticket: newTicket(caller, api.ActionResume, request), Kinds: caller.Lifts(),
+		Rate: request.GetRate(), Ramp: newID("h-"), LocalHolds: v.localHoldsOver(scope),
+	}
+	if kind := request.GetKind(); kind != "" {
+		if !slices.Contains(lift.Kinds, kind) {
+			return nil, transport.Errorf(connect.CodePermissionDenied, "the role %q may not lift holds of kind %.64q", caller.Role, kind)
+		}
+		lift.Kinds = []string{kind}
+	}
+	if !request.GetDryRun() {
+		return v.stop(ctx, request, lift.GetTicket(), &wire.Command{Kind: &wire.Command_LiftHolds{LiftHolds: lift}})
+	}
+	if err := v.Raft.ConfirmLeader(ctx); err != nil {
+		return nil, err
+	}
+	return state.Query(v.State, func(s *state.State) (*pb.Receipt, error) {
+		if err := caller.CheckOwns(s, scope); err != nil {
+			return nil, err
+		}
+		stop, err := s.PreviewLift(lift)
+		if err != nil {
+			return nil, err
+		}
+		preview := stop.Head(lift.GetTicket(), api.ActionResume, scope)
+		preview.DryRun = true
+		return preview, nil
+	})
 }
 
-// holdCommand tidies the reason and does not refuse it: a stop must not fail over its wording.
-func holdCommand(ctx context.Context, action string, request *pb.StopRequest) *wire.Command {
+// newTicket tidies the reason and hashes the key, and refuses neither: a stop must not fail over its wording.
+func newTicket(caller authz.Caller, action string, request *pb.StopRequest) *wire.Ticket {
 	reason := strings.Join(strings.FieldsFunc(request.GetReason(), func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }), " ")
-	return &wire.Command{Kind: &wire.Command_AddHold{AddHold: &wire.AddHold{Hold: &pb.Hold{
-		Id: newID("h-"), Scope: fleet.ScopeOf(request.GetScope()).Proto(), Action: action, Kind: operatorHold,
-		Who: authz.CallerOf(ctx).Name, Reason: transport.Clip(reason, maxReasonBytes),
-	}}}}
+	// Each caller has keys of its own, so that none can find or block another's.
+	id := digest(caller.Name, string(caller.Role), caller.Tenant, strings.Join(caller.Pools, ","), cmp.Or(request.GetIdempotencyKey(), rand.Text()))
+	return &wire.Ticket{
+		Receipt: "r-" + strings.ToLower(base32.StdEncoding.EncodeToString(id)[:16]),
+		Digest:  digest(action, request.GetScope().GetKind(), request.GetScope().GetName(), reason, fmt.Sprint(request.GetRate()), request.GetKind()),
+		Kind:    caller.HoldKind(), Who: caller.Name, Reason: transport.Clip(reason, maxReasonBytes), Margin: durationpb.New(receipt.Margin),
+	}
 }
 
-func (v stopService) stop(ctx context.Context, action string, request *pb.StopRequest, command *wire.Command) (*pb.Receipt, error) {
-	result, err := v.Raft.Propose(ctx, command)
+func digest(parts ...string) []byte {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
+	return sum[:]
+}
+
+func (v stopService) stop(ctx context.Context, request *pb.StopRequest, ticket *wire.Ticket, command *wire.Command) (*pb.Receipt, error) {
+	record, err := state.Query(v.State, func(s *state.State) (*wire.ReceiptRecord, error) {
+		// A repeat is answered even if its session has been pruned since. The log catches those that race.
+		if first := s.Receipt(ticket.GetReceipt()); bytes.Equal(first.GetDigest(), ticket.GetDigest()) {
+			return first, nil
+		}
+		return nil, authz.CallerOf(ctx).CheckOwns(s, fleet.ScopeOf(request.GetScope()))
+	})
+	if record == nil && err == nil {
+		var result state.Result
+		result, err = v.Raft.Propose(ctx, command)
+		record = result.Receipt
+	}
 	if err != nil {
 		return nil, err
 	}
-	var lease time.Duration
-	v.State.Read(func(s *state.State) { lease = s.Cluster().GetLease().AsDuration() })
-	id := newID("r-")
-	v.Receipts.Open(id, action, request.GetScope(), result.Stop, lease)
-	return v.await(ctx, id, request.GetWait())
+	return v.await(ctx, record, request.GetWait())
 }
 
-func (v stopService) GetReceipt(ctx context.Context, request *pb.GetReceiptRequest) (*pb.Receipt, error) {
-	return v.await(ctx, request.GetId(), request.GetWait())
+// localHoldsOver returns the nodes' own holds that a resume of this scope cannot lift and should name.
+func (v stopService) localHoldsOver(scope fleet.Scope) (holds []*pb.Hold) {
+	reported := v.Presence.LocalHolds()
+	v.State.Read(func(s *state.State) {
+		for _, hold := range reported {
+			whole := scope.Kind == api.ScopeFleet || scope == fleet.Scope{Kind: api.ScopeNode, Name: hold.GetNode()}
+			if len(holds) < state.MaxRemainingHolds && (whole || s.HoldsLocally(hold, scope)) {
+				holds = append(holds, hold)
+			}
+		}
+	})
+	return holds
 }
 
-func (v stopService) await(ctx context.Context, id string, wait *durationpb.Duration) (*pb.Receipt, error) {
-	if wait != nil {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, wait.AsDuration())
-		defer cancel()
+// checkScopeFilter refuses a misspelt scope, for which an empty list would say that nothing was stopped.
+func checkScopeFilter(scope *pb.Scope) error {
+	if scope != nil && (!slices.Contains(scopeKinds, scope.GetKind()) || (scope.GetKind() == api.ScopeFleet) != (scope.GetName() == "")) {
+		return invalid("a scope's kind is one of %s, and all but the fleet need a name", strings.Join(scopeKinds, ", "))
 	}
-	if receipt := v.Receipts.Await(ctx, id); receipt != nil {
-		return receipt, nil
-	}
-	return nil, transport.Errorf(connect.CodeNotFound,
-		"there is no receipt %.64q; a server keeps its latest until it restarts. The hold stands: repeat the stop for a new receipt", id)
+	return nil
 }
 
-func (v stopService) ListHolds(_ context.Context, request *pb.ListHoldsRequest) (*pb.ListHoldsResponse, error) {
-	// An empty list for a misspelt scope would say that nothing is held.
-	if scope := request.GetScope(); scope != nil && (!slices.Contains(scopeKinds, scope.GetKind()) || (scope.GetKind() == api.ScopeFleet) != (scope.GetName() == "")) {
-		return nil, invalid("a scope's kind is one of %s, and all but the fleet need a name", strings.Join(scopeKinds, ", "))
-	}
+func passesScopeFilter(filter, scope *pb.Scope) bool {
+	return filter == nil || fleet.ScopeOf(filter) == fleet.ScopeOf(scope)
+}
+
+func (v stopService) ListHolds(ctx context.Context, request *pb.ListHoldsRequest) (*pb.ListHoldsResponse, error) {
 	after, err := parsePageToken(request.GetPageToken())
-	if err != nil {
+	if err := cmp.Or(checkScopeFilter(request.GetScope()), err); err != nil {
 		return nil, err
 	}
-	var records []*wire.HoldRecord
-	v.State.Read(func(s *state.State) { records = s.Holds() })
-	page := &pb.ListHoldsResponse{}
-	for _, record := range records {
-		hold := record.GetHold()
-		if record.GetSequence() <= after || request.GetScope() != nil && fleet.ScopeOf(request.GetScope()) != fleet.ScopeOf(hold.GetScope()) {
-			continue
+	caller, local, page := authz.CallerOf(ctx), v.Presence.LocalHolds(), &pb.ListHoldsResponse{}
+	v.State.Read(func(s *state.State) {
+		records := s.Holds()
+		for i, hold := range local {
+			// A node can name any scope, and must not get to write in the list of a tenant that it does not run.
+			if !caller.Confined() || s.HoldsLocally(hold, fleet.ScopeOf(hold.GetScope())) {
+				records = append(records, &wire.HoldRecord{Sequence: firstLocalHold + uint64(i), Hold: hold})
+			}
 		}
-		if len(page.Holds) == pageSize(request.GetPageSize()) {
-			page.NextPageToken = pageToken(after)
-			break
+		for _, record := range records {
+			hold := record.GetHold()
+			if record.GetSequence() <= after || !passesScopeFilter(request.GetScope(), hold.GetScope()) || !caller.Owns(s, fleet.ScopeOf(hold.GetScope())) {
+				continue
+			}
+			if len(page.Holds) == pageSize(request.GetPageSize()) {
+				page.NextPageToken = pageToken(after)
+				return
+			}
+			page.Holds, after = append(page.Holds, hold), record.GetSequence()
 		}
-		page.Holds, after = append(page.Holds, hold), record.GetSequence()
-	}
+	})
 	return page, nil
-}
-
-func (v stopService) ListReceipts(context.Context, *pb.ListReceiptsRequest) (*pb.ListReceiptsResponse, error) {
-	return nil, invalid("PLACEHOLDER")
 }

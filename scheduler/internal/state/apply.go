@@ -3,7 +3,6 @@ package state
 import (
 	"connectrpc.com/connect"
 
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -15,6 +14,8 @@ type Result struct {
 	Sessions []string
 	// Stop is set for a hold that was added or lifted.
 	Stop *Stop
+	// Receipt is the stop's or, for a repeat, the first one's. A repeat has no Stop.
+	Receipt *wire.ReceiptRecord
 }
 
 func (s *State) apply(command *wire.Command) Result {
@@ -37,7 +38,7 @@ func (s *State) apply(command *wire.Command) Result {
 	case *wire.Command_RegisterNode:
 		result.Err = s.registerNode(kind.RegisterNode)
 	case *wire.Command_RemoveNode:
-		result.Err = s.removeNode(kind.RemoveNode.GetName())
+		result.Err = s.removeNode(kind.RemoveNode)
 	case *wire.Command_DrainNode:
 		result.Err = s.drainNode(kind.DrainNode)
 	case *wire.Command_CancelDrain:
@@ -57,9 +58,9 @@ func (s *State) apply(command *wire.Command) Result {
 	case *wire.Command_StopSession:
 		result.Err = s.stopSession(kind.StopSession)
 	case *wire.Command_AddHold:
-		result.Stop, result.Err = s.addHold(kind.AddHold.GetHold())
+		result = s.applyAddHold(kind.AddHold)
 	case *wire.Command_LiftHolds:
-		result.Stop, result.Err = s.liftHolds(fleet.ScopeOf(kind.LiftHolds.GetScope()))
+		result = s.applyLiftHolds(kind.LiftHolds)
 	case *wire.Command_AdvanceRamp:
 		s.advanceRamp(kind.AdvanceRamp)
 	case *wire.Command_ConfirmReceipts:
@@ -76,6 +77,8 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Err = s.revokeJoinGrant(kind.RevokeJoinGrant)
 	case *wire.Command_Recover:
 		result.Err = s.recover(kind.Recover)
+	case *wire.Command_AddRescueToken:
+		result.Err = s.addRescueToken(kind.AddRescueToken)
 	case *wire.Command_RaiseEpoch:
 		result.Err = s.raiseEpoch(kind.RaiseEpoch)
 	case *wire.Command_ConfirmNode:

@@ -10,7 +10,6 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -150,7 +149,7 @@ func (s *State) releaseNode(name string) error {
 	case node.Sessions() > 0:
 		return refuse(api.RefusalNotDrained, "cannot release node %s: it still has sessions; wait for them to end, or run `bulkhead node drain %[1]s --deadline 0s` to stop them", name)
 	case s.NodeHeld(node): // Its logs may be evidence, and its removal would take the hold with it.
-		return refuseHeld("release node "+name, s.holdsOn([5]fleet.Scope{{Kind: api.ScopeNode, Name: name}}))
+		return refuseHeld("release node "+name, s.holdsOnNode(name))
 	}
 	drain := proto.CloneOf(s.DrainOf(node))
 	drain.Releasing, s.drains[name] = true, drain
@@ -177,7 +176,7 @@ func (s *State) recordErasure(erasure *wire.RecordErasure) error {
 		return err
 	}
 	release := s.ReleaseOf(erasure.GetName())
-	if err := s.removeNode(erasure.GetName()); err != nil {
+	if err := s.removeNode(&wire.RemoveNode{Name: erasure.GetName()}); err != nil {
 		return err
 	}
 	release.ErasedAt = timestamp(s.now)

@@ -53,7 +53,7 @@ func (s *State) CheckFleet(next *fleet.Compiled) error {
 	for _, name := range slices.Sorted(maps.Keys(s.livePerPool)) {
 		pool := next.Pools[name]
 		if pool == nil {
-			return refuse(api.RefusalInUse, "cannot delete pool %s: %d of its sessions have not ended; stop them, or run `bulkhead pool revoke %[1]s`", name, s.livePerPool[name])
+			return refuse(api.RefusalInUse, "cannot delete pool %s: %d of its sessions have not ended, or are lost on a node that has not been removed; stop them, or run `bulkhead pool revoke %[1]s`", name, s.livePerPool[name])
 		}
 		if was := s.fleet.Pools[name].Sensitivity; pool.Sensitivity != was {
 			if placed := s.reach(fleet.Scope{Kind: api.ScopePool, Name: name}); len(placed) > 0 {

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 
 	"connectrpc.com/connect"
@@ -14,9 +15,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
-// maxRemainingHolds bounds the list in a resume's receipt; ListHolds has them all.
-const maxRemainingHolds = 100
-
 // Stop is what adding or lifting a hold covered: the makings of its receipt.
 type Stop struct {
 	Position *wire.Position
@@ -25,17 +23,55 @@ type Stop struct {
 	// Sessions counts those, and the pending ones.
 	Sessions int
 
+	// Hold is the one that a pause or revoke placed, or the ramp that a resume left.
 	Hold              *pb.Hold
 	Lifted, Remaining []*pb.Hold
+	// Freed counts the sessions that a resume lets run, at Rate a second unless that is zero.
+	Freed int
+	Rate  uint32
 }
 
 // Held reports whether any hold covers a live session.
 func (s *State) Held(session *Session) bool {
-	if len(s.holds) == 0 || session.Ended() {
+	if len(s.holds) == 0 {
 		return false
 	}
-	scopes := session.scopes()
-	return slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return len(s.holds[scope]) > 0 })
+	for range s.covering(session) {
+		return true
+	}
+	return false
+}
+
+// covering yields the holds that cover a live session, widest first.
+func (s *State) covering(session *Session) iter.Seq[*wire.HoldRecord] {
+	return func(yield func(*wire.HoldRecord) bool) {
+		if session.Ended() {
+			return
+		}
+		for _, scope := range session.scopes() {
+			for _, record := range s.holds[scope] {
+				if covers(record, session) && !yield(record) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// heldScopes yields what a node must be told so that it freezes a session. It knows nothing of ramps:
+// to a node, one is a hold on each session that it has yet to let go.
+func (s *State) heldScopes(session *Session) iter.Seq[fleet.Scope] {
+	return func(yield func(fleet.Scope) bool) {
+		for record := range s.covering(session) {
+			scope := fleet.ScopeOf(record.GetHold().GetScope())
+			if isRamp(record) {
+				scope = fleet.Scope{Kind: api.ScopeSession, Name: session.ID}
+			}
+			if !yield(scope) {
+				return
+			}
+		}
+	}
 }
 
 // NodeHeld reports whether a hold names this node.
@@ -43,18 +79,28 @@ func (s *State) NodeHeld(node *Node) bool {
 	return len(s.holds[fleet.Scope{Kind: api.ScopeNode, Name: node.Name}]) > 0
 }
 
-// HoldsOver returns the holds that cover a live session, widest first.
-func (s *State) HoldsOver(session *Session) []*pb.Hold {
-	if session.Ended() {
-		return nil
+func (s *State) holdsOnNode(name string) (holds []*pb.Hold) {
+	for _, record := range s.holds[fleet.Scope{Kind: api.ScopeNode, Name: name}] {
+		holds = append(holds, record.GetHold())
 	}
-	return s.holdsOn(session.scopes())
+	return holds
 }
 
+// HoldsOver returns the holds that cover a live session, widest first.
+func (s *State) HoldsOver(session *Session) (holds []*pb.Hold) {
+	for record := range s.covering(session) {
+		holds = append(holds, record.GetHold())
+	}
+	return holds
+}
+
+// holdsOn leaves out ramps, which forbid nothing new.
 func (s *State) holdsOn(scopes [5]fleet.Scope) (holds []*pb.Hold) {
 	for _, scope := range scopes {
 		for _, record := range s.holds[scope] {
-			holds = append(holds, record.GetHold())
+			if !isRamp(record) {
+				holds = append(holds, record.GetHold())
+			}
 		}
 	}
 	return holds
@@ -66,8 +112,27 @@ func (s *State) Holds() []*wire.HoldRecord {
 	for _, records := range s.holds {
 		all = append(all, records...)
 	}
-	slices.SortFunc(all, func(a, b *wire.HoldRecord) int { return cmp.Compare(a.GetSequence(), b.GetSequence()) })
+	slices.SortFunc(all, byAge)
 	return all
+}
+
+func byAge(a, b *wire.HoldRecord) int { return cmp.Compare(a.GetSequence(), b.GetSequence()) }
+
+func (s *State) keepHold(record *wire.HoldRecord) {
+	scope := fleet.ScopeOf(record.GetHold().GetScope())
+	if s.holds[scope] = append(s.holds[scope], record); isRamp(record) {
+		s.ramping[scope] = true
+	}
+}
+
+func (s *State) dropHolds(scope fleet.Scope, records ...*wire.HoldRecord) {
+	kept := slices.DeleteFunc(slices.Clone(s.holds[scope]), func(record *wire.HoldRecord) bool { return slices.Contains(records, record) })
+	if s.holds[scope] = kept; len(kept) == 0 {
+		delete(s.holds, scope)
+	}
+	if !slices.ContainsFunc(kept, isRamp) {
+		delete(s.ramping, scope)
+	}
 }
 
 // refuseHeld is the typed refusal of an action that these holds forbid.
@@ -115,45 +180,44 @@ func (s *State) addHold(hold *pb.Hold) (*Stop, error) {
 	if err := s.checkScope(scope); err != nil {
 		return nil, err
 	}
-	stop := s.announceStop(scope)
+	stop := s.survey(scope)
+	s.announce(scope, stop)
 	if scope.Kind == api.ScopeSession && s.sessions[scope.Name].Ended() {
 		return stop, nil
 	}
 	stop.Hold = s.recordHold(scope, hold)
 	if hold.GetAction() == api.ActionRevoke {
-		s.revoke(scope, stop, Account(hold))
+		s.revoke(scope, stop, Account(ForTenants(hold)))
 	}
 	return stop, nil
 }
 
-// recordHold returns a standing hold in place of the new one if that repeats it, or the scope is full.
+// recordHold returns a standing hold in place of the new one if that repeats it, or its share of the
+// scope is full. Each kind has a share, and so has each operator's token, so that a lesser role cannot
+// take an operator's place in the record.
 func (s *State) recordHold(scope fleet.Scope, hold *pb.Hold) *pb.Hold {
-	full := len(s.holds[scope]) >= int(s.cluster.GetLimits().GetHoldsPerScope())
-	for _, record := range slices.Backward(s.holds[scope]) {
-		standing := record.GetHold()
-		if standing.GetKind() == hold.GetKind() && standing.GetAction() == hold.GetAction() && (full || Account(standing) == Account(hold)) {
+	var share []*pb.Hold
+	for _, record := range s.holds[scope] {
+		if standing := record.GetHold(); standing.GetKind() == hold.GetKind() && (hold.GetKind() != api.HoldOperator || standing.GetWho() == hold.GetWho()) {
+			share = append(share, standing)
+		}
+	}
+	full := len(share) >= int(s.cluster.GetLimits().GetHoldsPerScope())
+	for _, standing := range slices.Backward(share) {
+		if standing.GetAction() == hold.GetAction() && (full || standing.GetWho() == hold.GetWho() && standing.GetReason() == hold.GetReason()) {
 			return standing
 		}
 	}
 	hold = proto.CloneOf(hold)
 	hold.CreatedAt = timestamp(s.now)
-	s.holds[scope] = append(s.holds[scope], &wire.HoldRecord{Sequence: s.nextSequence(), Hold: hold})
+	s.keepHold(&wire.HoldRecord{Sequence: s.nextSequence(), Hold: hold})
 	return hold
 }
 
 // revoke marks the sessions themselves, so that lifting the hold later revives none.
 func (s *State) revoke(scope fleet.Scope, stop *Stop, reason string) {
-	covered := s.pendingIn(scope)
-	for name := range stop.Nodes {
-		for _, session := range s.nodes[name].sessions {
-			if session.in(scope) {
-				covered = append(covered, session)
-			}
-		}
-	}
-	slices.SortFunc(covered, bySequence)
 	order := &wire.Termination{Revoke: true}
-	for _, session := range covered {
+	for _, session := range slices.SortedFunc(s.sessionsIn(scope, stop.Nodes), bySequence) {
 		s.terminate(session, order, reason)
 	}
 	if scope.Kind == api.ScopeNode {
@@ -162,36 +226,18 @@ func (s *State) revoke(scope fleet.Scope, stop *Stop, reason string) {
 	}
 }
 
-func (s *State) liftHolds(scope fleet.Scope) (*Stop, error) {
-	// A hold outlives the pool or tenant that it names, so that deleting and re-creating lifts nothing.
-	if err := s.checkScope(scope); err != nil && len(s.holds[scope]) == 0 {
-		return nil, err
+// survey counts what is in a scope.
+func (s *State) survey(scope fleet.Scope) *Stop {
+	stop := &Stop{Position: s.Position(), Nodes: s.reach(scope), Sessions: len(s.pendingIn(scope))}
+	for _, sessions := range stop.Nodes {
+		stop.Sessions += sessions
 	}
-	if scope.Kind == api.ScopeNode && s.nodes[scope.Name].Revoked {
-		return nil, refuseRevoked(s.nodes[scope.Name])
-	}
-	if session := s.sessions[scope.Name]; scope.Kind == api.ScopeSession && (session.Ended() || session.Termination.GetRevoke()) {
-		return nil, refuse(api.RefusalNotRunning, "cannot resume session %s: it is %s, and nothing undoes that; create a new one", session.ID, s.StateOf(session))
-	}
-	stop := s.announceStop(scope)
-	for _, record := range s.holds[scope] {
-		stop.Lifted = append(stop.Lifted, record.GetHold())
-	}
-	delete(s.holds, scope)
-	s.stopOverdue(stop.Nodes)
-	for _, record := range s.Holds() {
-		if len(stop.Remaining) < maxRemainingHolds && s.overlap(scope, fleet.ScopeOf(record.GetHold().GetScope())) {
-			stop.Remaining = append(stop.Remaining, record.GetHold())
-		}
-	}
-	return stop, nil
+	return stop
 }
 
-// announceStop has every node in scope confirm, even if the holds turn out not to change.
-func (s *State) announceStop(scope fleet.Scope) *Stop {
-	stop := &Stop{Position: s.Position(), Nodes: s.reach(scope), Sessions: len(s.pendingIn(scope))}
-	for name, sessions := range stop.Nodes {
-		stop.Sessions += sessions
+// announce has every node in scope confirm, even if the holds turn out not to change.
+func (s *State) announce(scope fleet.Scope, stop *Stop) {
+	for name := range stop.Nodes {
 		s.touchNode(s.nodes[name])
 	}
 	if scope.Kind == api.ScopeSession {
@@ -199,68 +245,4 @@ func (s *State) announceStop(scope fleet.Scope) *Stop {
 	} else {
 		s.changes.holds = true
 	}
-	return stop
-}
-
-func (s *Session) in(scope fleet.Scope) bool {
-	scopes := s.scopes()
-	return slices.Contains(scopes[:], scope)
-}
-
-func (s *State) pendingIn(scope fleet.Scope) (sessions []*Session) {
-	if scope.Kind == api.ScopeSession { // The commonest stop must not cost the length of the queue.
-		if session := s.sessions[scope.Name]; session.Pending() {
-			sessions = append(sessions, session)
-		}
-		return sessions
-	}
-	for session := range s.Pending() {
-		if session.in(scope) {
-			sessions = append(sessions, session)
-		}
-	}
-	return sessions
-}
-
-// reach counts the placed sessions in a scope by node. It costs by nodes, not by sessions.
-func (s *State) reach(scope fleet.Scope) map[string]int {
-	reach := map[string]int{}
-	if scope.Kind == api.ScopeSession {
-		if session := s.sessions[scope.Name]; session.phase == wire.Phase_PHASE_PLACED {
-			reach[session.Placement.Node] = 1
-		}
-		return reach
-	}
-	for _, node := range s.nodes {
-		if sessions := node.sessionsIn(scope); sessions > 0 {
-			reach[node.Name] = sessions
-		}
-	}
-	return reach
-}
-
-// sessionsIn counts the node's sessions in a scope that is wider than one session.
-func (n *Node) sessionsIn(scope fleet.Scope) (total int) {
-	for pool, sessions := range n.perPool {
-		if scopes := fleet.ScopesOver("", pool, n.Name); slices.Contains(scopes[:], scope) {
-			total += sessions
-		}
-	}
-	return total
-}
-
-// overlap reports whether a hold on one scope covers all or part of the other.
-func (s *State) overlap(a, b fleet.Scope) bool {
-	if b.Kind == api.ScopeSession || b.Kind == api.ScopeNode && a.Kind != api.ScopeSession {
-		a, b = b, a
-	}
-	switch {
-	case a.Kind == api.ScopeFleet || b.Kind == api.ScopeFleet:
-		return true
-	case a.Kind == api.ScopeSession:
-		return s.sessions[a.Name].in(b)
-	case a.Kind == api.ScopeNode:
-		return s.nodes[a.Name].sessionsIn(b) > 0
-	}
-	return a.Kind != b.Kind && fleet.TenantOf(a.Name) == fleet.TenantOf(b.Name)
 }

@@ -17,7 +17,7 @@ func (s *State) addSession(session *Session) {
 	if key := s.keysBySession[session.ID]; key != nil {
 		key.kept++
 	}
-	if session.Ended() {
+	if session.Ended() && !session.lingers() {
 		s.ended = append(s.ended, session)
 		return
 	}
@@ -87,10 +87,10 @@ func (s *State) takesWork(node *Node) bool {
 // IsNews reports whether a status would change anything. A node speaks only for its own sessions.
 func (s *State) IsNews(node string, status *wire.SessionStatus) bool {
 	session := s.sessions[status.GetSession()]
-	if session == nil || session.phase != wire.Phase_PHASE_PLACED || session.Placement.Node != node {
+	if session == nil || !session.onNode() || session.Placement.Node != node {
 		return false
 	}
-	return status.GetOutcome() != nil || status.GetStarted() && !session.Started()
+	return status.GetOutcome() != nil || status.GetStarted() && !session.Started() && !session.Ended()
 }
 
 func (s *State) reportSessions(report *wire.ReportSessions) {
@@ -99,7 +99,7 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 			continue
 		}
 		session := s.sessions[status.GetSession()]
-		if status.GetStarted() && !session.Started() {
+		if status.GetStarted() && !session.Started() && !session.Ended() {
 			session.started, session.Isolation = s.now, status.GetIsolation()
 			s.touchSession(session)
 		}
@@ -111,6 +111,10 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 
 // conclude lets an order outrank the node's account: a revoked session is revoked, however it ended.
 func (s *State) conclude(session *Session, outcome *wire.Outcome) {
+	if session.lingers() {
+		s.vacate(session)
+		return
+	}
 	if session.Termination.GetRevoke() {
 		s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason)
 		return
@@ -154,20 +158,31 @@ func outranks(order, standing *wire.Termination) bool {
 }
 
 func (s *State) endSession(session *Session, phase wire.Phase, reason string) {
-	wasPending := session.Pending()
-	session.phase, session.Reason, session.Termination = phase, reason, nil
-	session.ended, session.endedSequence = s.now, s.nextSequence()
-	if wasPending {
-		s.leaveQueue(session)
-	} else {
-		node := s.nodes[session.Placement.Node]
+	s.closeSession(session, phase, reason)
+	s.vacate(session)
+}
+
+// vacate frees whatever an ended session had, and lets it be pruned.
+func (s *State) vacate(session *Session) {
+	if node := s.nodes[session.Placement.Node]; node != nil {
 		delete(node.sessions, session.ID)
 		count(node.perPool, session.Spec.GetPool(), -1)
 		s.placer.Release(session.ID)
 	}
 	count(s.livePerPool, session.Spec.GetPool(), -1)
-	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
+	session.Termination, session.endedSequence = nil, s.nextSequence()
 	s.ended = append(s.ended, session)
+	s.touchSession(session)
+}
+
+// closeSession is the part of an ending that users see.
+func (s *State) closeSession(session *Session, phase wire.Phase, reason string) {
+	wasPending := session.Pending()
+	session.phase, session.Reason, session.ended = phase, reason, s.now
+	if wasPending {
+		s.leaveQueue(session)
+	}
+	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
 	s.touchSession(session)
 
 	// These may be private and large, and nothing reads them again.

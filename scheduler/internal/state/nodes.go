@@ -113,23 +113,31 @@ func (s *State) offerCapacity(node *Node, capacity *wire.Capacity, claimedBy str
 	return s.placer.SetNode(capacity.Decode(node.Name, node.Grant.GetPartition(), claimedBy))
 }
 
-func (s *State) removeNode(name string) error {
+func (s *State) removeNode(command *wire.RemoveNode) error {
+	name := command.GetName()
 	node, err := s.Node(name)
 	if err != nil {
 		return err
 	}
-	if !node.Revoked && len(node.sessions) > 0 {
+	if !node.Revoked && !command.GetUnreachable() && node.HasLive() {
 		return refuse(api.RefusalInUse, "cannot remove node %s: it has %d sessions; stop them, or run `bulkhead node revoke %[1]s`", name, len(node.sessions))
 	}
 	for _, session := range node.sortedSessions() {
-		s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason+"; its node was removed before confirming")
+		if !session.Ended() && session.Termination.GetRevoke() {
+			s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason+"; its node was removed before confirming")
+			continue
+		}
+		s.lose(session, "node "+name+" was removed while it was out of reach")
+		s.vacate(session)
 	}
+	s.writeOff(name)
 	s.touchNode(node)
 	s.placer.RemoveNode(name)
 	delete(s.nodes, name)
 	delete(s.drains, name)
 	delete(s.recoveries, name)
-	delete(s.holds, fleet.Scope{Kind: api.ScopeNode, Name: name})
+	scope := fleet.Scope{Kind: api.ScopeNode, Name: name}
+	s.dropHolds(scope, s.holds[scope]...)
 	return nil
 }
 
@@ -159,8 +167,8 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 		if update.Snapshot || session.changedIndex > v.index {
 			update.Assignments = append(update.Assignments, s.assignmentOf(session))
 		}
-		for _, scope := range session.scopes() {
-			if len(s.holds[scope]) > 0 && !held[scope] {
+		for scope := range s.heldScopes(session) {
+			if !held[scope] {
 				held[scope] = true
 				update.Held = append(update.Held, scope.Proto())
 			}

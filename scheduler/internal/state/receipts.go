@@ -1,16 +1,127 @@
 package state
 
-import "github.com/bulkhead-fleet/bulkhead/internal/wire"
+import (
+	"bytes"
+	"cmp"
+	"iter"
+	"maps"
+	"slices"
 
-// receiptShelf is a PLACEHOLDER. Its zero value is empty.
-type receiptShelf struct{}
+	"connectrpc.com/connect"
 
-func (r *receiptShelf) records() []*wire.ReceiptRecord { return nil }
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
 
-func (r *receiptShelf) restore(*wire.ReceiptRecord) {}
+// Receipt returns the receipt with this id, or nil.
+func (s *State) Receipt(id string) *wire.ReceiptRecord { return s.receipts.byID[id] }
 
-func (s *State) confirmReceipts(*wire.ConfirmReceipts) {}
+// Receipts yields every receipt that is kept, in no order.
+func (s *State) Receipts() iter.Seq[*wire.ReceiptRecord] { return maps.Values(s.receipts.byID) }
 
-func (s *State) advanceRamp(*wire.AdvanceRamp) {}
+// Owed yields, in no order, the receipts that a node has yet to confirm.
+func (s *State) Owed(node string) iter.Seq[*wire.ReceiptRecord] {
+	return func(yield func(*wire.ReceiptRecord) bool) {
+		for id := range s.receipts.owed[node] {
+			if !yield(s.receipts.byID[id]) {
+				return
+			}
+		}
+	}
+}
 
-func (s *State) loseNode(*wire.LoseNode) {}
+func (s *State) applyAddHold(command *wire.AddHold) Result {
+	hold := command.GetHold()
+	return s.once(command.GetTicket(), hold.GetAction(), hold.GetScope(), func() (*Stop, error) { return s.addHold(hold) })
+}
+
+func (s *State) applyLiftHolds(command *wire.LiftHolds) Result {
+	return s.once(command.GetTicket(), api.ActionResume, command.GetScope(), func() (*Stop, error) { return s.liftHolds(command) })
+}
+
+// once carries out a stop and keeps its receipt, unless that exists. Above all, a resume that is
+// sent again must not lift a pause that came in between.
+func (s *State) once(ticket *wire.Ticket, action string, scope *pb.Scope, carryOut func() (*Stop, error)) Result {
+	if first := s.Receipt(ticket.GetReceipt()); first != nil {
+		if !bytes.Equal(first.GetDigest(), ticket.GetDigest()) {
+			return Result{Err: transport.Refuse(connect.CodeAlreadyExists, &pb.Refusal{Reason: api.RefusalKeyReused},
+				"the idempotency key was already used for a different request, so this %s was not carried out; use a new key", action)}
+		}
+		return Result{Receipt: first}
+	}
+	stop, err := carryOut()
+	if err != nil || ticket.GetReceipt() == "" {
+		return Result{Stop: stop, Err: err}
+	}
+	record := s.newReceipt(ticket, action, fleet.ScopeOf(scope), stop)
+	s.receipts.trim(s.receipts.add(record), ticket.GetReceipt(), s.cluster.GetLimits())
+	return Result{Stop: stop, Receipt: record}
+}
+
+// Head returns what a stop did, as its receipt says it.
+func (stop *Stop) Head(ticket *wire.Ticket, action string, scope fleet.Scope) *pb.Receipt {
+	return &pb.Receipt{
+		Action: action, Scope: scope.Proto(), Who: ticket.GetWho(), Reason: ticket.GetReason(), Sessions: uint32(stop.Sessions),
+		Hold: stop.Hold, Lifted: stop.Lifted, Remaining: stop.Remaining, Freed: uint32(stop.Freed), Rate: stop.Rate,
+	}
+}
+
+// newReceipt counts from the batch's time. The leader grants no lease from then until the batch is
+// applied, so every lease that does not cover the stop was asked for earlier, and ends within one lease.
+func (s *State) newReceipt(ticket *wire.Ticket, action string, scope fleet.Scope, stop *Stop) *wire.ReceiptRecord {
+	allowance := s.cluster.GetLease().AsDuration() + ticket.GetMargin().AsDuration()
+	head := stop.Head(ticket, action, scope)
+	head.Id, head.AcknowledgedAt, head.Deadline = ticket.GetReceipt(), timestamp(s.now), timestamp(s.now+allowance.Nanoseconds())
+	record := &wire.ReceiptRecord{
+		Sequence: s.nextSequence(), Digest: ticket.GetDigest(), Kind: ticket.GetKind(), Home: head.GetScope(), Position: stop.Position, Head: head,
+	}
+	if scope.Kind == api.ScopeSession {
+		record.Home = &pb.Scope{Kind: api.ScopePool, Name: s.sessions[scope.Name].Spec.GetPool()}
+	}
+	for _, name := range slices.Sorted(maps.Keys(stop.Nodes)) {
+		party := &pb.Party{Kind: api.ScopeNode, Name: name, Sessions: uint32(stop.Nodes[name])}
+		if action != api.ActionResume {
+			party.KeepRunning = s.nodes[name].keptRunning(scope)
+		}
+		record.Parties = append(record.Parties, party)
+	}
+	return record
+}
+
+// keptRunning counts the node's sessions in a scope that the end of its lease may not freeze.
+func (n *Node) keptRunning(scope fleet.Scope) (sessions uint32) {
+	for _, session := range n.sessions {
+		if session.Pool.KeepRunning && session.in(scope) {
+			sessions++
+		}
+	}
+	return sessions
+}
+
+// confirmReceipts takes the leader's word even for a node that is removed: it confirmed before that.
+func (s *State) confirmReceipts(command *wire.ConfirmReceipts) {
+	for _, news := range command.GetReceipts() {
+		record := s.Receipt(news.GetReceipt())
+		if record == nil || record.GetSequence() != news.GetSequence() {
+			continue
+		}
+		record = s.receipts.revise(record)
+		for _, confirmation := range news.GetNodes() {
+			if party := s.receipts.settle(record, confirmation.GetNode()); party != nil {
+				party.Confirmed, party.ConfirmedAfter, party.Removed = true, confirmation.GetAfter(), false
+			}
+		}
+	}
+}
+
+// writeOff keeps the next node of this name from confirming anything in its place.
+func (s *State) writeOff(node string) {
+	for _, record := range slices.Collect(s.Owed(node)) {
+		s.receipts.settle(s.receipts.revise(record), node).Removed = true
+	}
+}
+
+func byReceiptAge(a, b *wire.ReceiptRecord) int { return cmp.Compare(a.GetSequence(), b.GetSequence()) }

@@ -101,7 +101,7 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 	case *wire.SnapshotRecord_Release:
 		s.releases = append(s.releases, kind.Release)
 	case *wire.SnapshotRecord_Receipt:
-		s.receipts.restore(kind.Receipt)
+		s.receipts.add(kind.Receipt)
 	case *wire.SnapshotRecord_Recovery:
 		s.recoveries[kind.Recovery.GetNode()] = kind.Recovery
 	case *wire.SnapshotRecord_ServerGrant:
@@ -115,8 +115,7 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 	case *wire.SnapshotRecord_Session:
 		return d.addSession(kind.Session)
 	case *wire.SnapshotRecord_Hold:
-		scope := fleet.ScopeOf(kind.Hold.GetHold().GetScope())
-		s.holds[scope] = append(s.holds[scope], kind.Hold)
+		s.keepHold(kind.Hold)
 	default:
 		return fmt.Errorf("this release does not know its kind; %w", ErrOtherRelease)
 	}
@@ -159,7 +158,7 @@ func (d *decoder) addSession(r *wire.SessionRecord) error {
 	if number := int(r.GetPool()); number > 0 && number <= len(d.pools) {
 		session.Pool = d.pools[number-1]
 	}
-	if session.phase == wire.Phase_PHASE_PLACED {
+	if session.onNode() {
 		if session.Pool == nil {
 			return fmt.Errorf("session %s has no pool", session.ID)
 		}

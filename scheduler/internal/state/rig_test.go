@@ -43,7 +43,7 @@ func newFleet(t tester, limits *wire.Limits) *rig {
 }
 
 func roomy() *wire.Limits {
-	return &wire.Limits{Pending: 100, PendingPerTenant: 100, PendingBytesPerTenant: 1 << 20, EndedSessions: 100, HoldsPerScope: 4}
+	return &wire.Limits{Pending: 100, PendingPerTenant: 100, PendingBytesPerTenant: 1 << 20, EndedSessions: 100, HoldsPerScope: 4, Receipts: 100, ReceiptLines: 1000}
 }
 
 // apply gives the store its own copy of an entry, as Raft does. The entry at log[i] has index i+1.
@@ -255,7 +255,11 @@ func pause(over string) *wire.Command  { return hold(api.ActionPause, over, "ana
 func revoke(over string) *wire.Command { return hold(api.ActionRevoke, over, "ana") }
 
 func resume(over string) *wire.Command {
-	return &wire.Command{Kind: &wire.Command_LiftHolds{LiftHolds: &wire.LiftHolds{Scope: scope(over)}}}
+	return lift(over, api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldRestore)
+}
+
+func lift(over string, kinds ...string) *wire.Command {
+	return &wire.Command{Kind: &wire.Command_LiftHolds{LiftHolds: &wire.LiftHolds{Scope: scope(over), Kinds: kinds}}}
 }
 
 func drain(node string, deadline *time.Duration) *wire.Command {

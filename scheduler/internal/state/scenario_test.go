@@ -96,8 +96,10 @@ func TestHoldsStackAndResumeListsWhatRemains(t *testing.T) {
 func TestRevokeWorksInAScopeThatIsFullOfHolds(t *testing.T) {
 	r := newFleet(t, roomy())
 	r.run("s1", "a/x")
-	for _, who := range strings.Fields("a b c d e f") {
-		r.must(hold(api.ActionPause, "fleet", who))
+	for _, reason := range strings.Fields("a b c d e f") {
+		command := pause("fleet")
+		command.GetAddHold().Hold.Id, command.GetAddHold().Hold.Reason = reason+"/fleet", reason
+		r.must(command)
 	}
 	r.must(revoke("fleet"))
 	r.expect("s1:stopping")

@@ -44,7 +44,7 @@ func (s *Session) Pending() bool { return s.phase == wire.Phase_PHASE_PENDING }
 // Started reports whether the session's command was ever started.
 func (s *Session) Started() bool { return s.started != 0 }
 
-// Ended reports whether the session is over, and holds nothing.
+// Ended reports whether the session is over. Only one that is lost may still have its cores.
 func (s *Session) Ended() bool { return !s.Pending() && s.phase != wire.Phase_PHASE_PLACED }
 
 // Tenant returns the name of the session's tenant.
@@ -157,13 +157,8 @@ type Version struct {
 // VersionOf returns a session's present version.
 func (s *State) VersionOf(session *Session) Version {
 	version := Version{changedIndex: session.changedIndex}
-	if !s.Held(session) {
-		return version
-	}
-	for _, scope := range session.scopes() {
-		for _, record := range s.holds[scope] {
-			version.newestHold, version.holds = max(version.newestHold, record.GetSequence()), version.holds+1
-		}
+	for record := range s.covering(session) {
+		version.newestHold, version.holds = max(version.newestHold, record.GetSequence()), version.holds+1
 	}
 	return version
 }

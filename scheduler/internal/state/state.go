@@ -26,7 +26,7 @@ var ErrOtherRelease = errors.New("run the release that wrote it")
 // State is everything that the servers agree on. It is reached through a Store.
 type State struct {
 	index uint64
-	// sequence orders creations, endings, holds and drains.
+	// sequence orders creations, endings, holds, receipts and drains.
 	sequence uint64
 	cluster  *wire.Cluster
 
@@ -41,7 +41,7 @@ type State struct {
 	holds        map[fleet.Scope][]*wire.HoldRecord
 	sessions     map[string]*Session
 	createKeys   map[string]*createKey
-	receipts     receiptShelf
+	receipts     receiptShelves
 	recoveries   map[string]*wire.RecoveryRecord // by node
 	serverGrants map[string]*wire.ServerGrant    // by hash
 
@@ -51,6 +51,7 @@ type State struct {
 	keysBySession map[string]*createKey // until the key goes, so also for sessions that were pruned
 	backlogs      map[string]backlog
 	livePerPool   map[string]int
+	ramping       map[fleet.Scope]bool // the scopes that have a ramp
 	placer        *placement.Cluster
 
 	// now is the time of the batch being applied, and changes is what it has touched.
@@ -75,6 +76,8 @@ func newState() *State {
 		keysBySession: map[string]*createKey{},
 		backlogs:      map[string]backlog{},
 		livePerPool:   map[string]int{},
+		receipts:      newReceiptShelves(),
+		ramping:       map[fleet.Scope]bool{},
 		placer:        placement.NewCluster(),
 	}
 }

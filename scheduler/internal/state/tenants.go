@@ -8,12 +8,23 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-// ForTenants returns a hold as tenants may see it. One on a node or the fleet covers several, and
-// its reason may speak of any of them.
+// ForTenants returns a hold as tenants may see it, which is the hold itself if it has nothing to hide.
+// They learn the names of no tokens but their own. A hold on a node or the fleet covers several of
+// them, and its reason may speak of any.
 func ForTenants(hold *pb.Hold) *pb.Hold {
-	if kind := hold.GetScope().GetKind(); hold.GetReason() != "" && (kind == api.ScopeNode || kind == api.ScopeFleet) {
+	who, reason := "an operator", hold.GetReason()
+	switch hold.GetKind() {
+	case api.HoldTenant, api.HoldHarness:
+		who = hold.GetWho()
+	case api.HoldRamp:
+		who = "a tenant or an operator"
+	}
+	if kind := hold.GetScope().GetKind(); kind == api.ScopeNode || kind == api.ScopeFleet || hold.GetKind() == api.HoldLocal {
+		reason = ""
+	}
+	if who != hold.GetWho() || reason != hold.GetReason() {
 		hold = proto.CloneOf(hold)
-		hold.Reason = ""
+		hold.Who, hold.Reason = who, reason
 	}
 	return hold
 }

@@ -54,13 +54,13 @@ type StopServiceClient interface {
 	Pause(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// Revoke places a hold and destroys the sessions in scope. Nothing brings them back.
 	Revoke(context.Context, *v1.StopRequest) (*v1.Receipt, error)
-	// Resume lifts the holds on exactly this scope.
+	// Resume lifts those holds on exactly this scope that the caller may lift.
 	Resume(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// GetReceipt returns a receipt as it stands now.
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
 	// ListReceipts returns receipts newest first, without their parties.
 	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
-	// ListHolds returns holds oldest first.
+	// ListHolds returns holds oldest first, and then the nodes' local ones.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
 
@@ -189,13 +189,13 @@ type StopServiceHandler interface {
 	Pause(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// Revoke places a hold and destroys the sessions in scope. Nothing brings them back.
 	Revoke(context.Context, *v1.StopRequest) (*v1.Receipt, error)
-	// Resume lifts the holds on exactly this scope.
+	// Resume lifts those holds on exactly this scope that the caller may lift.
 	Resume(context.Context, *v1.StopRequest) (*v1.Receipt, error)
 	// GetReceipt returns a receipt as it stands now.
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
 	// ListReceipts returns receipts newest first, without their parties.
 	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
-	// ListHolds returns holds oldest first.
+	// ListHolds returns holds oldest first, and then the nodes' local ones.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
 

@@ -1,0 +1,86 @@
+package state
+
+import (
+	"slices"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+)
+
+func (s *Session) in(scope fleet.Scope) bool {
+	scopes := s.scopes()
+	return slices.Contains(scopes[:], scope)
+}
+
+func (s *State) pendingIn(scope fleet.Scope) (sessions []*Session) {
+	if scope.Kind == api.ScopeSession { // The commonest stop must not cost the length of the queue.
+		if session := s.sessions[scope.Name]; session.Pending() {
+			sessions = append(sessions, session)
+		}
+		return sessions
+	}
+	for session := range s.Pending() {
+		if session.in(scope) {
+			sessions = append(sessions, session)
+		}
+	}
+	return sessions
+}
+
+// reach counts the placed sessions in a scope by node. It costs by nodes, not by sessions.
+func (s *State) reach(scope fleet.Scope) map[string]int {
+	reach := map[string]int{}
+	if scope.Kind == api.ScopeSession {
+		if session := s.sessions[scope.Name]; session.onNode() {
+			reach[session.Placement.Node] = 1
+		}
+		return reach
+	}
+	for _, node := range s.nodes {
+		if sessions := node.sessionsIn(scope); sessions > 0 {
+			reach[node.Name] = sessions
+		}
+	}
+	return reach
+}
+
+// sessionsIn counts the node's sessions in a scope that is wider than one session.
+func (n *Node) sessionsIn(scope fleet.Scope) (total int) {
+	for pool, sessions := range n.perPool {
+		if scopes := fleet.ScopesOver("", pool, n.Name); slices.Contains(scopes[:], scope) {
+			total += sessions
+		}
+	}
+	return total
+}
+
+// overlap reports whether a hold on one scope covers all or part of the other.
+func (s *State) overlap(a, b fleet.Scope) bool {
+	if b.Kind == api.ScopeSession || b.Kind == api.ScopeNode && a.Kind != api.ScopeSession {
+		a, b = b, a
+	}
+	switch {
+	case a == b || a.Kind == api.ScopeFleet || b.Kind == api.ScopeFleet:
+		return true
+	case a.Kind == api.ScopeSession:
+		return s.sessions[a.Name].in(b)
+	case a.Kind == api.ScopeNode:
+		return s.nodes[a.Name].sessionsIn(b) > 0
+	}
+	return a.Kind != b.Kind && fleet.TenantOf(a.Name) == fleet.TenantOf(b.Name)
+}
+
+// HoldsLocally reports whether a node's own hold covers any of the sessions that it has in a scope.
+func (s *State) HoldsLocally(hold *pb.Hold, scope fleet.Scope) bool {
+	node, held := s.nodes[hold.GetNode()], fleet.ScopeOf(hold.GetScope())
+	if node == nil {
+		return false
+	}
+	for _, session := range node.sessions {
+		if session.in(held) && session.in(scope) {
+			return true
+		}
+	}
+	return false
+}
