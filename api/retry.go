@@ -36,6 +36,27 @@ func (a *attempts) another(ctx context.Context) bool {
 	return ctx.Value(noRetryKey{}) == nil && time.Now().Before(a.giveUp) && a.pauses.Wait(ctx) == nil
 }
 
+// outwait sits out a rate limit if the call's own limit allows, and reports whether it did.
+func (a *attempts) outwait(ctx context.Context, err error) bool {
+	refusal := RefusalOf(err)
+	if refusal.GetReason() != RefusalRateLimited {
+		return false
+	}
+	if a.giveUp.IsZero() {
+		a.giveUp = time.Now().Add(a.limit)
+	}
+	wait := refusal.GetRetryAfter().AsDuration()
+	if wait > time.Until(a.giveUp) {
+		return false
+	}
+	select {
+	case <-time.After(wait):
+		return a.pauses.Wait(ctx) == nil // Or all who were refused together would return together.
+	case <-ctx.Done():
+		return false
+	}
+}
+
 func interrupted(err error) bool {
 	_, interrupted := errors.AsType[interruption](classify(err))
 	return interrupted
@@ -54,6 +75,9 @@ func (r retrier) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			response, err := next(ctx, request)
 			if done := deletions[request.Spec().Procedure]; done != nil && doubt != nil && connect.CodeOf(err) == connect.CodeNotFound {
 				return done(), nil
+			}
+			if tries.outwait(ctx, err) {
+				continue
 			}
 			if !interrupted(err) {
 				return response, err
@@ -113,6 +137,10 @@ func (s *stream) Send(message any) error {
 func (s *stream) Receive(message any) error {
 	for {
 		err := s.StreamingClientConn.Receive(message)
+		if s.request != nil && s.tries.outwait(s.ctx, err) {
+			s.reopen()
+			continue
+		}
 		if errors.Is(err, io.EOF) || !interrupted(err) || s.ctx.Err() != nil {
 			s.request = nil
 			return err
