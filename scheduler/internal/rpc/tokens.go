@@ -50,7 +50,7 @@ func (v tokenService) CreateToken(ctx context.Context, request *pb.CreateTokenRe
 // draftToken takes the tenant from wherever the request gives it, or else from the caller.
 func draftToken(caller authz.Caller, request *pb.CreateTokenRequest) (*wire.Token, error) {
 	name, tenants := request.GetName(), []string{request.GetTenant()}
-	if tenant, rest, ok := strings.Cut(name, "/"); ok {
+	if tenant, rest, ok := strings.Cut(name, "/"); ok && tenant != "" {
 		name, tenants = rest, append(tenants, tenant)
 	}
 	if err := fleet.ValidateName(name); err != nil {
