@@ -2,6 +2,7 @@ package nodesync
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -26,4 +27,16 @@ func (v *Service) outrank(ctx context.Context, seen *wire.Position) error {
 	raise := &wire.RaiseEpoch{Node: caller.Name, Seen: &wire.Position{Epoch: seen.GetEpoch(), Index: seen.GetIndex()}}
 	_, err = v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RaiseEpoch{RaiseEpoch: raise}})
 	return err
+}
+
+// suspension gives an operator the node's own account of the claim that a recovery may have lost.
+func suspension(silent bool, claimedBy string) string {
+	account := "it says that it has run no tenant"
+	switch {
+	case silent:
+		account = "it is not in touch"
+	case claimedBy != "":
+		account = fmt.Sprintf("it says that it has run tenant %q", claimedBy)
+	}
+	return "a recovery may have lost its claim, and " + account + "; see `bulkhead node confirm --help`"
 }

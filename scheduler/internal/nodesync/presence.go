@@ -112,7 +112,7 @@ func (p *Presence) StateOf(s *state.State, node *state.Node) (word, problem stri
 	case s.NodeHeld(node):
 		return api.NodePaused, ""
 	case s.Suspended(node):
-		return api.NodeSuspended, "a restore or recovery may have lost its claim; see `bulkhead node confirm --help`"
+		return api.NodeSuspended, suspension(silent, last.claimedBy)
 	case s.DrainOf(node) != nil && silent:
 		return s.DrainState(node), "it is not in touch with the servers"
 	case s.DrainOf(node) != nil:

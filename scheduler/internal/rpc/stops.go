@@ -12,6 +12,7 @@ import (
 	"strings"
 	"unicode"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
