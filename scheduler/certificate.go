@@ -1,13 +1,7 @@
 package scheduler
 
 import (
-	"bytes"
 	"crypto/tls"
-	"errors"
-	"net"
-	"os"
-	"regexp"
-	"slices"
 	"sync"
 	"time"
 
@@ -52,32 +46,16 @@ func (c *certificate) listener() *tls.Config {
 	return pki.ServerListener(c.ca.Certificate(), c.current)
 }
 
-// toNode also checks the key, because a removed node's certificate stays valid while its name is reused.
-func (c *certificate) toNode(node string, keyHash []byte) *tls.Config {
-	config := pki.ServerToNode(c.ca.Certificate(), *c.current(), node)
-	config.Certificates = nil
+// toServer dials any server of the fleet.
+func (c *certificate) toServer() *tls.Config {
+	config := pki.NodeToServer(c.ca.Certificate(), nil)
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.current(), nil }
-	config.VerifyConnection = func(conn tls.ConnectionState) error {
-		if hash, err := pki.KeyHash(conn.PeerCertificates[0].PublicKey); err != nil || !bytes.Equal(hash, keyHash) {
-			return errors.New("the certificate is that of an earlier node of this name")
-		}
-		return nil
-	}
 	return config
 }
 
-var dnsName = regexp.MustCompile(`^(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*$`)
-
-func isHost(host string) bool { return net.ParseIP(host) != nil || dnsName.MatchString(host) }
-
-func (s *server) hosts() []string {
-	hosts := append([]string{"localhost", "127.0.0.1", "::1"}, s.Hosts...)
-	if name, err := os.Hostname(); err == nil && isHost(name) {
-		hosts = append(hosts, name)
-	}
-	if address, ok := s.Listener.Addr().(*net.TCPAddr); ok && !address.IP.IsUnspecified() {
-		hosts = append(hosts, address.IP.String())
-	}
-	slices.Sort(hosts)
-	return slices.Compact(hosts)
+func (c *certificate) toNode(node pki.Node) *tls.Config {
+	config := pki.ServerToNode(c.ca.Certificate(), *c.current(), node)
+	config.Certificates = nil
+	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.current(), nil }
+	return config
 }

@@ -13,24 +13,23 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
-	"github.com/hashicorp/raft"
 	"github.com/rs/zerolog"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
-	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/absence"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/drain"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/relay"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/rpc"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -40,25 +39,39 @@ const (
 	minLease           = time.Second
 	maxLease           = 10 * time.Minute
 	maxRequestBytes    = 8 << 20
-	// serverID names the only member of the Raft cluster.
-	serverID = "server-1"
 )
 
 // Config describes a server.
 type Config struct {
-	// DataDir holds the Raft log, snapshots and keyring. An empty one starts a new fleet, and is given
-	// ca.pem and operator.token, which are what a client needs.
+	// DataDir holds the Raft log, snapshots and keyring. Unless JoinToken is set, an empty one starts
+	// a new fleet, and is given ca.pem and operator.token, which are what a client needs.
 	DataDir string
-	// Listener serves the API and the nodes. Run closes it.
+	// Name is fixed when the directory is first used: the host's name if empty.
+	Name string
+	// Listener serves the API, the nodes and the other servers. Run closes it.
 	Listener net.Listener
+	// Advertise is the HOST:PORT at which nodes and the other servers reach this one. If empty, it is
+	// the listener's address; if that names no host, the first of Hosts, or else the host's name.
+	Advertise string
+	// Peers are addresses of the other servers. They are needed to join, and after all have moved.
+	Peers []string
+	// JoinToken and CACert, which is PEM, are needed only to join a fleet.
+	JoinToken string
+	CACert    []byte
 	// Hosts are the names and addresses that clients use, beyond the listener's own and loopback.
 	Hosts []string
 	// TrustDomain is fixed when the fleet is set up: "bulkhead.internal" if empty.
 	TrustDomain string
 	// Lease is how long a node that is cut off keeps its sessions running: ten seconds if zero.
 	Lease time.Duration
+	// LostAfter is how long a node may stay away before its sessions are lost: at least three leases,
+	// and ten minutes if zero.
+	LostAfter time.Duration
+	// NodeCertificateLifetime is 30 days if zero. A node that stays away for half of it may have to join anew.
+	NodeCertificateLifetime time.Duration
 	// MinIsolation is the weakest isolation that is given sessions: "kvm" if empty.
 	MinIsolation string
+	TenantLimits TenantLimits
 	Log          zerolog.Logger
 }
 
@@ -76,6 +89,22 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
+	if err := cmp.Or(c.completeAddresses(), c.TenantLimits.Complete(maxRequestBytes)); err != nil {
+		return err
+	}
+	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
+		return fmt.Errorf("cannot use that server name: %w", err)
+	}
+	lostAfter, err := absence.Limit(c.LostAfter, c.Lease)
+	if c.LostAfter = lostAfter; err != nil {
+		return err
+	}
+	if c.NodeCertificateLifetime, err = nodesync.CertificateLifetime(c.NodeCertificateLifetime); err != nil {
+		return err
+	}
+	if _, err := nodesync.NewPresence(c.Lease, c.MinIsolation); err != nil {
+		return err
+	}
 	if c.TrustDomain != "" {
 		domain, err := spiffeid.TrustDomainFromString(c.TrustDomain)
 		if err != nil {
@@ -86,16 +115,24 @@ func (c *Config) complete() error {
 	return nil
 }
 
+// server is what lasts from one term to the next.
 type server struct {
 	Config
-	state      *state.Store
-	raft       *raftstore.Store
-	presence   *nodesync.Presence
-	dispatcher *dispatch.Dispatcher
+	membership  *wire.Membership
+	ring        *keyring.Keyring
+	ca          *pki.CA
+	certificate *certificate
+
+	state   *state.Store
+	cluster *cluster.Cluster
+	raft    *raftstore.Store
+	emit    func(authz.Event)
+	limiter *authz.Limiter
+	options connect.HandlerOption
 }
 
-// Run serves until ctx ends, and then returns nil.
-func Run(ctx context.Context, config Config) (err error) {
+// Run serves until ctx ends. It then hands over its leadership, lets calls finish, and returns nil.
+func Run(ctx context.Context, config Config) error {
 	if config.Listener == nil {
 		return errors.New("cannot start the server: it has no listener")
 	}
@@ -103,80 +140,65 @@ func Run(ctx context.Context, config Config) (err error) {
 	if err := config.complete(); err != nil {
 		return err
 	}
-	s := &server{Config: config, state: state.NewStore()}
-	if s.presence, err = nodesync.NewPresence(s.Lease, s.MinIsolation); err != nil {
-		return err
-	}
-	unlock, err := durable.LockDir(s.DataDir)
+	unlock, err := durable.LockDir(config.DataDir)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-
-	// A cluster of one has no peer to talk to, so it opens no Raft port.
-	address, peers := raft.NewInmemTransport(serverID)
-	founders := []raft.Server{{ID: serverID, Address: address}}
-	if s.raft, err = raftstore.Open(raftstore.Config{Dir: s.DataDir, ID: serverID, Transport: peers, Founders: founders, Log: s.Log}, s.state); err != nil {
+	if err := finishRecovery(config.DataDir); err != nil {
 		return err
 	}
-	s.dispatcher = dispatch.New(s.state, s.raft, s.presence, s.Log)
 
-	group, running := errgroup.WithContext(ctx)
-	caughtUp := make(chan struct{}, 1)
-	group.Go(func() error {
-		return s.raft.Run(running, func(term context.Context) {
-			select {
-			case caughtUp <- struct{}{}:
-			default:
-			}
-			var leading sync.WaitGroup
-			leading.Go(func() { s.dispatcher.Run(term) })
-			leading.Go(func() {
-				drain.Expire(term, drain.Config{State: s.state, Raft: s.raft, WallClock: time.Now, Log: s.Log})
-			})
-			leading.Wait()
-		})
-	})
-	group.Go(func() error {
-		select {
-		case <-caughtUp:
-			return s.serve(running)
-		case <-running.Done():
+	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), emit: authz.LogTo(config.Log)}
+	if err := s.open(ctx); err != nil {
+		if ctx.Err() != nil {
 			return nil
 		}
-	})
-	if err := group.Wait(); ctx.Err() == nil {
 		return err
 	}
-	return nil
+	return s.run(ctx)
 }
 
-func (s *server) serve(ctx context.Context) error {
-	keys, err := s.loadKeys(ctx)
-	if err != nil {
+func (s *server) open(ctx context.Context) (err error) {
+	if err := s.enrol(ctx); err != nil {
 		return err
 	}
-	if err := s.recordLease(ctx); err != nil {
+	if s.certificate, err = newCertificate(s.ca, s.hosts()); err != nil {
 		return err
 	}
-	certificate, err := newCertificate(keys.ca, s.hosts())
-	if err != nil {
-		return err
-	}
+	s.options = connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes),
+		connect.WithInterceptors(authz.Observe(s.emit), authz.Veil(s.state), cluster.Interruptions()))
+	return s.openCluster()
+}
 
-	emit, receipts, mux := authz.LogTo(s.Log), receipt.NewBook(), http.NewServeMux()
-	options := connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(),
-		connect.WithReadMaxBytes(maxRequestBytes), connect.WithInterceptors(authz.Observe(emit)))
-	rpc.Mount(mux, &rpc.Backend{
-		State: s.state, Raft: s.raft, Dispatcher: s.dispatcher, Presence: s.presence, Receipts: receipts, Issuer: keys.issuer,
-	}, options)
-	mux.Handle(wireconnect.NewSyncServiceHandler(&nodesync.Service{
-		State: s.state, Raft: s.raft, CA: keys.ca, Presence: s.presence, Receipts: receipts, Servers: func() []string { return nil },
-	}, options))
-	guests := relay.New(s.state, certificate.toNode)
+func (s *server) run(ctx context.Context) error {
+	guests, local := relay.New(s.state, s.certificate.toNode), http.NewServeMux()
 	defer guests.Close()
-	mux.Handle(bulkheadv1connect.NewGuestServiceHandler(guests, options))
+	local.Handle(bulkheadv1connect.NewGuestServiceHandler(guests, s.options))
+	s.cluster.Mount(local, s.options)
 
+	var background sync.WaitGroup
+	defer background.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	background.Go(func() { s.announce(ctx) })
+
+	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
+	return s.cluster.Run(ctx, cluster.Work{
+		Local: s.guard(local), Lead: s.lead,
+		Serve: func(ctx context.Context, server transport.Server) error { return server.Serve(ctx, s.Listener) },
+	})
+}
+
+// announce writes ca.pem once the fleet answers through this server, so a script can wait for that file.
+func (s *server) announce(ctx context.Context) {
+	if untilAnswered(ctx, s.cluster.CatchUp) != nil {
+		return
+	}
+	if !s.has(caFile) {
+		if err := durable.WriteFile(s.path(caFile), pki.EncodeCertificate(s.ca.Certificate().Raw), 0o644); err != nil {
+			s.Log.Error().Err(err).Msg("cannot write the CA certificate")
+		}
+	}
 	s.Log.Info().Stringer("address", s.Listener.Addr()).Msg("serving")
-	return transport.Serve(ctx, s.Listener, certificate.listener(), authz.Guard(s.state, emit, mux), s.Log)
 }

@@ -17,7 +17,6 @@ func (a *app) devCommand() *cobra.Command {
 	var (
 		config     = dev.Config{Notify: a.notef, Ready: a.printDevFleet}
 		partitions []string
-		servers    int
 	)
 	cmd := &cobra.Command{
 		Use:   "dev",
@@ -26,8 +25,8 @@ func (a *app) devCommand() *cobra.Command {
   sudo bulkhead dev --partition internal:shared --partition restricted:acme`,
 		Args: takes(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if servers != 1 {
-				return usagef("cannot run %d servers: a fleet has exactly one; leave out --servers", servers)
+			if config.Servers < 1 || config.Servers > 7 {
+				return usagef("cannot run %d servers: choose from 1 to 7, usually 1, 3 or 5", config.Servers)
 			}
 			if len(partitions) == 0 {
 				return usagef("--partition is empty; write it as SENSITIVITY:TENANCY, or leave it out")
@@ -55,7 +54,7 @@ func (a *app) devCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&config.Dir, "data-dir", dev.DefaultDir, "`directory` of the fleet's state and logs")
-	flags.IntVar(&servers, "servers", 1, "how many servers to run")
+	flags.IntVar(&config.Servers, "servers", 1, "how many servers to run")
 	flags.StringSliceVar(&partitions, "partition", []string{"internal:shared"}, "`SENSITIVITY:TENANCY` of a node; repeat it for more nodes")
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -20,7 +19,6 @@ import (
 )
 
 const (
-	serverName = "server-1"
 	// dirtyFile exists from when a fleet is ready until its VMs have been destroyed.
 	dirtyFile = "dirty"
 	// startTimeout covers a first start on a busy host, with its probe for KVM.
@@ -31,7 +29,8 @@ const (
 
 // Config describes a dev fleet.
 type Config struct {
-	Dir string
+	Dir     string
+	Servers int
 	// Partitions has one entry for each node.
 	Partitions []*pb.Partition
 	// CPUs are split among the nodes: all that the process may use, if nil.
@@ -109,11 +108,13 @@ func (f *fleet) lockDir() (unlock func(), err error) {
 func (f *fleet) start(ctx context.Context, shares []share) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	env, err := f.startServer(ctx)
+	env, err := f.startServers(ctx)
+	if f.client != nil {
+		defer f.client.Close()
+	}
 	if err != nil {
 		return err
 	}
-	defer f.client.Close()
 	if err := f.seed(ctx); err != nil {
 		return err
 	}
@@ -150,21 +151,6 @@ func (f *fleet) await(ctx context.Context, what string, check func() error) erro
 			return fmt.Errorf("gave up waiting for %s: %w; the logs are in %s", what, err, f.Dir)
 		}
 	}
-}
-
-// serverAddress keeps the port of the last run if it is free, so that open shells keep working.
-func (f *fleet) serverAddress() (string, error) {
-	path := f.path(serverName + ".addr")
-	last, _ := os.ReadFile(path) // There is none on the first run.
-	listener, err := net.Listen("tcp", "127.0.0.1:"+string(last))
-	if err != nil {
-		if listener, err = net.Listen("tcp", "127.0.0.1:0"); err != nil {
-			return "", err
-		}
-	}
-	defer listener.Close()
-	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	return listener.Addr().String(), durable.WriteFile(path, []byte(port), 0o600)
 }
 
 // eachNode visits the directory of every node that has ever run here, not only this run's.

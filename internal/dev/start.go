@@ -2,7 +2,6 @@ package dev
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"os"
@@ -25,44 +24,6 @@ const (
 	// unfitPatience is how long, beyond one renewal, a node may be unfit before that counts as lasting.
 	unfitPatience = 10 * time.Second
 )
-
-func (f *fleet) startServer(ctx context.Context) (Env, error) {
-	address, err := f.serverAddress()
-	if err != nil {
-		return Env{}, err
-	}
-	weakest := api.IsolationEmulated
-	if f.Runtime.Insecure {
-		weakest = api.IsolationProcess
-	}
-	err = f.children.start(serverName, "server", "run", "--data-dir", f.path(serverName), "--listen", address,
-		"--lease", f.Lease.String(), "--min-isolation", weakest)
-	if err != nil {
-		return Env{}, err
-	}
-
-	env := Env{Addr: "https://" + address, CACert: f.path("ca.pem")}
-	var ca []byte
-	// The server writes the CA certificate after the token.
-	if err := f.await(ctx, serverName, func() (err error) { ca, err = os.ReadFile(f.path(serverName, "ca.pem")); return err }); err != nil {
-		return Env{}, err
-	}
-	token, err := os.ReadFile(f.path(serverName, "operator.token"))
-	if err != nil {
-		return Env{}, err
-	}
-	env.Token = strings.TrimSpace(string(token))
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(ca)
-	if f.client, err = api.NewClient(api.Config{Addrs: []string{env.Addr}, Token: env.Token, RootCAs: roots, RetryFor: -1}); err != nil {
-		return Env{}, err
-	}
-	err = f.await(ctx, serverName, func() error {
-		_, err := f.client.Fleet.GetFleet(ctx, &pb.GetFleetRequest{})
-		return err
-	})
-	return env, errors.Join(err, durable.WriteFile(env.CACert, ca, 0o644))
-}
 
 // seed adds pool demo/default once: if the user changes or deletes it, that stands.
 func (f *fleet) seed(ctx context.Context) error {

@@ -25,7 +25,7 @@ const (
 	serverPath     = "/server"
 	nodePathPrefix = "/node/"
 
-	leafLifetime = 365 * 24 * time.Hour
+	serverLifetime = 365 * 24 * time.Hour
 	// leafBackdate lets a peer whose clock is behind accept a new certificate.
 	leafBackdate = time.Hour
 
@@ -60,6 +60,9 @@ func LoadCA(certDER, keyDER []byte) (*CA, error) {
 // Certificate returns the root, which the caller must not change.
 func (ca *CA) Certificate() *x509.Certificate { return ca.authority.Root() }
 
+// TrustDomain is the root's.
+func (ca *CA) TrustDomain() spiffeid.TrustDomain { return ca.authority.TrustDomain() }
+
 // IssueServer makes a key, and a certificate for a server that clients reach by the given DNS
 // names and IP addresses. It lasts a year.
 func (ca *CA) IssueServer(hosts []string, now time.Time) (tls.Certificate, error) {
@@ -79,7 +82,7 @@ func (ca *CA) issueServer(hosts []string, now time.Time) (tls.Certificate, error
 	if err != nil {
 		return tls.Certificate{}, err
 	}
-	leaf := newLeaf(id, key.Public(), now)
+	leaf := newLeaf(id, key.Public(), now, serverLifetime)
 	for _, host := range slices.Compact(slices.Sorted(slices.Values(hosts))) {
 		name := strings.TrimSuffix(host, ".")
 		if address, err := netip.ParseAddr(host); err == nil {
@@ -97,35 +100,48 @@ func (ca *CA) issueServer(hosts []string, now time.Time) (tls.Certificate, error
 	return tls.Certificate{Certificate: [][]byte{signed.Raw}, PrivateKey: key, Leaf: signed}, nil
 }
 
-// IssueNode certifies a node's key for a year. The certificate has no host name, so no client
-// takes the node for a server.
-func (ca *CA) IssueNode(name string, pub crypto.PublicKey, now time.Time) (certDER []byte, err error) {
-	id, err := nodeID(ca.authority.TrustDomain(), name)
+// Node is who a node's certificate says that it is, whatever its key.
+type Node struct {
+	Name string
+	// Enrolment stands for one join. A removed node's certificate stays valid while its name is reused.
+	Enrolment string
+}
+
+// IssueNode certifies a node's key. The certificate has no host name, so no client takes the node for a server.
+func (ca *CA) IssueNode(node Node, pub crypto.PublicKey, now time.Time, lifetime time.Duration) (certDER []byte, err error) {
+	id, err := nodeID(ca.authority.TrustDomain(), node.Name)
 	if err != nil {
-		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", name, err)
+		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", node.Name, err)
 	}
-	signed, err := ca.authority.Sign(newLeaf(id, pub, now), now)
+	leaf := newLeaf(id, pub, now, lifetime)
+	leaf.Serial = node.Enrolment
+	signed, err := ca.authority.Sign(leaf, now)
 	if err != nil {
-		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", name, err)
+		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", node.Name, err)
 	}
 	return signed.Raw, nil
 }
 
-// NodeName says which node a leaf belongs to, if any. The caller must have verified the leaf
+// NodeOf says which node a leaf belongs to, if any. The caller must have verified the leaf
 // against the cluster's root.
-func NodeName(leaf *x509.Certificate) (string, bool) {
+func NodeOf(leaf *x509.Certificate) (Node, bool) {
 	if leaf == nil || leaf.IsCA {
-		return "", false
+		return Node{}, false
 	}
 	id, err := x509svid.IDFromCert(leaf)
 	if err != nil {
-		return "", false
+		return Node{}, false
 	}
 	name, ok := strings.CutPrefix(id.Path(), nodePathPrefix)
 	if !ok || strings.Contains(name, "/") {
-		return "", false
+		return Node{}, false
 	}
-	return name, true
+	return Node{Name: name, Enrolment: leaf.Subject.SerialNumber}, true
+}
+
+// Lifetime returns how long a leaf had to run when it was issued, and at least a second.
+func Lifetime(leaf *x509.Certificate) time.Duration {
+	return max(leaf.NotAfter.Sub(leaf.NotBefore)-leafBackdate, time.Second)
 }
 
 // IsServer reports whether a leaf is a server's. The caller must have verified it against the cluster's root.
@@ -134,8 +150,8 @@ func IsServer(leaf *x509.Certificate) bool {
 	return err == nil && !leaf.IsCA && id.Path() == serverPath
 }
 
-func newLeaf(id spiffeid.ID, pub crypto.PublicKey, now time.Time) authority.Leaf {
-	return authority.Leaf{ID: id, PublicKey: pub, NotBefore: now.Add(-leafBackdate), NotAfter: now.Add(leafLifetime)}
+func newLeaf(id spiffeid.ID, pub crypto.PublicKey, now time.Time, lifetime time.Duration) authority.Leaf {
+	return authority.Leaf{ID: id, PublicKey: pub, NotBefore: now.Add(-leafBackdate), NotAfter: now.Add(lifetime)}
 }
 
 func serverID(td spiffeid.TrustDomain) (spiffeid.ID, error) {

@@ -28,7 +28,11 @@ type Membership struct {
 	// Its name, a dot, and a random suffix: a server that has lost its log never passes for its old self.
 	Id string `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	// With this it can certify itself before it has the log. Absent until a join has been answered.
-	Ca            *SigningKey `protobuf:"bytes,3,opt,name=ca,proto3" json:"ca,omitempty"`
+	Ca *SigningKey `protobuf:"bytes,3,opt,name=ca,proto3" json:"ca,omitempty"`
+	// It set the fleet up, and was not admitted.
+	Founder bool `protobuf:"varint,4,opt,name=founder,proto3" json:"founder,omitempty"`
+	// Its log has been created. If that goes missing, it has forgotten its votes and must not start.
+	HasLog        bool `protobuf:"varint,5,opt,name=has_log,json=hasLog,proto3" json:"has_log,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -82,6 +86,20 @@ func (x *Membership) GetCa() *SigningKey {
 		return x.Ca
 	}
 	return nil
+}
+
+func (x *Membership) GetFounder() bool {
+	if x != nil {
+		return x.Founder
+	}
+	return false
+}
+
+func (x *Membership) GetHasLog() bool {
+	if x != nil {
+		return x.HasLog
+	}
+	return false
 }
 
 type AdmitRequest struct {
@@ -268,8 +286,9 @@ type StatusResponse struct {
 	AppliedIndex uint64 `protobuf:"varint,4,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	Release      string `protobuf:"bytes,5,opt,name=release,proto3" json:"release,omitempty"`
 	LogVersion   uint32 `protobuf:"varint,6,opt,name=log_version,json=logVersion,proto3" json:"log_version,omitempty"`
-	// Why it cannot keep up with the log, such as a full disk.
-	Problem       string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	Epoch        uint64 `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// Only a leader sets this, with its quorum confirmed: the caller is not a member.
+	CallerRemoved bool `protobuf:"varint,8,opt,name=caller_removed,json=callerRemoved,proto3" json:"caller_removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,11 +365,18 @@ func (x *StatusResponse) GetLogVersion() uint32 {
 	return 0
 }
 
-func (x *StatusResponse) GetProblem() string {
+func (x *StatusResponse) GetEpoch() uint64 {
 	if x != nil {
-		return x.Problem
+		return x.Epoch
 	}
-	return ""
+	return 0
+}
+
+func (x *StatusResponse) GetCallerRemoved() bool {
+	if x != nil {
+		return x.CallerRemoved
+	}
+	return false
 }
 
 type ReadIndexRequest struct {
@@ -438,12 +464,14 @@ var File_peer_proto protoreflect.FileDescriptor
 const file_peer_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"peer.proto\x12\x10bulkhead.wire.v1\x1a\tlog.proto\"d\n" +
+	"peer.proto\x12\x10bulkhead.wire.v1\x1a\tlog.proto\"\x97\x01\n" +
 	"\n" +
 	"Membership\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12,\n" +
-	"\x02ca\x18\x03 \x01(\v2\x1c.bulkhead.wire.v1.SigningKeyR\x02ca\"o\n" +
+	"\x02ca\x18\x03 \x01(\v2\x1c.bulkhead.wire.v1.SigningKeyR\x02ca\x12\x18\n" +
+	"\afounder\x18\x04 \x01(\bR\afounder\x12\x17\n" +
+	"\ahas_log\x18\x05 \x01(\bR\x06hasLog\"o\n" +
 	"\fAdmitRequest\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x18\n" +
@@ -455,7 +483,7 @@ const file_peer_proto_rawDesc = "" +
 	"\akeyring\x18\x02 \x01(\fR\akeyring\"9\n" +
 	"\rStatusRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xca\x01\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"\xed\x01\n" +
 	"\x0eStatusResponse\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x14\n" +
@@ -463,8 +491,9 @@ const file_peer_proto_rawDesc = "" +
 	"\rapplied_index\x18\x04 \x01(\x04R\fappliedIndex\x12\x18\n" +
 	"\arelease\x18\x05 \x01(\tR\arelease\x12\x1f\n" +
 	"\vlog_version\x18\x06 \x01(\rR\n" +
-	"logVersion\x12\x18\n" +
-	"\aproblem\x18\a \x01(\tR\aproblem\"\x12\n" +
+	"logVersion\x12\x14\n" +
+	"\x05epoch\x18\a \x01(\x04R\x05epoch\x12%\n" +
+	"\x0ecaller_removed\x18\b \x01(\bR\rcallerRemoved\"\x12\n" +
 	"\x10ReadIndexRequest\")\n" +
 	"\x11ReadIndexResponse\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index2\x84\x02\n" +

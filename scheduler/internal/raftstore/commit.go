@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/logschema"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -22,6 +22,7 @@ const (
 type proposal struct {
 	// encoded is a wire.Batch of one command. Encoded messages merge when they are concatenated.
 	encoded []byte
+	stop    bool
 	result  chan state.Result
 }
 
@@ -31,6 +32,9 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	if command.GetKind() == nil { // It would halt every member, at every start.
 		return state.Result{}, errors.New("cannot commit an empty command")
 	}
+	if err := logschema.Current.Check(command, s.logVersion()); err != nil {
+		return state.Result{}, err
+	}
 	// Encoding here makes a command that cannot be encoded fail alone, and not with its batch.
 	encoded, err := proto.Marshal(&wire.Batch{Commands: []*wire.Command{command}})
 	if err != nil {
@@ -38,23 +42,37 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	}
 	lane := s.ordinary
 	// Resumes share the stops' lane, or one could be overtaken by a later pause and then lift it.
-	if command.GetAddHold() != nil || command.GetLiftHolds() != nil {
+	stop := command.GetAddHold() != nil || command.GetLiftHolds() != nil
+	if stop {
 		lane = s.urgent
 	}
-	p := &proposal{encoded, make(chan state.Result, 1)}
+	p := &proposal{encoded, stop, make(chan state.Result, 1)}
 	select {
 	case lane <- p:
 	case <-s.stopped:
-		return state.Result{}, unavailable(raft.ErrRaftShutdown)
+		return state.Result{}, NoLeader("this server is stopping")
 	case <-ctx.Done():
+		if errors.Is(context.Cause(ctx), ErrDeposed) {
+			return state.Result{}, NoLeader(ErrDeposed.Error())
+		}
 		return state.Result{}, ctx.Err()
 	}
 	select {
 	case result := <-p.result:
 		return result, result.Err
 	case <-ctx.Done():
-		return state.Result{}, ctx.Err()
+		if !errors.Is(context.Cause(ctx), ErrDeposed) {
+			return state.Result{}, ctx.Err()
+		}
 	}
+	// The end of a term settles every proposal at once, and the answer may be that it was not attempted.
+	result := <-p.result
+	return result, result.Err
+}
+
+func (s *Store) logVersion() (version uint32) {
+	s.machine.store.Read(func(st *state.State) { version = st.LogVersion() })
+	return version
 }
 
 // commit keeps one entry in flight, and looks at the urgent lane before each, so a stop waits
@@ -103,7 +121,15 @@ func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
 }
 
 func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.Result, error) {
-	entry, err := proto.Marshal(&wire.Batch{Version: state.LogVersion, UnixNano: time.Now().UnixNano()})
+	s.committing.Lock()
+	defer s.committing.Unlock()
+	if proposals[0].stop {
+		// Set before the clock is read: see ConfirmLeader.
+		settled := make(chan struct{})
+		s.stopInFlight.Store(&settled)
+		defer close(settled)
+	}
+	entry, err := proto.Marshal(&wire.Batch{Version: s.logVersion(), UnixNano: time.Now().UnixNano()})
 	if err != nil {
 		return nil, err
 	}

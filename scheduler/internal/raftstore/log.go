@@ -8,8 +8,8 @@ import (
 	"github.com/rs/zerolog"
 )
 
-// newLogger sends Raft's log to zerolog.
-func newLogger(log zerolog.Logger) hclog.Logger {
+// NewLogger sends Raft's log to zerolog.
+func NewLogger(log zerolog.Logger) hclog.Logger {
 	logger := hclog.NewInterceptLogger(&hclog.LoggerOptions{Output: io.Discard, Level: hclog.Off})
 	logger.RegisterSink(&sink{log.With().Str("part", "raft").Logger()})
 	return logger

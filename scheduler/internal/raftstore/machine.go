@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 
 	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
@@ -17,6 +18,7 @@ import (
 type machine struct {
 	store  *state.Store
 	halted chan struct{}
+	once   sync.Once
 	err    error // set before halted is closed
 }
 
@@ -39,19 +41,22 @@ func (m *machine) Apply(entry *raft.Log) any {
 	}
 	batch := &wire.Batch{}
 	if err := proto.Unmarshal(entry.Data, batch); err != nil {
-		return m.halt(fmt.Errorf("log entry %d is corrupt: %w", entry.Index, err))
+		m.halt(fmt.Errorf("log entry %d is corrupt: %w", entry.Index, err))
+		return nil
 	}
 	results, err := m.store.Apply(entry.Index, batch)
 	if err != nil {
-		return m.halt(err)
+		m.halt(err)
+		return nil
 	}
 	return results
 }
 
-func (m *machine) halt(err error) any {
-	m.err = err
-	close(m.halted)
-	return nil
+func (m *machine) halt(err error) {
+	m.once.Do(func() {
+		m.err = err
+		close(m.halted)
+	})
 }
 
 func (m *machine) Snapshot() (raft.FSMSnapshot, error) {

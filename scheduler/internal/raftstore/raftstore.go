@@ -18,25 +18,34 @@ import (
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
+// LogFile is the name of the log in a member's directory.
+const LogFile = "raft.db"
+
 const (
-	electionTimeout  = 500 * time.Millisecond
-	barrierRetry     = 50 * time.Millisecond
-	snapshotsKept    = 2
-	snapshotInterval = 10 * time.Second
-	snapshotEntries  = 2048
+	electionTimeout = 500 * time.Millisecond
+	// commitNotice bounds how long an idle follower goes without hearing that an entry is committed.
+	commitNotice = 20 * time.Millisecond
+	retryPause   = 50 * time.Millisecond
+	// entriesPerMessage keeps a message to a follower that is catching up near 16 MiB at worst.
+	entriesPerMessage = 16
+	snapshotsKept     = 2
+	snapshotInterval  = 10 * time.Second
+	snapshotEntries   = 2048
 )
 
 // Config describes one member of a Raft cluster.
 type Config struct {
 	Dir       string
 	ID        raft.ServerID
-	Transport raft.Transport
-	// Founders are the members that a directory with no state starts from.
+	Transport Transport
+	// Founders are the members that a directory with no state starts from. With none, it waits to be added.
 	Founders []raft.Server
 	Log      zerolog.Logger
 }
@@ -46,12 +55,20 @@ type Store struct {
 	raft    *raft.Raft
 	logs    *raftboltdb.BoltStore
 	machine *machine
+	id      raft.ServerID
+	peers   Transport
 
 	urgent, ordinary chan *proposal
 	// stopped is closed once nothing reads the lanes.
 	stopped chan struct{}
-	// caughtUpTerm is the last term in which this member led and had applied every earlier entry.
-	caughtUpTerm atomic.Uint64
+	// committing is held while a batch is in flight, and while leadership is handed over.
+	committing sync.Mutex
+	// stopInFlight closes once the latest batch of stops has been applied, or has failed.
+	stopInFlight atomic.Pointer[chan struct{}]
+	// reign is the last term in which this member led and had applied every earlier entry.
+	reign atomic.Pointer[reign]
+	// leaderChanged is closed and replaced whenever this member's idea of the leader changes.
+	leaderChanged atomic.Pointer[chan struct{}]
 }
 
 // Open loads the latest snapshot into target. The rest of the log follows once there is a leader.
@@ -65,16 +82,17 @@ func Open(config Config, target *state.Store) (*Store, error) {
 
 func open(config Config, target *state.Store) (*Store, error) {
 	settings := raft.DefaultConfig()
-	settings.LocalID, settings.Logger = config.ID, newLogger(config.Log)
+	settings.LocalID, settings.Logger = config.ID, NewLogger(config.Log)
 	settings.HeartbeatTimeout, settings.ElectionTimeout, settings.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
 	settings.SnapshotInterval, settings.SnapshotThreshold, settings.TrailingLogs = snapshotInterval, snapshotEntries, snapshotEntries
+	settings.CommitTimeout, settings.MaxAppendEntries, settings.ShutdownOnRemove = commitNotice, entriesPerMessage, false
 	snapshots, err := raft.NewFileSnapshotStoreWithLogger(config.Dir, snapshotsKept, settings.Logger)
 	if err != nil {
 		return nil, err
 	}
 
-	path := filepath.Join(config.Dir, "raft.db")
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+	path := filepath.Join(config.Dir, LogFile)
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && len(config.Founders) > 0 {
 		if err := found(path, config, settings, snapshots); err != nil {
 			return nil, err
 		}
@@ -84,27 +102,33 @@ func open(config Config, target *state.Store) (*Store, error) {
 		return nil, err
 	}
 	store := &Store{
-		logs: logs, machine: newMachine(target),
+		logs: logs, machine: newMachine(target), id: config.ID, peers: config.Transport,
 		urgent: make(chan *proposal), ordinary: make(chan *proposal), stopped: make(chan struct{}),
 	}
-	if err := store.start(settings, snapshots, config.Transport); err != nil {
+	store.leaderChanged.Store(new(make(chan struct{})))
+	if err := store.start(settings, snapshots); err != nil {
 		return nil, errors.Join(cmp.Or(store.machine.failure(), err), logs.Close())
 	}
 	return store, nil
 }
 
-func (s *Store) start(settings *raft.Config, snapshots raft.SnapshotStore, peers raft.Transport) (err error) {
-	// NewRaft panics, before it has started anything, if the log does not reach back to the snapshot that it loaded.
+func (s *Store) start(settings *raft.Config, snapshots raft.SnapshotStore) (err error) {
+	// NewRaft panics, before it has started anything, if it cannot write its term, or if the log does
+	// not reach back to the snapshot that it loaded.
 	defer func() {
-		switch cause := recover(); cause {
-		case nil:
-		case raft.ErrLogNotFound:
+		switch cause := recover(); {
+		case cause == nil:
+		case s.machine.failure() != nil:
+			err = s.machine.failure()
+		case cause == any(raft.ErrLogNotFound):
 			err = errors.New("the latest snapshot is missing or damaged, and the log does not reach back far enough to do without it; restore the directory from a backup")
 		default:
 			panic(cause)
 		}
 	}()
-	s.raft, err = raft.NewRaft(settings, s.machine, s.logs, s.logs, snapshots, peers)
+	logs, peers := &haltingLog{BoltStore: s.logs, halt: s.machine.halt}, &persistent{Transport: s.peers}
+	s.raft, err = raft.NewRaft(settings, s.machine, logs, logs, snapshots, peers)
+	peers.member.Store(s.raft)
 	return err
 }
 
@@ -138,6 +162,7 @@ func (s *Store) Run(ctx context.Context, lead func(context.Context)) error {
 	var workers sync.WaitGroup
 	workers.Go(func() { s.commit(ctx) })
 	workers.Go(func() { s.followLeadership(ctx, lead) })
+	workers.Go(func() { s.announceLeaders(ctx) })
 
 	var err error
 	select {
@@ -146,72 +171,16 @@ func (s *Store) Run(ctx context.Context, lead func(context.Context)) error {
 		err = s.machine.err
 	}
 	cancel()
-	err = errors.Join(err, s.raft.Shutdown().Error())
+	err = errors.Join(err, s.Close())
 	workers.Wait()
-	return errors.Join(err, s.logs.Close())
+	return err
 }
 
-func (s *Store) followLeadership(ctx context.Context, lead func(context.Context)) {
-	endTerm := func() {}
-	defer func() { endTerm() }()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case leading := <-s.raft.LeaderCh():
-			endTerm()
-			if leading {
-				endTerm = s.beginTerm(ctx, lead)
-			}
-		}
-	}
-}
-
-func (s *Store) beginTerm(ctx context.Context, lead func(context.Context)) (end func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var leading sync.WaitGroup
-	leading.Go(func() {
-		if s.catchUp(ctx) {
-			lead(ctx)
-		}
-	})
-	return func() {
-		cancel()
-		leading.Wait()
-	}
-}
-
-// catchUp keeps trying, because a barrier can fail in a term that goes on, as during a transfer of
-// leadership that comes to nothing.
-func (s *Store) catchUp(ctx context.Context) bool {
-	for {
-		term := s.raft.CurrentTerm()
-		if s.await(ctx, s.raft.Barrier(0)) == nil && s.machine.failure() == nil {
-			s.caughtUpTerm.Store(term)
-			return true
-		}
-		select {
-		case <-time.After(barrierRetry):
-		case <-ctx.Done():
-			return false
-		}
-	}
-}
-
-// ConfirmLeader returns nil only if the state now holds every write that was acknowledged before
-// the call: this member has caught up in its term, and a quorum still follows it.
-func (s *Store) ConfirmLeader(ctx context.Context) error {
-	term := s.caughtUpTerm.Load()
-	if err := s.await(ctx, s.raft.VerifyLeader()); err != nil {
-		return unavailable(err)
-	}
-	if err := s.machine.failure(); err != nil {
-		return unavailable(err)
-	}
-	if s.raft.CurrentTerm() != term {
-		return unavailable(errors.New("the new leader is still catching up"))
-	}
-	return nil
+// Close shuts down a member that is not going to be Run.
+func (s *Store) Close() error {
+	shutdown := s.raft.Shutdown()
+	// Closing the transport first ends calls to a peer that hangs, which the shutdown would wait for.
+	return errors.Join(s.peers.Close(), shutdown.Error(), s.logs.Close())
 }
 
 // await exists because a future that races with shutdown may never be answered.
@@ -228,6 +197,16 @@ func (s *Store) await(ctx context.Context, future raft.Future) error {
 	}
 }
 
+// unavailable is the error of a write that may or may not have been applied, unless Raft says that it was not.
 func unavailable(cause error) error {
-	return transport.Errorf(connect.CodeUnavailable, "this server cannot commit just now (%w); try again", cause)
+	if errors.Is(cause, raft.ErrNotLeader) || errors.Is(cause, raft.ErrLeadershipTransferInProgress) {
+		return NoLeader(cause.Error())
+	}
+	return transport.Errorf(connect.CodeUnavailable, "this server could not finish the write (%w), which may or may not have been applied", cause)
+}
+
+// NoLeader refuses a call that has not been attempted, and so is safe to repeat on any server.
+func NoLeader(why string) error {
+	return transport.Refuse(connect.CodeUnavailable, &pb.Refusal{Reason: api.RefusalNoLeader},
+		"no leader took the call (%s); try again, or see `bulkhead server members`", why)
 }

@@ -42,7 +42,12 @@ func (s *State) useServerGrant(use *wire.UseServerGrant) error {
 }
 
 // LogVersion is the newest version of the log that may be written: every member can apply it.
-func (s *State) LogVersion() uint32 { return max(s.cluster.GetLogVersion(), 1) }
+func (s *State) LogVersion() uint32 {
+	if s.cluster == nil { // A new fleet has only its founder.
+		return LogVersion
+	}
+	return max(s.cluster.GetLogVersion(), 1)
+}
 
 func (s *State) raiseLogVersion(version uint32) {
 	if version > s.LogVersion() {

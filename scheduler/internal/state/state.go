@@ -17,7 +17,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-// LogVersion is the version of the batches that this release writes, and the newest that it reads.
+// LogVersion is the newest version of the log that this release can apply.
 const LogVersion = 1
 
 // ErrOtherRelease is in the error for an entry or a snapshot that this release must not interpret.

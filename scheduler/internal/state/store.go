@@ -47,7 +47,7 @@ func NewStore() *Store {
 // Apply applies one entry of the log. It fails, having applied nothing, only if a newer release
 // wrote the entry. The caller must then stop: skipping an entry would fork the state.
 func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
-	if batch.GetVersion() != LogVersion {
+	if batch.GetVersion() == 0 || batch.GetVersion() > LogVersion {
 		return nil, fmt.Errorf("log entry %d has version %d and this release reads %d; %w", index, batch.GetVersion(), LogVersion, ErrOtherRelease)
 	}
 	for _, command := range batch.GetCommands() {

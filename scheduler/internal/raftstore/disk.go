@@ -1,0 +1,44 @@
+package raftstore
+
+import (
+	"fmt"
+	"runtime"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
+)
+
+// haltingLog stops the member at the first write that fails. Raft would carry on, and a member that
+// cannot record a hold must neither lead nor count towards the quorum that grants leases.
+type haltingLog struct {
+	*raftboltdb.BoltStore
+	halt func(error)
+	// started is set by the first write of a term, which NewRaft makes in its caller's goroutine.
+	started atomic.Bool
+}
+
+func (l *haltingLog) check(err error) error {
+	if err != nil {
+		l.halt(fmt.Errorf("cannot write the Raft log: %w; free space on its disk, or repair it, and start the server again", err))
+	}
+	return err
+}
+
+func (l *haltingLog) StoreLog(entry *raft.Log) error { return l.check(l.BoltStore.StoreLog(entry)) }
+
+func (l *haltingLog) StoreLogs(entries []*raft.Log) error {
+	return l.check(l.BoltStore.StoreLogs(entries))
+}
+
+func (l *haltingLog) Set(key, value []byte) error { return l.check(l.BoltStore.Set(key, value)) }
+
+// SetUint64 writes a term. Raft would panic at an error and must not be told of a success, so the
+// goroutine that asked is ended.
+func (l *haltingLog) SetUint64(key []byte, value uint64) error {
+	err := l.check(l.BoltStore.SetUint64(key, value))
+	if running := l.started.Swap(true); running && err != nil {
+		runtime.Goexit()
+	}
+	return err
+}
