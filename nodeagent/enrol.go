@@ -3,8 +3,6 @@ package nodeagent
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -16,20 +14,14 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 )
 
-// enrolment is the node's membership of a fleet.
-type enrolment struct {
-	*wire.Enrolment
-	root *x509.Certificate
-	own  tls.Certificate
-}
-
 // enrol loads the node's enrolment, joining first if it has none.
-func (a *agent) enrol(ctx context.Context) (*enrolment, error) {
+func (a *agent) enrol(ctx context.Context) (*wire.Enrolment, error) {
 	stored := &wire.Enrolment{}
 	if err := record.Load(a.layout.enrolment(), stored); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
@@ -42,12 +34,19 @@ func (a *agent) enrol(ctx context.Context) (*enrolment, error) {
 	if a.Name != "" && a.Name != stored.GetName() {
 		return nil, fmt.Errorf("%s belongs to node %s and cannot become %s; leave out --name, or use another data directory", a.layout.data, stored.GetName(), a.Name)
 	}
-	root, rootErr := x509.ParseCertificate(stored.GetRoot())
-	key, keyErr := pki.ParseKey(stored.GetKey())
-	if err := errors.Join(rootErr, keyErr); err != nil {
+	return stored, nil
+}
+
+// connect returns the way to the servers. It alone changes the enrolment while it runs.
+func (a *agent) connect() (*uplink.Link, error) {
+	link, err := uplink.New(uplink.Config{
+		Enrolment: a.enrolment, Servers: a.Servers, Log: a.Log,
+		Save: func(enrolment *wire.Enrolment) error { return record.Save(a.layout.enrolment(), enrolment) },
+	})
+	if err != nil {
 		return nil, fmt.Errorf("cannot read %s: %w", a.layout.enrolment(), err)
 	}
-	return &enrolment{stored, root, tls.Certificate{Certificate: [][]byte{stored.GetCertificate()}, PrivateKey: key}}, nil
+	return link, nil
 }
 
 func (a *agent) join(ctx context.Context, stored *wire.Enrolment) error {
@@ -70,7 +69,7 @@ func (a *agent) join(ctx context.Context, stored *wire.Enrolment) error {
 		return err
 	}
 
-	link := transport.NewClient(a.Servers, pki.NodeToServer(roots[0], nil))
+	link := transport.NewClient(uplink.Spread(a.Servers), pki.NodeToServer(roots[0], nil))
 	defer link.Close()
 	servers := wireconnect.NewSyncServiceClient(link, transport.BaseURL)
 	var refusal error
@@ -90,7 +89,7 @@ func (a *agent) join(ctx context.Context, stored *wire.Enrolment) error {
 	return record.Save(a.layout.enrolment(), stored)
 }
 
-// requestCertificate stores the key first: a token works once, but a join with the same key can be repeated.
+// requestCertificate stores the key first: each join spends the token, but one with the same key can be repeated.
 func (a *agent) requestCertificate(stored *wire.Enrolment) (csr []byte, err error) {
 	if len(stored.GetKey()) == 0 {
 		key, err := pki.NewKey()

@@ -15,10 +15,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
-	"github.com/bulkhead-fleet/bulkhead/internal/pki"
-	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
-	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
@@ -168,11 +165,11 @@ func (a *agent) release(ctx context.Context, machines *vm.Host) error {
 	}
 	a.enrolment.Released = true
 	// A full disk must not stand in the way of emptying it. Until the node confirms, the servers repeat the order.
-	_ = record.Save(a.layout.enrolment(), a.enrolment.Enrolment)
+	_ = record.Save(a.layout.enrolment(), a.enrolment)
 	if err := a.layout.eraseTenantData(); err != nil {
 		return err
 	}
-	if err := record.Save(a.layout.enrolment(), a.enrolment.Enrolment); err != nil {
+	if err := record.Save(a.layout.enrolment(), a.enrolment); err != nil {
 		return err
 	}
 	if err := a.confirmErasure(ctx); err != nil {
@@ -183,15 +180,16 @@ func (a *agent) release(ctx context.Context, machines *vm.Host) error {
 }
 
 func (a *agent) confirmErasure(ctx context.Context) error {
-	link := transport.NewClient(a.Servers, pki.NodeToServer(a.enrolment.root, &a.enrolment.own))
-	defer link.Close()
-	servers := wireconnect.NewSyncServiceClient(link, transport.BaseURL)
+	var expired error
 	err := a.retry(ctx, "confirm the erasure", func(ctx context.Context) error {
-		_, err := servers.ConfirmErasure(ctx, &wire.ConfirmErasureRequest{})
+		_, err := a.servers.ConfirmErasure(ctx, &wire.ConfirmErasureRequest{})
+		if expired = a.uplink.CheckExpired(err); expired != nil {
+			return nil
+		}
 		return err
 	})
 	if lease.Revoked(err) { // The servers are done with this node, as they are after a confirmation whose answer was lost.
 		return nil
 	}
-	return err
+	return errors.Join(err, expired)
 }

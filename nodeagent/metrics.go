@@ -1,7 +1,6 @@
 package nodeagent
 
 import (
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -76,8 +75,7 @@ func (m *monitor) collect(s metrics.Scrape) {
 	s.Flag("node_problem", "Whether the node knows of a reason to take no new sessions.", c.Problem != nil)
 	s.Gauge("node_sessions", "Sessions on this node that have not ended.", float64(c.Sessions))
 	s.Gauge("node_frozen_sessions", "Sessions whose VMs are frozen, by a hold or for want of a lease.", float64(c.Frozen))
-	if leaf, err := x509.ParseCertificate(a.enrolment.GetCertificate()); err == nil {
-		s.Time("node_certificate_start_timestamp_seconds", "When the node's certificate became valid.", leaf.NotBefore)
-		s.Time("node_certificate_expiry_timestamp_seconds", "When the node's certificate expires.", leaf.NotAfter)
-	}
+	leaf := a.uplink.Certificate()
+	s.Time("node_certificate_start_timestamp_seconds", "When the node's certificate became valid.", leaf.NotBefore)
+	s.Time("node_certificate_expiry_timestamp_seconds", "When the node's certificate expires.", leaf.NotAfter)
 }

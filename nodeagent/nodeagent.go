@@ -16,8 +16,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
-	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestapi"
@@ -66,7 +66,8 @@ type Config struct {
 type agent struct {
 	Config
 	layout     layout
-	enrolment  *enrolment
+	enrolment  *wire.Enrolment
+	uplink     *uplink.Link
 	offer      atomic.Pointer[wire.RegisterRequest]
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
@@ -130,6 +131,11 @@ func run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	a.Log = a.Log.With().Str("node", a.enrolment.GetName()).Logger()
+	if a.uplink, err = a.connect(); err != nil {
+		return err
+	}
+	defer a.uplink.Close()
+	a.servers = a.uplink.Sync
 	return a.manageUntilReleased(ctx, machines)
 }
 
@@ -158,17 +164,14 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	defer a.reconciler.Close()
 	a.monitor.agent.Store(a)
 
-	link := transport.NewClient(a.Servers, pki.NodeToServer(a.enrolment.root, &a.enrolment.own))
-	defer link.Close()
-	a.servers = wireconnect.NewSyncServiceClient(link, transport.BaseURL)
 	mux := http.NewServeMux()
+	mux.Handle(wireconnect.NewBeckonServiceHandler(a.uplink, connect.WithReadMaxBytes(maxRequestBytes)))
 	mux.Handle(bulkheadv1connect.NewGuestServiceHandler(&guestapi.Service{Sessions: a.reconciler, Logs: logs},
 		transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes)))
 
 	group, running := errgroup.WithContext(ctx)
-	group.Go(func() error {
-		return transport.Serve(running, a.Listener, pki.NodeListener(a.enrolment.root, a.enrolment.own), mux, a.Log)
-	})
+	group.Go(func() error { return transport.Serve(running, a.Listener, a.uplink.Listener(), mux, a.Log) })
+	group.Go(func() error { return a.uplink.Run(running) })
 	group.Go(func() error { return a.watchCPUs(running) })
 	teller := &teller{agent: a}
 	group.Go(func() error {
@@ -180,7 +183,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 		}
 		group.Go(func() error { return teller.run(running) })
 		group.Go(func() error { return every(running, healthPeriod, func() { a.checkHealth(running) }) })
-		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Seen: seen, Log: a.Log})
+		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Learn: a.uplink.Learn, Seen: seen, Log: a.Log})
 	})
 	if err = group.Wait(); lease.Revoked(err) {
 		a.Log.Error().Msg("this node was revoked; destroying its VMs")

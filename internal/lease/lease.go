@@ -36,8 +36,8 @@ type Config struct {
 	Seen *wire.Position
 	// Describe, if set, adds to each renewal what else the holder has to say of itself.
 	Describe func(*wire.RenewRequest)
-	// Learn, if set, is told where the servers are after each renewal. It must not block.
-	Learn func(servers []string)
+	// Learn, if set, is shown each grant, which also says where the servers are. It must not block.
+	Learn func(*wire.RenewResponse)
 	Log   zerolog.Logger
 }
 

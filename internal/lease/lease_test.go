@@ -100,7 +100,7 @@ func start(t *testing.T, seen *wire.Position) *script {
 	server.StartTLS()
 	t.Cleanup(server.Close)
 	config := lease.Config{Servers: wireconnect.NewSyncServiceClient(server.Client(), server.URL), Holder: s, Seen: seen}
-	config.Learn = func(servers []string) { s.learnt <- servers }
+	config.Learn = func(grant *wire.RenewResponse) { s.learnt <- grant.GetServers() }
 	go func() { s.ended <- lease.Run(t.Context(), config) }()
 	return s
 }

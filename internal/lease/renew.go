@@ -81,8 +81,8 @@ func (c *client) renew(ctx context.Context, r *renewal) error {
 		return fmt.Errorf("the server's grant of %s at %v is not a usable lease", granted, grant.GetPosition())
 	}
 	r.lease = grant.GetLease().AsDuration()
-	if c.Learn != nil && len(grant.GetServers()) > 0 {
-		c.Learn(grant.GetServers())
+	if c.Learn != nil {
+		c.Learn(grant)
 	}
 	return c.awaitApplied(ctx, grant)
 }

@@ -32,7 +32,7 @@ func NewKey() (*ecdsa.PrivateKey, error) {
 	return key, nil
 }
 
-// KeyHash returns the SHA-256 of a key's SubjectPublicKeyInfo, which outlasts any one certificate.
+// KeyHash returns the SHA-256 of a key's SubjectPublicKeyInfo.
 func KeyHash(pub crypto.PublicKey) ([]byte, error) {
 	der, err := x509.MarshalPKIXPublicKey(pub)
 	if err != nil {

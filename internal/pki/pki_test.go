@@ -48,9 +48,13 @@ func newRoot(t *testing.T, now time.Time) (certDER, keyDER []byte) {
 	return certDER, keyDER
 }
 
+const nodeLifetime = 30 * 24 * time.Hour
+
+func node(name string) pki.Node { return pki.Node{Name: name, Enrolment: "first"} }
+
 func newNode(ca *pki.CA, name string, now time.Time) tls.Certificate {
 	key := must(pki.NewKey())
-	der := must(ca.IssueNode(name, key.Public(), now))
+	der := must(ca.IssueNode(node(name), key.Public(), now, nodeLifetime))
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: must(x509.ParseCertificate(der))}
 }
 
@@ -75,19 +79,19 @@ func TestNodeCertificate(t *testing.T) {
 	if got := leaf.URIs[0].String(); got != "spiffe://fleet.example.test/node/rack-1.a" {
 		t.Errorf("got %s", got)
 	}
-	if !leaf.NotBefore.Equal(now.Add(-time.Hour)) || !leaf.NotAfter.Equal(now.Add(365*24*time.Hour)) {
+	if !leaf.NotBefore.Equal(now.Add(-time.Hour)) || !leaf.NotAfter.Equal(now.Add(nodeLifetime)) || pki.Lifetime(leaf) != nodeLifetime {
 		t.Errorf("valid from %s to %s", leaf.NotBefore, leaf.NotAfter)
 	}
-	if name, ok := pki.NodeName(leaf); name != "rack-1.a" || !ok {
+	if name, ok := pki.NodeOf(leaf); name != node("rack-1.a") || !ok {
 		t.Errorf("got %q, %t", name, ok)
 	}
 	for _, other := range []*x509.Certificate{must(ca.IssueServer(nil, now)).Leaf, ca.Certificate(), {}, nil} {
-		if name, ok := pki.NodeName(other); ok {
+		if name, ok := pki.NodeOf(other); ok {
 			t.Errorf("took another certificate for that of node %q", name)
 		}
 	}
 	for _, name := range []string{"", "..", "../server", "a/b", "a b"} {
-		_, err := ca.IssueNode(name, leaf.PublicKey, now)
+		_, err := ca.IssueNode(node(name), leaf.PublicKey, now, nodeLifetime)
 		wantError(t, err, "segment")
 	}
 }

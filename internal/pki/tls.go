@@ -22,17 +22,24 @@ func NodeToServer(root *x509.Certificate, own *tls.Certificate) *tls.Config {
 	return config
 }
 
-// ServerToNode dials the named node and no other, whoever has its address.
-func ServerToNode(root *x509.Certificate, own tls.Certificate, node string) *tls.Config {
-	config := peerConfig(root, func(td spiffeid.TrustDomain) (spiffeid.ID, error) { return nodeID(td, node) })
+// ServerToNode dials one node and no other, whoever has its address.
+func ServerToNode(root *x509.Certificate, own tls.Certificate, node Node) *tls.Config {
+	config := peerConfig(root, func(td spiffeid.TrustDomain) (spiffeid.ID, error) { return nodeID(td, node.Name) })
 	config.Certificates = []tls.Certificate{own}
+	config.VerifyConnection = func(conn tls.ConnectionState) error {
+		if peer, _ := NodeOf(conn.PeerCertificates[0]); peer != node {
+			return errors.New("the certificate is that of an earlier node of this name")
+		}
+		return nil
+	}
 	return config
 }
 
 // NodeListener admits the cluster's servers only, so no node can reach another's sessions.
-func NodeListener(root *x509.Certificate, own tls.Certificate) *tls.Config {
+// Every handshake calls own.
+func NodeListener(root *x509.Certificate, own func() *tls.Certificate) *tls.Config {
 	config := peerConfig(root, serverID)
-	config.Certificates = []tls.Certificate{own}
+	config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return own(), nil }
 	config.ClientAuth = tls.RequireAnyClientCert
 	// A resumed session would skip VerifyPeerCertificate.
 	config.SessionTicketsDisabled = true

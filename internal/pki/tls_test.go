@@ -42,6 +42,10 @@ func serving(root *x509.Certificate, own tls.Certificate) *tls.Config {
 	return pki.ServerListener(root, func() *tls.Certificate { return &own })
 }
 
+func listening(root *x509.Certificate, own tls.Certificate) *tls.Config {
+	return pki.NodeListener(root, func() *tls.Certificate { return &own })
+}
+
 // insisting presents a certificate even to a listener that asks for another CA's.
 func insisting(config *tls.Config, own tls.Certificate) *tls.Config {
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &own, nil }
@@ -70,20 +74,21 @@ func TestWhoMayTalkToWhom(t *testing.T) {
 	}{
 		"node to server":    {pki.NodeToServer(root, &a), serving(root, server), "a", ""},
 		"joining to server": {pki.NodeToServer(root, nil), serving(root, server), "", ""},
-		"server to node":    {pki.ServerToNode(root, server, "a"), pki.NodeListener(root, a), "", ""},
+		"server to node":    {pki.ServerToNode(root, server, node("a")), listening(root, a), "", ""},
 
 		"node posing as a server":        {pki.NodeToServer(root, &a), serving(root, b), "", "unexpected ID"},
-		"node posing as another":         {pki.ServerToNode(root, server, "a"), pki.NodeListener(root, b), "", "unexpected ID"},
-		"node to node":                   {pki.ServerToNode(root, b, "a"), pki.NodeListener(root, a), "", "unexpected ID"},
-		"nobody to node":                 {pki.ServerToNode(root, tls.Certificate{}, "a"), pki.NodeListener(root, a), "", "didn't provide a certificate"},
+		"node posing as another":         {pki.ServerToNode(root, server, node("a")), listening(root, b), "", "unexpected ID"},
+		"an earlier node of the name":    {pki.ServerToNode(root, server, pki.Node{Name: "a", Enrolment: "later"}), listening(root, a), "", "earlier node"},
+		"node to node":                   {pki.ServerToNode(root, b, node("a")), listening(root, a), "", "unexpected ID"},
+		"nobody to node":                 {pki.ServerToNode(root, tls.Certificate{}, node("a")), listening(root, a), "", "didn't provide a certificate"},
 		"expired node to server":         {pki.NodeToServer(root, new(newNode(ca, "a", longAgo))), serving(root, server), "", "expired"},
 		"node to another fleet's server": {pki.NodeToServer(root, &a), serving(root, otherServer), "", "unknown authority"},
-		"another fleet's server to node": {pki.ServerToNode(root, otherServer, "a"), pki.NodeListener(root, a), "", "unknown authority"},
+		"another fleet's server to node": {pki.ServerToNode(root, otherServer, node("a")), listening(root, a), "", "unknown authority"},
 		"another fleet's node to server": {insisting(pki.NodeToServer(root, nil), newNode(otherCA, "a", now)), serving(root, server), "", "unknown authority"},
 		"session to server":              {insisting(pki.NodeToServer(root, nil), session), serving(root, server), "", "unknown authority"},
-		"session to node":                {pki.ServerToNode(root, session, "a"), pki.NodeListener(root, a), "", "unknown authority"},
+		"session to node":                {pki.ServerToNode(root, session, node("a")), listening(root, a), "", "unknown authority"},
 		"a leaf given as the root":       {pki.NodeToServer(server.Leaf, nil), serving(root, server), "", "not a CA's"},
-		"a malformed node name":          {pki.ServerToNode(root, server, "../server"), pki.NodeListener(root, server), "", "path segment"},
+		"a malformed node name":          {pki.ServerToNode(root, server, node("../server")), listening(root, server), "", "path segment"},
 		"a server without a certificate": {pki.NodeToServer(root, nil), pki.ServerListener(root, func() *tls.Certificate { return nil }), "", "no certificate yet"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -95,11 +100,11 @@ func TestWhoMayTalkToWhom(t *testing.T) {
 			if err != nil || state.Version != tls.VersionTLS13 || state.NegotiatedProtocol != "h2" {
 				t.Fatalf("got %s and %q, %v", tls.VersionName(state.Version), state.NegotiatedProtocol, err)
 			}
-			var caller string
+			var caller pki.Node
 			if len(state.VerifiedChains) > 0 {
-				caller, _ = pki.NodeName(state.VerifiedChains[0][0])
+				caller, _ = pki.NodeOf(state.VerifiedChains[0][0])
 			}
-			if caller != c.caller {
+			if caller.Name != c.caller {
 				t.Errorf("the listener verified node %q, want %q", caller, c.caller)
 			}
 		})

@@ -28,6 +28,8 @@ type Client struct {
 	moves  uint64
 	conns  []*conn
 	search *search
+	// aborted is why the client takes no more calls.
+	aborted error
 }
 
 // NewClient takes at least one address, as host:port, and prefers them in that order. It connects on
@@ -106,6 +108,17 @@ func (c *Client) Close() {
 	c.retireAll()
 }
 
+// Abort fails every call with cause, those in flight and those to come.
+func (c *Client) Abort(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.aborted = cause
+	c.abandonSearch()
+	for _, conn := range c.conns {
+		conn.socket.abort(cause)
+	}
+}
+
 func (c *Client) retireAll() {
 	c.abandonSearch()
 	for _, conn := range c.conns {
@@ -133,6 +146,10 @@ func (c *Client) moveOn(moves uint64) {
 func (c *Client) reserve(ctx context.Context) (_ *conn, moves uint64, _ error) {
 	for range maxSearches {
 		c.mu.Lock()
+		if c.aborted != nil {
+			defer c.mu.Unlock()
+			return nil, 0, c.aborted
+		}
 		if conn := c.usable(c.addrs[c.current]); conn != nil && conn.Reserve() == nil {
 			defer c.mu.Unlock()
 			return conn, c.moves, nil

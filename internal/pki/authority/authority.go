@@ -43,6 +43,8 @@ type Leaf struct {
 	DNSNames            []string
 	IPAddresses         []net.IP
 	NotBefore, NotAfter time.Time
+	// Serial is the subject's serial number, which tells apart the holders of one ID.
+	Serial string
 }
 
 // NewRoot makes a self-signed P-256 root, and returns it and its PKCS#8 key as DER.
@@ -129,7 +131,7 @@ func (a *Authority) Sign(leaf Leaf, now time.Time) (*x509.Certificate, error) {
 	der, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
 		// No common name: curl and OpenSSL take it for a host name when a leaf has no other, so a
 		// node named like a server could pass for it.
-		Subject:               pkix.Name{Organization: []string{organization}},
+		Subject:               pkix.Name{Organization: []string{organization}, SerialNumber: leaf.Serial},
 		URIs:                  []*url.URL{leaf.ID.URL()},
 		DNSNames:              leaf.DNSNames,
 		IPAddresses:           leaf.IPAddresses,

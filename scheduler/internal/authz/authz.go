@@ -2,7 +2,6 @@
 package authz
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/x509"
@@ -34,7 +33,7 @@ type Caller struct {
 
 	tokenHash []byte
 	suspended bool
-	keyHash   []byte
+	enrolment string
 }
 
 // maxAnonymousBytes is ample for a join, and keeps what a stranger can make the server hold small.
@@ -68,9 +67,9 @@ func (c Caller) Node(s *state.State) (*state.Node, error) {
 	return nil, c.revoked()
 }
 
-// record compares keys, because a removed node's certificate stays valid while its name is reused.
+// record compares enrolments, because a removed node's certificate stays valid while its name is reused.
 func (c Caller) record(s *state.State) *state.Node {
-	if node, err := s.Node(c.Name); err == nil && bytes.Equal(node.KeyHash, c.keyHash) {
+	if node, err := s.Node(c.Name); err == nil && node.Identity().Enrolment == c.enrolment {
 		return node
 	}
 	return nil
@@ -133,17 +132,16 @@ func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
 	if pki.IsServer(leaf) {
 		return Caller{Role: Server}, nil
 	}
-	name, isNode := pki.NodeName(leaf)
-	keyHash, err := pki.KeyHash(leaf.PublicKey)
-	if !isNode || err != nil {
+	certified, isNode := pki.NodeOf(leaf)
+	if !isNode {
 		return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the client certificate is not a node's")
 	}
 	// The handshake checked this too, but a connection can outlive its certificate.
 	if time.Now().After(leaf.NotAfter) {
-		return Caller{Role: Anonymous, Name: name}, transport.Errorf(connect.CodeUnauthenticated,
-			"the certificate of node %s has expired; remove the node, and join it again with a new token", name)
+		return Caller{Role: Anonymous, Name: certified.Name}, transport.Errorf(connect.CodeUnauthenticated,
+			"the certificate of node %s has expired; remove the node, and join it again with a new token", certified.Name)
 	}
-	caller := Caller{Role: revokedNode, Name: name, keyHash: keyHash}
+	caller := Caller{Role: revokedNode, Name: certified.Name, enrolment: certified.Enrolment}
 	switch node := caller.record(s); {
 	case node == nil || node.Revoked && node.Sessions() == 0:
 		return caller, caller.revoked()

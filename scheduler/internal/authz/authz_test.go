@@ -25,7 +25,6 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// Package scheduler tests the table over real connections, but cannot keep one open for a year.
 func TestACertificateThatExpiresOnAnOpenConnectionIsRefused(t *testing.T) {
 	longAgo := time.Now().AddDate(-2, 0, 0)
 	root, rootKey, err := pki.NewCA(spiffeid.RequireTrustDomainFromString("example.test"), longAgo)
@@ -50,8 +49,10 @@ func TestACertificateThatExpiresOnAnOpenConnectionIsRefused(t *testing.T) {
 		_, _ = w.Write([]byte("welcome, " + authz.CallerOf(r.Context()).Name))
 	}))
 
+	node, err := state.Query(store, func(s *state.State) (*state.Node, error) { return s.Node("n") })
+	must(t, err)
 	for want, issued := range map[string]time.Time{"welcome, n": time.Now(), "has expired": longAgo} {
-		der, err := ca.IssueNode("n", key.Public(), issued)
+		der, err := ca.IssueNode(node.Identity(), key.Public(), issued, time.Hour)
 		must(t, err)
 		leaf, err := x509.ParseCertificate(der)
 		must(t, err)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -39,6 +40,9 @@ type Service struct {
 	Servers func() []string
 	// CertificateLifetime is that of the certificates that nodes are given.
 	CertificateLifetime time.Duration
+
+	// allowances holds an *allowance for each node that has called, by name.
+	allowances sync.Map
 }
 
 // Register writes to the log only if the offer differs from the one accepted.
@@ -58,6 +62,9 @@ func (v *Service) Register(ctx context.Context, offer *wire.RegisterRequest) (*w
 	}
 	if response, err := state.Query(v.State, standing); accepted || err != nil {
 		return response, err
+	}
+	if err := v.allowanceOf(caller.Name).admitOffer(); err != nil {
+		return nil, err
 	}
 	register := &wire.RegisterNode{Name: caller.Name, Offer: offer}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RegisterNode{RegisterNode: register}}); err != nil {
@@ -87,6 +94,8 @@ func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, strea
 		return err
 	}
 	caller := authz.CallerOf(ctx)
+	ctx, done := v.allowanceOf(caller.Name).admitFollow(ctx)
+	defer done()
 	var view state.View
 	for {
 		changed := v.State.NodeChanged(caller.Name)

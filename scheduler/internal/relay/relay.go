@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -26,34 +27,25 @@ const maxReplyBytes = 1 << 20
 // Service implements bulkheadv1connect.GuestServiceHandler.
 type Service struct {
 	state *state.Store
-	// tlsFor accepts only the holder of this key.
-	tlsFor func(node string, keyHash []byte) *tls.Config
+	// tlsFor accepts only the node that it is given.
+	tlsFor func(pki.Node) *tls.Config
+	// open ends with Close.
+	open  context.Context
+	close context.CancelFunc
 
 	mu    sync.Mutex
-	links map[string]*link
+	links map[pki.Node]*link
 }
-
-type link struct {
-	bulkheadv1connect.GuestServiceClient
-	to   target
-	conn *transport.Client
-}
-
-type target struct{ node, address, keyHash string }
 
 // New returns a relay that dials nodes as it needs them.
-func New(store *state.Store, tlsFor func(node string, keyHash []byte) *tls.Config) *Service {
-	return &Service{state: store, tlsFor: tlsFor, links: map[string]*link{}}
+func New(store *state.Store, tlsFor func(pki.Node) *tls.Config) *Service {
+	v := &Service{state: store, tlsFor: tlsFor, links: map[pki.Node]*link{}}
+	v.open, v.close = context.WithCancel(context.Background())
+	return v
 }
 
 // Close drops the connections to nodes.
-func (v *Service) Close() {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	for _, l := range v.links {
-		l.conn.Close()
-	}
-}
+func (v *Service) Close() { v.close() }
 
 // condition says whether a call on a session can go ahead now, or never will.
 type condition func(*state.State, *state.Session) (bool, error)
@@ -89,36 +81,28 @@ func (v *Service) await(ctx context.Context, id string, ready condition) error {
 
 // reach returns the link to a session's node once the session is ready for the call.
 func (v *Service) reach(ctx context.Context, id string, ready condition) (*link, error) {
-	var to target
+	var to pki.Node
+	var address string
 	err := v.await(ctx, id, func(s *state.State, session *state.Session) (bool, error) {
 		if ok, err := ready(s, session); !ok || err != nil {
 			return false, err
 		}
 		node, err := s.Node(session.Placement.Node)
 		if err != nil || node.Revoked {
-			return false, transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalNotRunning},
-				"cannot reach session %s: its node was revoked or removed, and %s", id, s.Fate(session))
+			return false, refuseBanned(s, session)
 		}
-		to = target{node.Name, node.Offer.GetAddress(), string(node.KeyHash)}
+		to, address = node.Identity(), node.Offer.GetAddress()
 		return true, nil
 	})
 	if err != nil {
 		return nil, err
 	}
+	return v.linkTo(to, address), nil
+}
 
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if l := v.links[to.node]; l != nil {
-		if l.to == to {
-			return l, nil
-		}
-		l.conn.Close()
-	}
-	conn := transport.NewClient([]string{to.address}, v.tlsFor(to.node, []byte(to.keyHash)))
-	client := bulkheadv1connect.NewGuestServiceClient(conn, transport.BaseURL,
-		connect.WithReadMaxBytes(maxReplyBytes))
-	v.links[to.node] = &link{client, to, conn}
-	return v.links[to.node], nil
+func refuseBanned(s *state.State, session *state.Session) error {
+	return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalNotRunning},
+		"cannot reach session %s: its node was revoked or removed, and %s", session.ID, s.Fate(session))
 }
 
 // explain turns a failure to reach a node into the caller's error. A node's own answer keeps its
@@ -126,6 +110,9 @@ func (v *Service) reach(ctx context.Context, id string, ready condition) (*link,
 func (v *Service) explain(ctx context.Context, id string, l *link, err error) error {
 	if err == nil || ctx.Err() != nil {
 		return err
+	}
+	if l.banned.Load() {
+		return v.await(ctx, id, func(s *state.State, session *state.Session) (bool, error) { return false, refuseBanned(s, session) })
 	}
 	if api.RefusalOf(err).GetReason() == api.RefusalNotRunning {
 		// The VM is gone, and the node is about to report why.
@@ -146,7 +133,7 @@ func (v *Service) explain(ctx context.Context, id string, l *link, err error) er
 	if ok {
 		err = failure.Unwrap()
 	}
-	return transport.Errorf(connect.CodeUnavailable, "cannot reach node %s (%w); see `bulkhead node show %[1]s`", l.to.node, err)
+	return transport.Errorf(connect.CodeUnavailable, "cannot reach node %s (%w); see `bulkhead node show %[1]s`", l.node.Name, err)
 }
 
 // call relays a unary request.

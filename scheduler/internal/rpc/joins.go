@@ -3,14 +3,15 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"regexp"
+	"slices"
 	"time"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
 const (
@@ -18,7 +19,10 @@ const (
 	maxJoinTTL          = 30 * 24 * time.Hour
 	defaultMaxCPUs      = 1024
 	defaultMaxMemoryMiB = 16 << 20
+	maxJoinNodes        = 100_000
 )
+
+var joinTokenID = regexp.MustCompile(`^j-[0-9a-f]{16}$`)
 
 func (v nodeService) CreateJoinToken(ctx context.Context, request *pb.CreateJoinTokenRequest) (*pb.JoinToken, error) {
 	partition := request.GetPartition()
@@ -32,22 +36,48 @@ func (v nodeService) CreateJoinToken(ctx context.Context, request *pb.CreateJoin
 	if ttl == 0 {
 		return nil, invalid("a token with a ttl of 0s could never be used; leave ttl out for %s", defaultJoinTTL)
 	}
-	token, hash := authz.NewToken("bhj_")
-	expires := time.Now().Add(ttl)
+	if request.GetNodes() > maxJoinNodes {
+		return nil, invalid("a token admits at most %d nodes; make several", maxJoinNodes)
+	}
+	secret, hash := authz.NewToken("bhj_")
 	grant := &wire.JoinGrant{
-		TokenHash: hash, Partition: partition, ExpiresUnixNano: expires.UnixNano(),
+		TokenHash: hash, Partition: partition, ExpiresUnixNano: time.Now().Add(ttl).UnixNano(),
+		Nodes: max(request.GetNodes(), 1), CreatedBy: authz.CallerOf(ctx).Name,
 		MaxCpus: cmp.Or(request.GetMaxCpus(), defaultMaxCPUs), MaxMemoryMib: cmp.Or(request.GetMaxMemoryMib(), defaultMaxMemoryMiB),
 	}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_AddJoinGrant{AddJoinGrant: grant}}); err != nil {
 		return nil, err
 	}
-	return &pb.JoinToken{Token: token, Partition: partition, ExpiresAt: timestamppb.New(expires)}, nil
+	token := state.DescribeJoinToken(grant)
+	token.Token = secret
+	return token, nil
 }
 
-func (v nodeService) ListJoinTokens(context.Context, *pb.ListJoinTokensRequest) (*pb.ListJoinTokensResponse, error) {
-	return nil, invalid("PLACEHOLDER")
+// ListJoinTokens uses the last id sent as its page token.
+func (v nodeService) ListJoinTokens(_ context.Context, request *pb.ListJoinTokensRequest) (*pb.ListJoinTokensResponse, error) {
+	var grants []*wire.JoinGrant
+	v.State.Read(func(s *state.State) { grants = s.JoinGrants(time.Now().UnixNano()) })
+	page := &pb.ListJoinTokensResponse{}
+	for _, grant := range grants {
+		if token := state.DescribeJoinToken(grant); token.GetId() > request.GetPageToken() {
+			page.Tokens = append(page.Tokens, token)
+		}
+	}
+	slices.SortFunc(page.Tokens, func(a, b *pb.JoinToken) int { return cmp.Compare(a.GetId(), b.GetId()) })
+	if size := pageSize(request.GetPageSize()); len(page.Tokens) > size {
+		page.Tokens, page.NextPageToken = page.Tokens[:size], page.Tokens[size-1].GetId()
+	}
+	return page, nil
 }
 
-func (v nodeService) RevokeJoinToken(context.Context, *pb.RevokeJoinTokenRequest) (*pb.RevokeJoinTokenResponse, error) {
-	return nil, invalid("PLACEHOLDER")
+// RevokeJoinToken checks the id's form, so that a secret given by mistake does not reach the Raft log.
+func (v nodeService) RevokeJoinToken(ctx context.Context, request *pb.RevokeJoinTokenRequest) (*pb.RevokeJoinTokenResponse, error) {
+	if !joinTokenID.MatchString(request.GetId()) {
+		return nil, invalid("that is not a join token's id, which starts with j-; `bulkhead node token list` shows the ids")
+	}
+	revoke := &wire.RevokeJoinGrant{Id: request.GetId()}
+	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_RevokeJoinGrant{RevokeJoinGrant: revoke}}); err != nil {
+		return nil, err
+	}
+	return &pb.RevokeJoinTokenResponse{}, nil
 }

@@ -2,18 +2,58 @@ package state
 
 import (
 	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
 	"maps"
+	"slices"
+	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
-const maxJoinGrants = 100_000
+const (
+	maxJoinGrants = 100_000
+	// joinRepeatWindow is how long a lost answer can be asked for again. After that a node's first key
+	// is worth nothing, even with the token.
+	joinRepeatWindow = time.Hour
+)
 
-// JoinGrant returns what the unused join token with this hash allows, or nil.
+// Identity is what the node's certificates say. It follows from the join alone, so a new key needs no
+// entry in the log, and is known to any backup that knows the node.
+func (n *Node) Identity() pki.Node {
+	sum := sha256.Sum256(append(binary.BigEndian.AppendUint64(nil, uint64(n.Joined)), n.KeyHash...))
+	return pki.Node{Name: n.Name, Enrolment: hex.EncodeToString(sum[:16])}
+}
+
+// JoinGrant returns what the join token with this hash still allows, or nil.
 func (s *State) JoinGrant(hash []byte) *wire.JoinGrant { return s.joinGrants[string(hash)] }
+
+// JoinGrants returns the grants that have not expired, in no order. They never change.
+func (s *State) JoinGrants(now int64) []*wire.JoinGrant {
+	return slices.DeleteFunc(slices.Collect(maps.Values(s.joinGrants)), func(g *wire.JoinGrant) bool { return g.GetExpiresUnixNano() <= now })
+}
+
+// JoinTokenID names a token by the start of its hash.
+func JoinTokenID(grant *wire.JoinGrant) string {
+	hash := grant.GetTokenHash()
+	return "j-" + hex.EncodeToString(hash[:min(len(hash), 8)])
+}
+
+// DescribeJoinToken returns all of a token but its secret.
+func DescribeJoinToken(grant *wire.JoinGrant) *pb.JoinToken {
+	return &pb.JoinToken{
+		Id: JoinTokenID(grant), Partition: grant.GetPartition(), ExpiresAt: timestamp(grant.GetExpiresUnixNano()),
+		Nodes: max(grant.GetNodes(), 1), Joined: grant.GetJoined(), MaxCpus: grant.GetMaxCpus(), MaxMemoryMib: grant.GetMaxMemoryMib(),
+		CreatedBy: grant.GetCreatedBy(),
+	}
+}
 
 func (s *State) addJoinGrant(grant *wire.JoinGrant) error {
 	if len(s.joinGrants) >= maxJoinGrants {
@@ -33,11 +73,11 @@ func (s *State) CheckJoin(join *wire.JoinNode, now int64) (repeat bool, err erro
 	}
 	existing := s.nodes[join.GetName()]
 	if existing != nil && !existing.Revoked && bytes.Equal(existing.KeyHash, join.GetKeyHash()) &&
-		bytes.Equal(existing.Grant.GetTokenHash(), join.GetTokenHash()) {
+		bytes.Equal(existing.Grant.GetTokenHash(), join.GetTokenHash()) && now-existing.Joined < int64(joinRepeatWindow) {
 		return true, nil
 	}
 	if grant := s.JoinGrant(join.GetTokenHash()); grant == nil || grant.GetExpiresUnixNano() <= now {
-		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is unknown, used or expired; make another with `bulkhead node token`")
+		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is revoked, unknown, used or expired; make another with `bulkhead node token`")
 	}
 	if existing != nil {
 		return false, transport.Errorf(connect.CodeAlreadyExists, "a node named %s has already joined; choose another name, or run `bulkhead node remove %[1]s`", join.GetName())
@@ -50,13 +90,28 @@ func (s *State) joinNode(join *wire.JoinNode) error {
 		return err
 	}
 	node := &Node{Name: join.GetName(), KeyHash: join.GetKeyHash(), Grant: s.JoinGrant(join.GetTokenHash()), Joined: s.now}
-	delete(s.joinGrants, string(join.GetTokenHash()))
+	s.spendJoinGrant(node.Grant)
 	s.forgetRelease(node.Name)
 	s.addNode(node)
 	s.touchNode(node)
 	return nil
 }
 
-func (s *State) revokeJoinGrant(*wire.RevokeJoinGrant) error {
-	return transport.Errorf(connect.CodeUnimplemented, "PLACEHOLDER")
+// spendJoinGrant changes a copy, since nodes and snapshots share the grant.
+func (s *State) spendJoinGrant(grant *wire.JoinGrant) {
+	spent := proto.CloneOf(grant)
+	if spent.Joined++; spent.GetJoined() < spent.GetNodes() {
+		s.joinGrants[string(grant.GetTokenHash())] = spent
+	} else {
+		delete(s.joinGrants, string(grant.GetTokenHash()))
+	}
+}
+
+func (s *State) revokeJoinGrant(revoke *wire.RevokeJoinGrant) error {
+	before := len(s.joinGrants)
+	maps.DeleteFunc(s.joinGrants, func(_ string, g *wire.JoinGrant) bool { return JoinTokenID(g) == revoke.GetId() })
+	if len(s.joinGrants) == before {
+		return notFound("join token", revoke.GetId(), "`bulkhead node token list` shows those that can still be used")
+	}
+	return nil
 }

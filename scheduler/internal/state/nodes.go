@@ -17,7 +17,8 @@ import (
 
 // Node is a host that has joined.
 type Node struct {
-	Name    string
+	Name string
+	// KeyHash is that of the key that the node joined with, which it soon replaces.
 	KeyHash []byte
 	Grant   *wire.JoinGrant
 	Joined  int64
