@@ -159,7 +159,7 @@ func (s *server) openCluster() error {
 	s.cluster, err = cluster.Open(cluster.Config{
 		Dir: s.DataDir, Self: s.self(), Found: s.membership.GetFounder(), Seeds: s.Peers,
 		ListenTLS: s.certificate.listener(), DialTLS: s.certificate.toServer(),
-		Keys: &wire.AdmitResponse{Ca: s.membership.GetCa(), Keyring: ring}, Lease: s.Lease, Log: s.Log,
+		Keys: &wire.AdmitResponse{Ca: s.membership.GetCa(), Keyring: ring}, Lease: s.Lease, Timer: s.monitor.Time, Log: s.Log,
 	}, s.state)
 	if err != nil {
 		return err

@@ -27,6 +27,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/monitor"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/relay"
@@ -50,6 +51,8 @@ type Config struct {
 	Name string
 	// Listener serves the API, the nodes and the other servers. Run closes it.
 	Listener net.Listener
+	// MetricsListener, if set, serves /metrics, /healthz and /readyz. Run closes it.
+	MetricsListener net.Listener
 	// Advertise is the HOST:PORT at which nodes and the other servers reach this one. If empty, it is
 	// the listener's address; if that names no host, the first of Hosts, or else the host's name.
 	Advertise string
@@ -126,6 +129,7 @@ type server struct {
 	state   *state.Store
 	cluster *cluster.Cluster
 	raft    *raftstore.Store
+	monitor *monitor.Monitor
 	emit    func(authz.Event)
 	limiter *authz.Limiter
 	options connect.HandlerOption
@@ -137,6 +141,9 @@ func Run(ctx context.Context, config Config) error {
 		return errors.New("cannot start the server: it has no listener")
 	}
 	defer config.Listener.Close()
+	if config.MetricsListener != nil {
+		defer config.MetricsListener.Close()
+	}
 	if err := config.complete(); err != nil {
 		return err
 	}
@@ -149,13 +156,17 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 
-	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), emit: authz.LogTo(config.Log)}
+	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits)}
+	s.monitor = monitor.New(s.state)
+	s.emit = s.monitor.Counting(authz.LogTo(s.Log))
+	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log)()
 	if err := s.open(ctx); err != nil {
 		if ctx.Err() != nil {
 			return nil
 		}
 		return err
 	}
+	s.monitor.Opened(s.cluster)
 	return s.run(ctx)
 }
 

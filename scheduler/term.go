@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/absence"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/drain"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/monitor"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/ramp"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
@@ -47,6 +48,7 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 		CertificateLifetime: s.NodeCertificateLifetime,
 	}
 	mux.Handle(nodes.Handler(s.options))
+	defer s.monitor.Lead(monitor.Term{Presence: presence, CAExpiry: s.ca.Certificate().NotAfter})()
 	serve(s.guard(mux))
 
 	var loops sync.WaitGroup

@@ -11,26 +11,19 @@ groups:
           runbook: docs/operations.md#a-server-is-down
 
       - alert: BulkheadNoLeader
-        expr: |
-          max by (fleet) (bulkhead_raft_has_leader) == 0
-          and count by (fleet) (bulkhead_raft_has_leader) > max by (fleet) (bulkhead_raft_members{suffrage="voter"}) / 2
+        expr: max by (fleet) (bulkhead_raft_has_leader) == 0 and max by (fleet) (bulkhead_raft_spare_voters) >= 0
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: Most servers are up but none leads, so sessions are frozen.
+          summary: Most servers reach each other but none leads, so sessions are frozen.
           runbook: docs/operations.md#there-is-no-leader
 
       - alert: BulkheadQuorumLost
-        expr: |
-          (
-            max by (fleet) (bulkhead_raft_has_leader) == 0
-            and count by (fleet) (bulkhead_raft_has_leader) <= max by (fleet) (bulkhead_raft_members{suffrage="voter"}) / 2
-          )
-          or sum by (fleet) (up{job="bulkhead-server"}) == 0
+        expr: max by (fleet) (bulkhead_raft_spare_voters) < 0 or sum by (fleet) (up{job="bulkhead-server"}) == 0
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: Too few servers are up to elect a leader, so sessions are frozen.
+          summary: Too few servers reach each other to elect a leader, so sessions are frozen.
           runbook: docs/operations.md#quorum-is-lost
 
       - alert: BulkheadServerCutOff

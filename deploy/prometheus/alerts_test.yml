@@ -10,7 +10,7 @@ tests:
       - {series: 'up{job="bulkhead-node", instance="n"}', values: 1x25}
       - {series: 'bulkhead_raft_has_leader{instance="a"}', values: 1x4 0 1x20}
       - {series: 'bulkhead_server_ready{instance="a"}', values: 1x4 0 0 1x19}
-      - {series: 'bulkhead_raft_members{instance="a", suffrage="voter"}', values: 1x25}
+      - {series: 'bulkhead_raft_spare_voters{instance="a"}', values: 1x25}
       - {series: 'bulkhead_raft_term{instance="a"}', values: 2x4 3x20}
       - {series: 'bulkhead_raft_duration_seconds_bucket{instance="a", step="commit", le="0.25"}', values: 0+100x25}
       - {series: 'bulkhead_raft_duration_seconds_bucket{instance="a", step="commit", le="+Inf"}', values: 0+101x25}
@@ -38,7 +38,7 @@ tests:
       - {series: 'up{job="bulkhead-server", instance="b"}', values: 0x5}
       - {series: 'up{job="bulkhead-server", instance="c"}', values: 0x5}
       - {series: 'bulkhead_raft_has_leader{instance="a"}', values: 0x5}
-      - {series: 'bulkhead_raft_members{instance="a", suffrage="voter"}', values: 3x5}
+      - {series: 'bulkhead_raft_spare_voters{instance="a"}', values: -1x5}
       - {series: 'bulkhead_node_lease_remaining_seconds{instance="n"}', values: 0x5}
     promql_expr_test:
       - expr: &firing count by (alertname, fleet, instance) (ALERTS{alertstate="firing"})
@@ -54,7 +54,7 @@ tests:
       - {series: 'up{fleet="x", job="bulkhead-server", instance="z"}', values: 0x5}
       - {series: 'bulkhead_raft_has_leader{fleet="y", instance="a"}', values: 0x5}
       - {series: 'bulkhead_raft_has_leader{fleet="y", instance="b"}', values: 0x5}
-      - {series: 'bulkhead_raft_members{fleet="y", instance="a", suffrage="voter"}', values: 3x5}
+      - {series: 'bulkhead_raft_spare_voters{fleet="y", instance="a"}', values: 0x5}
     promql_expr_test:
       - expr: *firing
         eval_time: 5m

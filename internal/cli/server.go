@@ -36,6 +36,7 @@ func (a *app) serverCommand() *cobra.Command {
 		config.Log = log
 		return scheduler.Run(ctx, config)
 	})
+	withMetrics(run, &config.MetricsListener)
 	flags := run.Flags()
 	flags.StringVar(&config.DataDir, "data-dir", defaultServerDir, "`directory` of the Raft log, the keyring, ca.pem and operator.token")
 	flags.StringVar(&address, "listen", ":7420", "`HOST:PORT` for clients, nodes and the other servers")
@@ -46,6 +47,7 @@ func (a *app) serverCommand() *cobra.Command {
 	flags.StringVar(&config.TrustDomain, "trust-domain", "", "the SPIFFE trust `domain` of a new fleet (default bulkhead.internal)")
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.DurationVar(&config.LostAfter, "lost-after", 0, "how long a node may stay away before its sessions are lost; at least three leases (default 10m)")
+	flags.DurationVar(&config.NodeCertificateLifetime, "node-certificate-lifetime", 0, "how long a node's certificate lasts; a node renews it by half way (default 720h)")
 	flags.StringVar(&config.MinIsolation, "min-isolation", api.IsolationKVM, "the weakest isolation that is given sessions: kvm, emulated or process")
 	addTenantLimitFlags(run, &config.TenantLimits)
 	return noun("server", "Run, add, remove and back up the servers", run, a.serverMembersCommand(), a.serverTokenCommand(),

@@ -47,6 +47,14 @@ func (s Scrape) Time(name, help string, at time.Time) {
 	}
 }
 
+// Times adds a moment for each word. The caller bounds the words.
+func (s Scrape) Times(name, help, label string, moments map[string]time.Time) {
+	desc := describe(name, help, label)
+	for word, at := range moments {
+		s.out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(at.Unix()), word)
+	}
+}
+
 // Counts adds a value for each of words, zeroes too, and for nothing else. That bounds the series.
 func (s Scrape) Counts(name, help, label string, words []string, counts map[string]int) {
 	desc := describe(name, help, label)

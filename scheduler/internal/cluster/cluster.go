@@ -38,6 +38,7 @@ type Config struct {
 	Keys *wire.AdmitResponse
 	// Lease is how long calls that this server answers itself go on while it knows no leader.
 	Lease time.Duration
+	Timer raftstore.Timer
 	Log   zerolog.Logger
 }
 
@@ -69,7 +70,7 @@ func Open(config Config, target *state.Store) (*Cluster, error) {
 	c := &Cluster{config: config, state: target, directory: newDirectory(config), changing: make(chan struct{}, 1)}
 	c.network = newNetwork(config, c.directory)
 	peers := c.network.transport()
-	member := raftstore.Config{Dir: config.Dir, ID: raftID(config.Self), Transport: peers, Log: config.Log}
+	member := raftstore.Config{Dir: config.Dir, ID: raftID(config.Self), Transport: peers, Timer: config.Timer, Log: config.Log}
 	if config.Found {
 		member.Founders = founders(config.Self)
 	}

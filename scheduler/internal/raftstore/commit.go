@@ -136,6 +136,7 @@ func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.R
 	for _, p := range proposals {
 		entry = append(entry, p.encoded...)
 	}
+	defer s.machine.timer.since(StepCommit, time.Now())
 	future := s.raft.Apply(entry, 0)
 	if err := s.await(ctx, future); err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
@@ -17,6 +18,7 @@ import (
 // takes no snapshot, which would claim to include that entry.
 type machine struct {
 	store  *state.Store
+	timer  Timer
 	halted chan struct{}
 	once   sync.Once
 	err    error // set before halted is closed
@@ -39,6 +41,7 @@ func (m *machine) Apply(entry *raft.Log) any {
 	if m.failure() != nil {
 		return nil
 	}
+	defer m.timer.since(StepApply, time.Now())
 	batch := &wire.Batch{}
 	if err := proto.Unmarshal(entry.Data, batch); err != nil {
 		m.halt(fmt.Errorf("log entry %d is corrupt: %w", entry.Index, err))
@@ -63,7 +66,8 @@ func (m *machine) Snapshot() (raft.FSMSnapshot, error) {
 	if err := m.failure(); err != nil {
 		return nil, err
 	}
-	return snapshot{m.store.Snapshot()}, nil
+	defer m.timer.since(StepSnapshotCopy, time.Now())
+	return snapshot{m.store.Snapshot(), m.timer}, nil
 }
 
 // Restore halts at another release's snapshot, which Raft would otherwise retry for ever. After a
@@ -73,6 +77,7 @@ func (m *machine) Restore(r io.ReadCloser) error {
 	if err := m.failure(); err != nil {
 		return err
 	}
+	defer m.timer.since(StepRestore, time.Now())
 	err := m.store.Restore(r)
 	if errors.Is(err, state.ErrOtherRelease) {
 		m.halt(err)
@@ -80,9 +85,13 @@ func (m *machine) Restore(r io.ReadCloser) error {
 	return err
 }
 
-type snapshot struct{ *state.Snapshot }
+type snapshot struct {
+	*state.Snapshot
+	timer Timer
+}
 
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
+	defer s.timer.since(StepSnapshotWrite, time.Now())
 	if err := s.Encode(sink); err != nil {
 		return errors.Join(err, sink.Cancel())
 	}

@@ -47,6 +47,7 @@ type Config struct {
 	Transport Transport
 	// Founders are the members that a directory with no state starts from. With none, it waits to be added.
 	Founders []raft.Server
+	Timer    Timer
 	Log      zerolog.Logger
 }
 
@@ -105,6 +106,7 @@ func open(config Config, target *state.Store) (*Store, error) {
 		logs: logs, machine: newMachine(target), id: config.ID, peers: config.Transport,
 		urgent: make(chan *proposal), ordinary: make(chan *proposal), stopped: make(chan struct{}),
 	}
+	store.machine.timer = config.Timer
 	store.leaderChanged.Store(new(make(chan struct{})))
 	if err := store.start(settings, snapshots); err != nil {
 		return nil, errors.Join(cmp.Or(store.machine.failure(), err), logs.Close())
