@@ -1,6 +1,7 @@
 package authz
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -25,9 +26,12 @@ import (
 const (
 	// burstSeconds is how much of its rates a tenant can save up.
 	burstSeconds = 2
+	// changesPerSecond is how many changes to the fleet use up a second's calls.
+	changesPerSecond = 5
 	// stopBurst keeps what one tenant can put in Raft's urgent lane at once, over all of its roles
 	// and kinds of stop, within one batch.
-	stopBurst = 64
+	stopBurst    = 64
+	maxStopBytes = 64 << 10
 	// maxStopWait is how long a stop queues behind its like before it is refused.
 	maxStopWait = 5 * time.Second
 	// forgetAfter is long enough for an idle tenant's buckets to be as good as new.
@@ -49,13 +53,13 @@ type Limits struct {
 	StopsPerSecond int
 }
 
-// DefaultLimits are the limits that a server is given no others for.
+// DefaultLimits leave room for a harness that runs thousands of sessions.
 func DefaultLimits() Limits {
 	return Limits{CallsPerSecond: 1000, OpenCalls: 10_000, BytesPerSecond: 64 << 20, RequestBytes: 4 << 20, StopsPerSecond: 100}
 }
 
 // Complete gives the limits that are zero their defaults, and refuses those that could not work.
-func (l *Limits) Complete() error {
+func (l *Limits) Complete(maxRequestBytes int) error {
 	d := DefaultLimits()
 	*l = Limits{
 		CallsPerSecond: cmp.Or(l.CallsPerSecond, d.CallsPerSecond), OpenCalls: cmp.Or(l.OpenCalls, d.OpenCalls),
@@ -65,8 +69,8 @@ func (l *Limits) Complete() error {
 	switch {
 	case min(l.CallsPerSecond, l.OpenCalls, l.BytesPerSecond, l.StopsPerSecond) < 0:
 		return errors.New("cannot use a negative limit for tenants")
-	case l.RequestBytes < minRequestBytes:
-		return fmt.Errorf("cannot limit a tenant's requests to %d bytes: input to a session needs %d", l.RequestBytes, minRequestBytes)
+	case l.RequestBytes < minRequestBytes || l.RequestBytes > maxRequestBytes:
+		return fmt.Errorf("cannot limit a tenant's requests to %d bytes: the limit must be from %dMiB to %dMiB", l.RequestBytes, minRequestBytes>>20, maxRequestBytes>>20)
 	}
 	return nil
 }
@@ -128,34 +132,38 @@ func (l *Limiter) admit(caller Caller, w http.ResponseWriter, r *http.Request) (
 		r.Body = http.MaxBytesReader(w, r.Body, int64(l.limits.RequestBytes))
 	}
 
+	cost := 1
 	switch procedure {
 	// These share Raft's urgent lane with the operator's stops, so no ordinary allowance may add to them.
 	case public.StopServicePauseProcedure, public.StopServiceRevokeProcedure, public.StopServiceResumeProcedure:
-		return func() {}, l.awaitReserve(r.Context(), caller, procedure)
+		return func() {}, l.awaitReserve(caller, w, r)
 	// These end things too, or say whether a stop has held.
 	case public.SessionServiceStopSessionProcedure, public.TokenServiceRevokeTokenProcedure, public.StopServiceGetReceiptProcedure:
-		if _, done, err := l.open(caller.Tenant); err == nil {
+		if _, done, err := l.open(caller.Tenant, cost); err == nil {
 			return done, nil
 		}
-		return func() {}, l.awaitReserve(r.Context(), caller, procedure)
+		return func() {}, l.awaitReserve(caller, w, r)
+	// These write the whole fleet to the log, however little they change.
+	case public.FleetServiceApplyProcedure, public.FleetServiceDeletePoolProcedure:
+		cost = max(l.limits.CallsPerSecond/changesPerSecond, 1)
 	}
-	bytes, done, err := l.open(caller.Tenant)
+	bucket, done, err := l.open(caller.Tenant, cost)
 	if err == nil {
-		r.Body = pacedBody{r.Body, r.Context(), bytes}
+		r.Body = pacedBody{r.Body, r.Context(), bucket}
 	}
 	return done, err
 }
 
 // open charges a call to the tenant's ordinary allowance.
-func (l *Limiter) open(tenant string) (bytes *rate.Limiter, done func(), err error) {
+func (l *Limiter) open(tenant string, cost int) (body *rate.Limiter, done func(), err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := l.allowanceOf(tenant)
 	if a.open >= l.limits.OpenCalls {
 		return nil, nil, rateLimited(time.Second, "tenant %s has %d calls and streams open on this server, which is its limit", tenant, a.open)
 	}
-	if wait, ok := take(a.calls, 0); !ok {
-		return nil, nil, rateLimited(wait, "tenant %s may make %d calls a second", tenant, l.limits.CallsPerSecond)
+	if wait, ok := take(a.calls, cost, 0); !ok {
+		return nil, nil, rateLimited(wait, "tenant %s may make %d such calls a second", tenant, l.limits.CallsPerSecond/cost)
 	}
 	a.open++
 	return a.bytes, func() {
@@ -165,13 +173,20 @@ func (l *Limiter) open(tenant string) (bytes *rate.Limiter, done func(), err err
 	}, nil
 }
 
-func (l *Limiter) awaitReserve(ctx context.Context, caller Caller, procedure string) error {
+func (l *Limiter) awaitReserve(caller Caller, w http.ResponseWriter, r *http.Request) error {
+	// The body comes first, or slow ones could take their turns one by one and then arrive together.
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxStopBytes))
+	if err != nil {
+		return transport.Errorf(connect.CodeInvalidArgument, "cannot read the request, which may be at most %d bytes: %w", maxStopBytes, err)
+	}
+	r.Body = io.NopCloser(bytes.NewReader(body))
+
 	l.mu.Lock()
-	a, key := l.allowanceOf(caller.Tenant), reserve{caller.Role, procedure}
+	a, key := l.allowanceOf(caller.Tenant), reserve{caller.Role, r.URL.Path}
 	if a.reserves[key] == nil {
 		a.reserves[key] = rate.NewLimiter(rate.Limit(l.limits.StopsPerSecond), stopBurst)
 	}
-	wait, ok := take(a.reserves[key], maxStopWait)
+	wait, ok := take(a.reserves[key], 1, maxStopWait)
 	l.mu.Unlock()
 	if !ok {
 		return rateLimited(wait-maxStopWait, "the %s tokens of tenant %s may make %d such calls a second, and a stop of a whole pool takes only one", caller.Role, caller.Tenant, l.limits.StopsPerSecond)
@@ -179,15 +194,15 @@ func (l *Limiter) awaitReserve(ctx context.Context, caller Caller, procedure str
 	select {
 	case <-time.After(wait):
 		return nil
-	case <-ctx.Done():
+	case <-r.Context().Done():
 		return transport.Errorf(connect.CodeUnavailable, "the call ended while it waited for its turn")
 	}
 }
 
 // take returns how far off the bucket's next turn is, and takes it if that is soon enough.
-func take(bucket *rate.Limiter, patience time.Duration) (wait time.Duration, ok bool) {
+func take(bucket *rate.Limiter, cost int, patience time.Duration) (wait time.Duration, ok bool) {
 	now := time.Now()
-	turn := bucket.ReserveN(now, 1)
+	turn := bucket.ReserveN(now, cost)
 	if wait = turn.DelayFrom(now); wait > patience {
 		turn.CancelAt(now)
 	}
