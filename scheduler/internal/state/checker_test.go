@@ -141,11 +141,8 @@ func (m *model) compare(s *state.State) {
 		return !slices.ContainsFunc(ids, func(id string) bool { return m.live[id] != nil || m.endings[id] != "" })
 	})
 
-	held := map[string]bool{}
-	for _, record := range s.Holds() {
-		held[scopeText(record.Hold.Scope)] = true
-	}
-	m.require(maps.Equal(held, m.held), "%v are held, want %v", held, m.held)
+	m.compareHolds(s)
+	m.compareReceipts(s)
 	for _, tenant := range []string{"a", "b", "c"} {
 		u := s.Placer().Usage(tenant)
 		m.require(usage{u.Sessions, u.VCPUs, u.Cores, u.MemoryMiB, u.ClaimedNodes} == m.usage(tenant), "tenant %s is charged %+v, want %+v", tenant, u, m.usage(tenant))
@@ -201,10 +198,10 @@ func (m *model) checkStream(s *state.State, node *state.Node, f *follower, woken
 	m.require(fresh.released == m.nodes[node.Name].releasing(), "node %s is told that its release is %v", node.Name, fresh.released)
 	held := map[string]bool{}
 	for _, session := range sessions {
-		got := fresh.assignments[session.id]
+		got, destroy := fresh.assignments[session.id], session.revoked || session.lost
 		m.require(proto.Equal(got.GetPlacement(), session.place) && proto.Equal(got.Pool, session.pool) && got.Started == session.started &&
-			got.Termination.GetRevoke() == session.revoked && (got.Termination != nil) == (session.revoked || session.stopped) &&
-			got.Termination.GetWithoutThaw() == (session.withoutThaw && !session.revoked),
+			got.Termination.GetRevoke() == destroy && got.Termination.GetLost() == session.lost && (got.Termination != nil) == (destroy || session.stopped) &&
+			got.Termination.GetWithoutThaw() == (session.withoutThaw && !destroy),
 			"node %s is told %v, want %+v", node.Name, got, session)
 		for _, scope := range m.holdsOver(session) {
 			held[scope] = true

@@ -42,14 +42,14 @@ func (m *model) acceptDrain(command *wire.Command) {
 	case *wire.Command_ReleaseNode:
 		name := kind.ReleaseNode.Name
 		if node := m.nodes[name]; !m.erased[name] {
-			m.require(node.drain != nil && len(m.on(name)) == 0 && !node.revoked && (node.releasing() || !m.held["node "+name]),
+			m.require(node.drain != nil && len(m.on(name)) == 0 && !node.revoked && (node.releasing() || m.holds["node "+name] == nil),
 				"node %s was released though it was not drained and empty, or was held", name)
 			node.drain.releasing = true
 		}
 	case *wire.Command_RecordErasure:
 		name := kind.RecordErasure.Name
 		m.require(m.nodes[name].releasing() && !m.nodes[name].revoked && string(kind.RecordErasure.KeyHash) == name, "node %s left without being released", name)
-		m.removeNode(name)
+		m.removeNode(name, false)
 		m.erased[name] = true
 		m.seen["node erased"]++
 	}
@@ -60,7 +60,7 @@ func (m *model) stopOverdue(resumed bool) {
 	for name, node := range m.nodes {
 		for _, s := range m.on(name) {
 			switch {
-			case node.drain == nil || !node.drain.expired || s.stopped || s.revoked:
+			case node.drain == nil || !node.drain.expired || s.stopped || s.revoked || s.lost:
 			case len(m.holdsOver(s)) > 0:
 				m.seen["spared by a drain"]++
 			case resumed:

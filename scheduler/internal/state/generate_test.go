@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	"pgregory.net/rapid"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -29,6 +28,7 @@ type generator struct {
 	dice  *rand.Rand
 	ids   int
 	plans []*wire.Command
+	stops []*wire.Command
 }
 
 // play draws a history and applies it. Each batch is shown to observe once it has been applied.
@@ -43,7 +43,7 @@ func play(t *rapid.T, batches int, observe func(*rig, *wire.Batch, []state.Resul
 	}
 	do(pause("fleet"), bootstrap(&wire.Limits{
 		Pending: g.between(8, 16), PendingPerTenant: g.between(4, 9), PendingBytesPerTenant: uint64(g.between(150, 400)),
-		EndedSessions: g.between(0, 4), HoldsPerScope: g.between(1, 2),
+		EndedSessions: g.between(0, 4), HoldsPerScope: g.between(1, 2), Receipts: g.between(1, 5), ReceiptLines: g.between(2, 12),
 	}), g.fleet())
 	for _, name := range nodeNames {
 		do(g.enrol(name)...)
@@ -72,7 +72,9 @@ func (g *generator) commands() []*wire.Command {
 		return commands
 	}
 	var command *wire.Command
-	switch roll := g.below(116); {
+	switch roll := g.below(130); {
+	case roll >= 116:
+		return g.aftermath()
 	case roll >= 100:
 		return g.retirement()
 	case roll < 22:
@@ -86,11 +88,11 @@ func (g *generator) commands() []*wire.Command {
 	case roll < 62:
 		command = stop(g.session().GetId(), pick(g, 0, time.Second, time.Minute))
 	case roll < 67:
-		command = hold(api.ActionPause, g.scope(), pick(g, "ana", "bo", "cy"))
+		command = g.asked(pause(g.scope()))
 	case roll < 70:
-		command = revoke(g.scope())
+		command = g.asked(revoke(g.scope()))
 	case roll < 86:
-		command = resume(g.heldScope())
+		command = g.asked(resume(g.heldScope()))
 	case roll < 90:
 		command = g.fleet()
 	case roll < 94:
@@ -112,7 +114,8 @@ func (g *generator) deadline() (commands []*wire.Command) {
 		for _, node := range s.Nodes() {
 			if standing := s.DrainOf(node); standing.GetDeadline() != nil && !standing.GetExpired() && node.Sessions() > 0 {
 				over, expiry := pick(g, "fleet", "tenant a", "node "+node.Name), expire(node.Name, standing.GetSequence())
-				commands = pick(g, []*wire.Command{expiry}, []*wire.Command{pause(over), expiry}, []*wire.Command{pause(over), expiry, resume(over)})
+				commands = pick(g, []*wire.Command{expiry}, []*wire.Command{g.asked(pause(over)), expiry},
+					[]*wire.Command{g.asked(pause(over)), expiry, g.asked(resume(over))})
 			}
 		}
 	})

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -23,7 +24,10 @@ type model struct {
 	nodes    map[string]*modelNode
 	live     map[string]*modelSession
 	endings  map[string]string
-	held     map[string]bool
+	holds    map[string][]*modelHold
+	receipts map[string]*modelReceipt
+	lease    time.Duration
+	clock    int            // orders the births of sessions and holds
 	seen     map[string]int // how often each interesting thing happened
 	keyedIDs map[string][]string
 	erased   map[string]bool
@@ -46,12 +50,16 @@ type modelSession struct {
 	started, stopped, revoked bool
 	// withoutThaw is set if it was stopped as it was resumed.
 	withoutThaw bool
+	// A lost session stays among the live for as long as it has its cores.
+	lost bool
+	born int
 }
 
 func newModel(t tester, seen map[string]int) *model {
 	return &model{
 		t: t, seen: seen, grants: map[string]*pb.Partition{}, nodes: map[string]*modelNode{}, live: map[string]*modelSession{},
-		endings: map[string]string{}, held: map[string]bool{}, keyedIDs: map[string][]string{}, erased: map[string]bool{},
+		endings: map[string]string{}, keyedIDs: map[string][]string{}, erased: map[string]bool{},
+		holds: map[string][]*modelHold{}, receipts: map[string]*modelReceipt{},
 	}
 }
 
@@ -66,10 +74,6 @@ func (s *modelSession) tenant() string { return strings.Split(s.spec.Pool, "/")[
 
 func (s *modelSession) scopes() []string {
 	return []string{"fleet", "tenant " + s.tenant(), "pool " + s.spec.Pool, "node " + s.place.GetNode(), "session " + s.id}
-}
-
-func (m *model) holdsOver(s *modelSession) []string {
-	return slices.DeleteFunc(s.scopes(), func(scope string) bool { return !m.held[scope] })
 }
 
 func (m *model) pool(name string) *pb.Pool {
@@ -92,6 +96,8 @@ func (m *model) on(node string) (sessions []*modelSession) {
 
 func (m *model) word(s *modelSession) string {
 	switch {
+	case s.lost:
+		return api.SessionLost
 	case s.place == nil:
 		return api.SessionPending
 	case s.stopped || s.revoked:
@@ -109,7 +115,9 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 	switch kind := command.GetKind().(type) {
 	case *wire.Command_Bootstrap:
 		m.require(m.limits == nil, "the fleet was set up twice")
-		m.limits = kind.Bootstrap.Cluster.Limits
+		m.limits, m.lease = kind.Bootstrap.Cluster.Limits, kind.Bootstrap.Cluster.Lease.AsDuration()
+	case *wire.Command_SetLease:
+		m.lease = kind.SetLease.Lease.AsDuration()
 	case *wire.Command_SetFleet:
 		m.fleet = kind.SetFleet.Fleet
 	case *wire.Command_AddJoinGrant:
@@ -130,7 +138,7 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 			m.seen["capacity refused"]++
 		}
 	case *wire.Command_RemoveNode:
-		m.removeNode(kind.RemoveNode.Name)
+		m.removeNode(kind.RemoveNode.Name, kind.RemoveNode.Unreachable)
 	case *wire.Command_CreateSessions:
 		m.create(kind.CreateSessions, result.Sessions)
 	case *wire.Command_PlaceSessions:
@@ -144,35 +152,49 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 			}
 		}
 	case *wire.Command_AddHold:
-		m.addHold(kind.AddHold.GetHold(), result.Stop)
+		if !m.repeats(kind.AddHold.Ticket, kind.AddHold.Hold.Scope, result) {
+			m.addHold(kind.AddHold.Hold, result.Stop)
+		}
 	case *wire.Command_LiftHolds:
-		over := kind.LiftHolds.Scope
-		m.require(over.Kind != api.ScopeNode || !m.nodes[over.Name].revoked, "revoked node %s was resumed", over.Name)
-		m.cover(over, result.Stop)
-		delete(m.held, scopeText(over))
-		m.stopOverdue(true)
+		if !m.repeats(kind.LiftHolds.Ticket, kind.LiftHolds.Scope, result) {
+			m.liftHolds(kind.LiftHolds, result.Stop)
+		}
+	case *wire.Command_AdvanceRamp:
+		m.advanceRamp(kind.AdvanceRamp)
+	case *wire.Command_ConfirmReceipts:
+		m.confirmReceipts(kind.ConfirmReceipts)
+	case *wire.Command_LoseNode:
+		m.loseNode(kind.LoseNode)
 	default:
 		m.acceptDrain(command)
 	}
 }
 
 func (m *model) end(s *modelSession, word string) {
-	if s.revoked {
+	if s.lost {
+		word = api.SessionLost
+	} else if s.revoked {
 		word = api.SessionRevoked
 	}
 	m.endings[s.id] = word
 	m.seen[word]++
 	delete(m.live, s.id)
-	delete(m.held, "session "+s.id)
+	delete(m.holds, "session "+s.id)
 }
 
-func (m *model) removeNode(name string) {
+func (m *model) removeNode(name string, unreachable bool) {
 	for _, s := range m.on(name) {
-		m.require(m.nodes[name].revoked, "node %s was removed from under session %s", name, s.id)
-		m.end(s, api.SessionRevoked)
+		m.require(m.nodes[name].revoked || unreachable || s.lost, "node %s was removed from under session %s", name, s.id)
+		m.end(s, api.SessionLost)
+	}
+	for _, receipt := range m.receipts {
+		if receipt.parties[name] == "open" {
+			receipt.parties[name] = "removed"
+			m.seen["party removed"]++
+		}
 	}
 	delete(m.nodes, name)
-	delete(m.held, "node "+name)
+	delete(m.holds, "node "+name)
 }
 
 func (m *model) create(command *wire.CreateSessions, ids []string) {
@@ -185,7 +207,7 @@ func (m *model) create(command *wire.CreateSessions, ids []string) {
 		m.keyedIDs[command.Key] = ids
 	}
 	for i, id := range ids {
-		s := &modelSession{id: id, spec: command.Specs[i]}
+		s := &modelSession{id: id, spec: command.Specs[i], born: m.tick()}
 		m.require(m.live[id] == nil && len(m.holdsOver(s)) == 0, "session %s was created twice, or under a hold", id)
 		m.require(m.nodes[s.spec.Node] == nil || m.nodes[s.spec.Node].drain == nil, "session %s was created for a node that has a drain", id)
 		m.live[id] = s
@@ -228,7 +250,7 @@ func (m *model) report(report *wire.ReportSessions) {
 		if s == nil || s.place == nil || s.place.Node != report.Node {
 			continue
 		}
-		s.started = s.started || status.Started
+		s.started = s.started || status.Started && !s.lost
 		switch {
 		case status.Outcome == nil:
 		case s.stopped || status.Outcome.ExitCode != nil:
@@ -236,38 +258,5 @@ func (m *model) report(report *wire.ReportSessions) {
 		default:
 			m.end(s, api.SessionFailed)
 		}
-	}
-}
-
-// cover returns the live sessions in a scope, and checks that the receipt will wait for all their nodes.
-func (m *model) cover(over *pb.Scope, stop *state.Stop) (covered []*modelSession) {
-	nodes := map[string]int{}
-	for _, s := range m.live {
-		if slices.Contains(s.scopes(), scopeText(over)) {
-			if covered = append(covered, s); s.place != nil {
-				nodes[s.place.Node]++
-			}
-		}
-	}
-	m.require(maps.Equal(nodes, stop.Nodes) && stop.Sessions == len(covered), "the stop of %v is %+v, want %d sessions and nodes %v", over, stop, len(covered), nodes)
-	return covered
-}
-
-func (m *model) addHold(hold *pb.Hold, stop *state.Stop) {
-	covered := m.cover(hold.Scope, stop)
-	if hold.Scope.Kind == api.ScopeSession && len(covered) == 0 {
-		return
-	}
-	m.held[scopeText(hold.Scope)] = true
-	if hold.Action != api.ActionRevoke {
-		return
-	}
-	for _, s := range covered {
-		if s.revoked = true; s.place == nil {
-			m.end(s, api.SessionRevoked)
-		}
-	}
-	if hold.Scope.Kind == api.ScopeNode {
-		m.nodes[hold.Scope.Name].revoked = true
 	}
 }

@@ -72,6 +72,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		api.SessionExited, api.SessionFailed, api.SessionRevoked,
 		api.RefusalHeld, api.RefusalQueueFull, api.RefusalOverQuota, api.RefusalKeyReused, api.RefusalInUse, api.RefusalNodeRevoked,
 		"drain cancelled", "stale expiry", "stopped by a drain", "spared by a drain", "stopped on resume", "node erased",
+		api.SessionLost, "stop repeated", "receipt dropped", "party confirmed", "party removed", "hold not lifted", "ramp advanced", "ramp done", "stale step",
 		api.RefusalNodeDraining, api.RefusalNotDrained, api.RefusalNodeReleasing,
 	} {
 		if seen[event] == 0 && !t.Failed() {
@@ -85,8 +86,11 @@ func transcript(results []state.Result) string {
 	var text []byte
 	for _, result := range results {
 		text = fmt.Appendln(text, result.Err, result.Sessions)
+		if receipt := result.Receipt; receipt != nil {
+			text = fmt.Appendln(text, receipt.Sequence, receipt.Head.Deadline.AsTime(), len(receipt.Parties))
+		}
 		if stop := result.Stop; stop != nil {
-			text = fmt.Appendln(text, stop.Position.Index, stop.Nodes, stop.Sessions, stop.Hold.GetId(), holdIDs(stop.Lifted), holdIDs(stop.Remaining))
+			text = fmt.Appendln(text, stop.Position.Index, stop.Nodes, stop.Sessions, stop.Freed, stop.Hold.GetId(), holdIDs(stop.Lifted), holdIDs(stop.Remaining))
 		}
 	}
 	return string(text)

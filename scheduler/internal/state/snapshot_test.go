@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/encoding/protodelim"
 	"google.golang.org/protobuf/encoding/protowire"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
@@ -22,7 +23,11 @@ func busyFleet(t *testing.T) *rig {
 	r.must(report("n1", exited("done")))
 	r.run("held", "a/x")
 	r.run("dying", "b/x")
-	r.must(create("key", "a/y", "waiting"), pause("pool a/x"), revoke("session dying"), grant("spare", "restricted", "claimable", r.now.Add(time.Hour)))
+	r.must(create("key", "a/y", "waiting"), byAna(pause("pool a/x"), "r1"), revoke("session dying"), grant("spare", "restricted", "claimable", r.now.Add(time.Hour)))
+	r.addNode("gone", "b")
+	r.must(create("", "b/x", "lost"))
+	r.must(r.planFor(func(_ *state.State, session *state.Session) bool { return session.ID == "lost" }), lose("gone", "gone"))
+	r.must(pause("tenant b"), gradually(resume("tenant b"), api.HoldOperator))
 	return r
 }
 
@@ -36,10 +41,10 @@ func TestStoredVersion1SnapshotRestores(t *testing.T) {
 	if r.store = restored(t, stored); !bytes.Equal(encode(t, r.store.Snapshot()), replayed) {
 		t.Fatal("the stored snapshot differs from a replay of its log")
 	}
-	r.expect("done:exited held:paused dying:stopping waiting:pending")
+	r.expect("done:exited held:paused dying:stopping waiting:pending lost:lost")
 	r.must(report("n1", exited("dying")))
 	r.must(r.plan())
-	r.expect("done:exited held:paused dying:revoked waiting:starting")
+	r.expect("done:exited held:paused dying:revoked waiting:starting lost:lost")
 }
 
 func TestDamagedSnapshotIsRefusedAndChangesNothing(t *testing.T) {
