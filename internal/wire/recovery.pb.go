@@ -7,6 +7,7 @@
 package wire
 
 import (
+	v1 "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -21,6 +22,95 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type RescueRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The server whose keys were used, for the record.
+	Server        string `protobuf:"bytes,1,opt,name=server,proto3" json:"server,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RescueRequest) Reset() {
+	*x = RescueRequest{}
+	mi := &file_recovery_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RescueRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RescueRequest) ProtoMessage() {}
+
+func (x *RescueRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_recovery_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RescueRequest.ProtoReflect.Descriptor instead.
+func (*RescueRequest) Descriptor() ([]byte, []int) {
+	return file_recovery_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *RescueRequest) GetServer() string {
+	if x != nil {
+		return x.Server
+	}
+	return ""
+}
+
+type RescueResponse struct {
+	state         protoimpl.MessageState  `protogen:"open.v1"`
+	Created       *v1.CreateTokenResponse `protobuf:"bytes,1,opt,name=created,proto3" json:"created,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RescueResponse) Reset() {
+	*x = RescueResponse{}
+	mi := &file_recovery_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RescueResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RescueResponse) ProtoMessage() {}
+
+func (x *RescueResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_recovery_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RescueResponse.ProtoReflect.Descriptor instead.
+func (*RescueResponse) Descriptor() ([]byte, []int) {
+	return file_recovery_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *RescueResponse) GetCreated() *v1.CreateTokenResponse {
+	if x != nil {
+		return x.Created
+	}
+	return nil
+}
+
 // BackupHeader follows a backup's first line. A snapshot comes next, and last the SHA-256 of all before.
 type BackupHeader struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -32,7 +122,7 @@ type BackupHeader struct {
 
 func (x *BackupHeader) Reset() {
 	*x = BackupHeader{}
-	mi := &file_recovery_proto_msgTypes[0]
+	mi := &file_recovery_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -44,7 +134,7 @@ func (x *BackupHeader) String() string {
 func (*BackupHeader) ProtoMessage() {}
 
 func (x *BackupHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[0]
+	mi := &file_recovery_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -57,7 +147,7 @@ func (x *BackupHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupHeader.ProtoReflect.Descriptor instead.
 func (*BackupHeader) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{0}
+	return file_recovery_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *BackupHeader) GetVersion() uint32 {
@@ -87,7 +177,7 @@ type Recover struct {
 
 func (x *Recover) Reset() {
 	*x = Recover{}
-	mi := &file_recovery_proto_msgTypes[1]
+	mi := &file_recovery_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -99,7 +189,7 @@ func (x *Recover) String() string {
 func (*Recover) ProtoMessage() {}
 
 func (x *Recover) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[1]
+	mi := &file_recovery_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -112,7 +202,7 @@ func (x *Recover) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recover.ProtoReflect.Descriptor instead.
 func (*Recover) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{1}
+	return file_recovery_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Recover) GetOperator() *Token {
@@ -140,7 +230,7 @@ type RaiseEpoch struct {
 
 func (x *RaiseEpoch) Reset() {
 	*x = RaiseEpoch{}
-	mi := &file_recovery_proto_msgTypes[2]
+	mi := &file_recovery_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -152,7 +242,7 @@ func (x *RaiseEpoch) String() string {
 func (*RaiseEpoch) ProtoMessage() {}
 
 func (x *RaiseEpoch) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[2]
+	mi := &file_recovery_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -165,7 +255,7 @@ func (x *RaiseEpoch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RaiseEpoch.ProtoReflect.Descriptor instead.
 func (*RaiseEpoch) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{2}
+	return file_recovery_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *RaiseEpoch) GetNode() string {
@@ -192,7 +282,7 @@ type ConfirmNode struct {
 
 func (x *ConfirmNode) Reset() {
 	*x = ConfirmNode{}
-	mi := &file_recovery_proto_msgTypes[3]
+	mi := &file_recovery_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -204,7 +294,7 @@ func (x *ConfirmNode) String() string {
 func (*ConfirmNode) ProtoMessage() {}
 
 func (x *ConfirmNode) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[3]
+	mi := &file_recovery_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -217,7 +307,7 @@ func (x *ConfirmNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmNode.ProtoReflect.Descriptor instead.
 func (*ConfirmNode) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{3}
+	return file_recovery_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ConfirmNode) GetName() string {
@@ -248,7 +338,7 @@ type RecoveryRecord struct {
 
 func (x *RecoveryRecord) Reset() {
 	*x = RecoveryRecord{}
-	mi := &file_recovery_proto_msgTypes[4]
+	mi := &file_recovery_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -260,7 +350,7 @@ func (x *RecoveryRecord) String() string {
 func (*RecoveryRecord) ProtoMessage() {}
 
 func (x *RecoveryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_recovery_proto_msgTypes[4]
+	mi := &file_recovery_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -273,7 +363,7 @@ func (x *RecoveryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoveryRecord.ProtoReflect.Descriptor instead.
 func (*RecoveryRecord) Descriptor() ([]byte, []int) {
-	return file_recovery_proto_rawDescGZIP(), []int{4}
+	return file_recovery_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RecoveryRecord) GetNode() string {
@@ -301,8 +391,12 @@ var File_recovery_proto protoreflect.FileDescriptor
 
 const file_recovery_proto_rawDesc = "" +
 	"\n" +
-	"\x0erecovery.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\n" +
-	"sync.proto\"P\n" +
+	"\x0erecovery.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/token.proto\x1a\n" +
+	"sync.proto\"'\n" +
+	"\rRescueRequest\x12\x16\n" +
+	"\x06server\x18\x01 \x01(\tR\x06server\"L\n" +
+	"\x0eRescueResponse\x12:\n" +
+	"\acreated\x18\x01 \x01(\v2 .bulkhead.v1.CreateTokenResponseR\acreated\"P\n" +
 	"\fBackupHeader\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12&\n" +
 	"\x0ftaken_unix_nano\x18\x02 \x01(\x03R\rtakenUnixNano\"V\n" +
@@ -320,7 +414,9 @@ const file_recovery_proto_rawDesc = "" +
 	"\x0eRecoveryRecord\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\aunheard\x18\x02 \x01(\bR\aunheard\x12\x1c\n" +
-	"\tsuspended\x18\x03 \x01(\bR\tsuspendedB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\tsuspended\x18\x03 \x01(\bR\tsuspended2\\\n" +
+	"\rRescueService\x12K\n" +
+	"\x06Rescue\x12\x1f.bulkhead.wire.v1.RescueRequest\x1a .bulkhead.wire.v1.RescueResponseB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_recovery_proto_rawDescOnce sync.Once
@@ -334,24 +430,30 @@ func file_recovery_proto_rawDescGZIP() []byte {
 	return file_recovery_proto_rawDescData
 }
 
-var file_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_recovery_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_recovery_proto_goTypes = []any{
-	(*BackupHeader)(nil),   // 0: bulkhead.wire.v1.BackupHeader
-	(*Recover)(nil),        // 1: bulkhead.wire.v1.Recover
-	(*RaiseEpoch)(nil),     // 2: bulkhead.wire.v1.RaiseEpoch
-	(*ConfirmNode)(nil),    // 3: bulkhead.wire.v1.ConfirmNode
-	(*RecoveryRecord)(nil), // 4: bulkhead.wire.v1.RecoveryRecord
-	(*Token)(nil),          // 5: bulkhead.wire.v1.Token
-	(*Position)(nil),       // 6: bulkhead.wire.v1.Position
+	(*RescueRequest)(nil),          // 0: bulkhead.wire.v1.RescueRequest
+	(*RescueResponse)(nil),         // 1: bulkhead.wire.v1.RescueResponse
+	(*BackupHeader)(nil),           // 2: bulkhead.wire.v1.BackupHeader
+	(*Recover)(nil),                // 3: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),             // 4: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),            // 5: bulkhead.wire.v1.ConfirmNode
+	(*RecoveryRecord)(nil),         // 6: bulkhead.wire.v1.RecoveryRecord
+	(*v1.CreateTokenResponse)(nil), // 7: bulkhead.v1.CreateTokenResponse
+	(*Token)(nil),                  // 8: bulkhead.wire.v1.Token
+	(*Position)(nil),               // 9: bulkhead.wire.v1.Position
 }
 var file_recovery_proto_depIdxs = []int32{
-	5, // 0: bulkhead.wire.v1.Recover.operator:type_name -> bulkhead.wire.v1.Token
-	6, // 1: bulkhead.wire.v1.RaiseEpoch.seen:type_name -> bulkhead.wire.v1.Position
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	7, // 0: bulkhead.wire.v1.RescueResponse.created:type_name -> bulkhead.v1.CreateTokenResponse
+	8, // 1: bulkhead.wire.v1.Recover.operator:type_name -> bulkhead.wire.v1.Token
+	9, // 2: bulkhead.wire.v1.RaiseEpoch.seen:type_name -> bulkhead.wire.v1.Position
+	0, // 3: bulkhead.wire.v1.RescueService.Rescue:input_type -> bulkhead.wire.v1.RescueRequest
+	1, // 4: bulkhead.wire.v1.RescueService.Rescue:output_type -> bulkhead.wire.v1.RescueResponse
+	4, // [4:5] is the sub-list for method output_type
+	3, // [3:4] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_recovery_proto_init() }
@@ -367,9 +469,9 @@ func file_recovery_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_recovery_proto_rawDesc), len(file_recovery_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
-			NumServices:   0,
+			NumServices:   1,
 		},
 		GoTypes:           file_recovery_proto_goTypes,
 		DependencyIndexes: file_recovery_proto_depIdxs,

@@ -114,6 +114,8 @@ var table = map[string]rule{
 	public.RecoveryServiceBackupProcedure:      operators,
 	public.RecoveryServiceConfirmNodeProcedure: operators,
 
+	private.RescueServiceRescueProcedure: only(Server),
+
 	// The server token is in the request.
 	private.PeerServiceAdmitProcedure:     only(Anonymous),
 	private.PeerServiceStatusProcedure:    only(Server),

@@ -45,7 +45,7 @@ func replay(dir string, store *state.Store) (tail Tail, err error) {
 			err = fmt.Errorf("it is damaged (%v); use another server, or a backup", cause)
 		}
 	}()
-	path := filepath.Join(dir, "raft.db")
+	path := filepath.Join(dir, LogFile)
 	if _, err := os.Stat(path); err != nil {
 		return tail, err
 	}
@@ -111,22 +111,23 @@ func loadSnapshot(dir string, store *state.Store) (loaded Tail, reached uint64, 
 }
 
 // Seed gives an empty directory the files of a new cluster, which has one member and starts from a state.
-func Seed(dir string, member raft.Server, store *state.Store) error {
+func Seed(dir string, member Member, store *state.Store) error {
 	snapshots, err := raft.NewFileSnapshotStoreWithLogger(dir, snapshotsKept, hclog.NewNullLogger())
 	if err != nil {
 		return err
 	}
 	var index uint64
 	store.Read(func(s *state.State) { index = s.Position().GetIndex() })
-	_, encoder := raft.NewInmemTransport(member.Address) // It only encodes the address.
-	sink, err := snapshots.Create(raft.SnapshotVersionMax, index, 1, raft.Configuration{Servers: []raft.Server{member}}, index, encoder)
+	_, encoder := raft.NewInmemTransport(member.RaftAddress()) // It only encodes the address.
+	alone := raft.Configuration{Servers: []raft.Server{{ID: raft.ServerID(member.ID), Address: member.RaftAddress()}}}
+	sink, err := snapshots.Create(raft.SnapshotVersionMax, index, 1, alone, index, encoder)
 	if err != nil {
 		return err
 	}
-	if err := (snapshot{store.Snapshot()}).Persist(sink); err != nil {
+	if err := (snapshot{Snapshot: store.Snapshot()}).Persist(sink); err != nil {
 		return err
 	}
-	logs, err := raftboltdb.NewBoltStore(filepath.Join(dir, "raft.db"))
+	logs, err := raftboltdb.NewBoltStore(filepath.Join(dir, LogFile))
 	if err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
@@ -45,7 +46,8 @@ func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(bulkheadv1connect.NewNodeServiceHandler(nodeService{b}, options))
 	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
 	mux.Handle(bulkheadv1connect.NewTokenServiceHandler(tokenService{Backend: b}, options))
-	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{Backend: b}, options))
+	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{b}, options))
+	mux.Handle(wireconnect.NewRescueServiceHandler(rescueService{b}, options))
 }
 
 // newID has 80 random bits, in letters that suit a host name and a SPIFFE ID.

@@ -21,17 +21,18 @@ import (
 // recover withdraws whatever a lost write could have withdrawn, until an operator confirms it.
 func (s *State) recover(command *wire.Recover) error {
 	operator := command.GetOperator()
-	if len(operator.GetHash()) == 0 {
+	if !s.isNewToken(operator) {
 		return transport.Errorf(connect.CodeInvalidArgument, "cannot recover the fleet without a new operator's token")
 	}
 	// The clock tells apart two recoveries from one backup.
 	s.setEpoch(max(s.cluster.GetEpoch()+1, uint64(max(s.now, 0)/int64(time.Millisecond))))
 
-	for hash, token := range s.tokens {
+	for _, token := range s.Tokens("") {
 		token = proto.CloneOf(token)
-		token.Suspended, s.tokens[hash] = true, token
+		token.Suspended = true
+		s.putToken(token)
 	}
-	s.tokens[string(operator.GetHash())] = operator
+	s.putToken(operator)
 	clear(s.joinGrants)
 	clear(s.serverGrants)
 
@@ -47,21 +48,27 @@ func (s *State) recover(command *wire.Recover) error {
 		})
 	}
 	s.changes.holds = true
-	s.loseUnstarted()
+
+	for session := range s.Sessions(0) {
+		if !session.Started() && !session.Termination.GetRevoke() {
+			s.lose(session, "it had not started by the last write that was recovered, and may have run since")
+		}
+	}
 	return nil
 }
 
-func (s *State) loseUnstarted() {
-	const reason = "it had not started by the last write that was recovered, and may have run since"
-	order := &wire.Termination{Revoke: true, Lost: true}
-	for session := range s.Sessions(0) {
-		switch {
-		case session.Pending():
-			s.endSession(session, wire.Phase_PHASE_LOST, reason)
-		case !session.Started():
-			s.terminate(session, order, reason)
-		}
+func (s *State) isNewToken(token *wire.Token) bool {
+	_, unknown := s.TokenNamed(token.GetName())
+	return unknown != nil && len(token.GetHash()) > 0 && s.Token(token.GetHash()) == nil
+}
+
+// addRescueToken differs from addToken in that no token vouches for it, and no limit stands in its way.
+func (s *State) addRescueToken(token *wire.Token) error {
+	if !s.isNewToken(token) {
+		return transport.Errorf(connect.CodeAborted, "the token does not have a new name and secret; try again")
 	}
+	s.putToken(token)
+	return nil
 }
 
 // setEpoch tells every node, since a lease counts only for one that has applied the present epoch.
