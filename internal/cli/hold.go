@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -17,8 +18,11 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
-// firstWait is long enough for healthy nodes to confirm, and short enough to name the others at once.
-const firstWait = time.Second
+const (
+	// firstWait is long enough for healthy nodes to confirm, and short enough to name the others at once.
+	firstWait = time.Second
+	askAgain  = 250 * time.Millisecond
+)
 
 // holdVerbs returns pause, resume and revoke for one kind of scope. The fleet alone has no argument.
 func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
@@ -46,6 +50,12 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 		cmd.Flags().StringVar(&request.Reason, "reason", "", "why, for the record")
 		cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask (only revoke does)")
 		cmd.Flags().BoolVar(&noWait, "no-wait", false, "give the nodes one second to confirm, not until the deadline")
+		if action == api.ActionResume {
+			cmd.Flags().BoolVar(&request.DryRun, "dry-run", false, "show what would be lifted and what would run, and change nothing")
+		}
+		if action == api.ActionResume && kind != api.ScopeSession {
+			cmd.Flags().Uint32Var(&request.Rate, "rate", 0, "let at most `N` sessions a second run again, oldest first (default all at once)")
+		}
 		return cmd
 	}
 	sessions := "the " + kind + "'s sessions"
@@ -54,7 +64,7 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 	}
 	return []*cobra.Command{
 		verb(api.ActionPause, "Freeze "+sessions+" until resumed"),
-		verb(api.ActionResume, "Lift the holds on the "+kind),
+		verb(api.ActionResume, "Lift the holds on the "+kind+" that your token may lift"),
 		verb(api.ActionRevoke, "Destroy "+sessions+" for good"),
 	}
 }
@@ -77,11 +87,15 @@ func (a *app) changeHold(ctx context.Context, action string, request *pb.StopReq
 		api.ActionRevoke: a.client.Stops.Revoke,
 	}[action]
 	receipt, err := call(ctx, request)
-	if connect.CodeOf(err) == connect.CodeUnavailable {
+	if connect.CodeOf(err) == connect.CodeUnavailable && !request.DryRun {
 		return fmt.Errorf("the %s was not acknowledged and may not have happened: %w", action, err)
 	}
 	if err != nil {
 		return err
+	}
+	// A server that does not know of dry runs has resumed, so it is the answer that decides.
+	if receipt.DryRun {
+		return a.print(receipt, func(p *page) { renderPreview(p, receipt) })
 	}
 	return a.settle(ctx, receipt, !noWait)
 }
@@ -92,7 +106,7 @@ func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error 
 		a.notef("the %s is recorded as receipt %s; waiting for %s until the deadline, %s",
 			receipt.Action, receipt.Id, unconfirmedParties(receipt), formatDeadline(receipt))
 		// The stop stands even if the server is lost now, so the receipt in hand is still worth printing.
-		if final, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receipt.Id}); err != nil {
+		if final, err := a.awaitReceipt(ctx, receipt); err != nil {
 			a.report(fmt.Errorf("cannot wait for confirmations: %w", err))
 		} else {
 			receipt = final
@@ -108,12 +122,28 @@ func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error 
 	return nil
 }
 
+// awaitReceipt outlasts any number of failovers, for as long as the deadline could still be ahead.
+func (a *app) awaitReceipt(ctx context.Context, receipt *pb.Receipt) (*pb.Receipt, error) {
+	giveUp := time.Now().Add(receipt.Deadline.AsTime().Sub(receipt.AcknowledgedAt.AsTime()))
+	for {
+		final, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receipt.Id})
+		if connect.CodeOf(err) != connect.CodeUnavailable || time.Now().After(giveUp) {
+			return final, err
+		}
+		select {
+		case <-time.After(askAgain):
+		case <-ctx.Done():
+			return nil, err
+		}
+	}
+}
+
 func (a *app) holdCommand() *cobra.Command {
 	var limit uint
 	list := &cobra.Command{
 		Use:     "list",
 		Aliases: []string{"ls"},
-		Short:   "List the holds in force, oldest first",
+		Short:   "List the holds in force, oldest first, and then the nodes' local ones",
 		Example: "  bulkhead hold list",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
@@ -134,7 +164,11 @@ func (a *app) holdCommand() *cobra.Command {
 func renderHolds(p *page, holds []*pb.Hold) {
 	p.row("HOLD", "ACTION", "SCOPE", "KIND", "BY", "SINCE", "REASON")
 	for _, hold := range holds {
-		p.row(hold.Id, hold.Action, formatScope(hold.Scope), hold.Kind, hold.Who, formatTime(hold.CreatedAt), hold.Reason)
+		scope := formatScope(hold.Scope)
+		if hold.Node != "" && hold.Scope.GetKind() != api.ScopeNode {
+			scope += " on node " + hold.Node
+		}
+		p.row(hold.Id, hold.Action, scope, hold.Kind, hold.Who, formatTime(hold.CreatedAt), hold.Reason)
 	}
 }
 
@@ -149,8 +183,26 @@ func formatScope(scope *pb.Scope) string {
 func liftCommands(holds []*pb.Hold) []string {
 	var commands []string
 	for _, hold := range holds {
-		commands = append(commands, strings.TrimSpace("bulkhead "+hold.Scope.GetKind()+" resume "+hold.Scope.GetName()))
+		kind, name := hold.Scope.GetKind(), hold.Scope.GetName()
+		switch {
+		case hold.Kind != api.HoldLocal:
+			commands = append(commands, strings.TrimSpace("bulkhead "+kind+" resume "+name))
+		case kind == api.ScopeNode:
+			commands = append(commands, "bulkhead node local resume  # as root on "+hold.Node)
+		default:
+			commands = append(commands, "bulkhead node local resume --"+kind+" "+shellWord(name)+"  # as root on "+hold.Node)
+		}
 	}
 	slices.Sort(commands)
 	return slices.Compact(commands)
+}
+
+var plainWord = regexp.MustCompile(`^[\w/.-]+$`)
+
+// shellWord quotes a name that a node chose, in a command that someone may paste.
+func shellWord(name string) string {
+	if plainWord.MatchString(name) {
+		return name
+	}
+	return "'" + strings.ReplaceAll(name, "'", `'\''`) + "'"
 }

@@ -2,10 +2,12 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"testing"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/testing/protocmp"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -13,6 +15,8 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 var acknowledged = time.Date(2020, 1, 2, 3, 4, 5, 1, time.UTC)
@@ -21,7 +25,7 @@ var acknowledged = time.Date(2020, 1, 2, 3, 4, 5, 1, time.UTC)
 func (f *fakeFleet) act(action string, request *pb.StopRequest) (*pb.Receipt, error) {
 	reachable := request.Reason != "cut-off"
 	receipt := &pb.Receipt{
-		Id: "r1", Action: action, Scope: request.Scope, Confirmed: reachable, Sessions: 3,
+		Id: "r1", Action: action, Scope: request.Scope, Confirmed: reachable, Sessions: 3, Who: "ana", Reason: request.Reason,
 		AcknowledgedAt: timestamppb.New(acknowledged), Deadline: timestamppb.New(acknowledged.Add(12 * time.Second)),
 		Parties: []*pb.Party{
 			{Kind: "node", Name: "n2", Sessions: 1, Confirmed: reachable},
@@ -30,14 +34,17 @@ func (f *fakeFleet) act(action string, request *pb.StopRequest) (*pb.Receipt, er
 	}
 	f.update(func() {
 		if action == api.ActionResume {
+			receipt.Freed, receipt.Rate, receipt.DryRun = 3, request.Rate, request.DryRun
 			for _, hold := range f.holds {
-				if proto.Equal(hold.Scope, request.Scope) {
+				if proto.Equal(hold.Scope, request.Scope) && hold.Kind != api.HoldLocal {
 					receipt.Lifted = append(receipt.Lifted, hold)
 				} else {
 					receipt.Remaining = append(receipt.Remaining, hold)
 				}
 			}
-			f.holds = receipt.Remaining
+			if !request.DryRun {
+				f.holds = receipt.Remaining
+			}
 		} else {
 			receipt.Hold = &pb.Hold{Id: "h1", Scope: request.Scope, Action: action, Kind: "operator", Who: "ana", Reason: request.Reason}
 			f.holds = append(f.holds, receipt.Hold)
@@ -58,9 +65,15 @@ func (f *fakeFleet) Revoke(_ context.Context, request *pb.StopRequest) (*pb.Rece
 	return f.act(api.ActionRevoke, request)
 }
 
+// leaderless stands for a receipt while there is no leader to ask.
+var leaderless = &pb.Receipt{}
+
 // GetReceipt waits for the test to say how the stop turned out.
 func (f *fakeFleet) GetReceipt(ctx context.Context, _ *pb.GetReceiptRequest) (receipt *pb.Receipt, err error) {
 	err = f.until(ctx, func() bool { receipt = f.receipt; return receipt != nil })
+	if receipt == leaderless {
+		return nil, transport.Errorf(connect.CodeUnavailable, "leadership was lost")
+	}
 	return receipt, err
 }
 
@@ -77,7 +90,8 @@ func TestEveryScopeCanBeStopped(t *testing.T) {
 			receipt := f.command(strings.Join([]string{kind, action, name, "--yes --reason why --json"}, " ")).exits(0).stdout.String()
 			contains(t, receipt, `"action": "`+action+`"`, `"confirmed": true`)
 			equal(t, awaitRequest[*pb.StopRequest](f),
-				&pb.StopRequest{Scope: &pb.Scope{Kind: kind, Name: name}, Reason: "why", Wait: durationpb.New(firstWait)}, protocmp.Transform())
+				&pb.StopRequest{Scope: &pb.Scope{Kind: kind, Name: name}, Reason: "why", Wait: durationpb.New(firstWait)},
+				protocmp.Transform(), protocmp.IgnoreFields(&pb.StopRequest{}, "idempotency_key"))
 		}
 	}
 }
@@ -119,6 +133,22 @@ func TestPauseNamesTheMissingAtOnceAndWaitsForThem(t *testing.T) {
 			equal(t, awaitRequest[*pb.GetReceiptRequest](f).Wait, durationpb.New(0), protocmp.Transform())
 		})
 	}
+}
+
+func TestAStopGoesOnWaitingThroughAFailover(t *testing.T) {
+	f := newFakeFleet(t)
+	f.update(func() { f.receipt = leaderless })
+	pause := f.command("fleet pause --reason cut-off").start()
+	testkit.Eventually(t, func() error {
+		if len(requestsOf[*pb.GetReceiptRequest](f)) < 3 {
+			return errors.New("it has not asked again")
+		}
+		return nil
+	})
+	final, _ := f.act(api.ActionPause, &pb.StopRequest{Scope: &pb.Scope{Kind: api.ScopeFleet}})
+	f.update(func() { f.receipt = final })
+	pause.exits(0)
+	equal(t, len(requestsOf[*pb.StopRequest](f)), 1)
 }
 
 func TestResumeSaysWhatStillHolds(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -39,7 +40,45 @@ func (a *app) receiptCommand() *cobra.Command {
 		}),
 	}
 	show.Flags().BoolVar(&wait, "wait", false, "wait until the deadline, and exit 0 only if all confirmed")
-	return noun("receipt", "See who has carried out a pause, resume or revoke", show)
+	return noun("receipt", "See who has carried out a pause, resume or revoke", a.receiptListCommand(), show)
+}
+
+func (a *app) receiptListCommand() *cobra.Command {
+	var limit uint
+	cmd := &cobra.Command{
+		Use:     "list [SCOPE [NAME]]",
+		Aliases: []string{"ls"},
+		Short:   "List the receipts that are kept, newest first",
+		Example: "  bulkhead receipt list --limit 20\n  bulkhead receipt list pool acme/support",
+		Args:    takes("[SCOPE]", "[NAME]"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			var scope *pb.Scope
+			if len(args) > 0 {
+				scope = &pb.Scope{Kind: args[0], Name: strings.Join(args[1:], "")}
+			}
+			receipts, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Receipt, string, error) {
+				response, err := a.client.Stops.ListReceipts(ctx, &pb.ListReceiptsRequest{Scope: scope, PageSize: size, PageToken: token})
+				return response.GetReceipts(), response.GetNextPageToken(), err
+			})
+			if err != nil {
+				return err
+			}
+			return a.print(&pb.ListReceiptsResponse{Receipts: receipts, NextPageToken: next}, func(p *page) { renderReceipts(p, receipts) })
+		}),
+	}
+	addLimitFlag(cmd, &limit)
+	return cmd
+}
+
+func renderReceipts(p *page, receipts []*pb.Receipt) {
+	p.row("RECEIPT", "ACTION", "SCOPE", "SESSIONS", "STATUS", "BY", "AT", "REASON")
+	for _, receipt := range receipts {
+		status := "confirmed"
+		if !receipt.Confirmed {
+			status = "UNCONFIRMED by " + plural(receipt.Unconfirmed, "node")
+		}
+		p.row(receipt.Id, receipt.Action, formatScope(receipt.Scope), receipt.Sessions, status, receipt.Who, formatTime(receipt.AcknowledgedAt), receipt.Reason)
+	}
 }
 
 func (a *app) printReceipt(receipt *pb.Receipt) error {
@@ -48,21 +87,65 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 		p.gap()
 		p.field("Receipt", receipt.Id)
 		p.field("Sessions", receipt.Sessions)
-		p.field("Acknowledged", formatTime(receipt.AcknowledgedAt))
-		if !receipt.Confirmed {
-			p.field("Deadline", formatDeadline(receipt))
+		if receipt.Action == api.ActionResume {
+			p.field("Let run", formatFreed(receipt))
 		}
+		p.field("Acknowledged", formatTime(receipt.AcknowledgedAt))
+		p.field("Deadline", formatDeadline(receipt))
 		p.field("Hold", receipt.Hold.GetId())
-		p.field("By", receipt.Hold.GetWho())
-		p.field("Reason", receipt.Hold.GetReason())
+		p.field("By", receipt.Who)
+		p.field("Reason", receipt.Reason)
 		renderParties(p, receipt)
 		if !receipt.Confirmed {
 			p.gap()
 			p.lines(meaningOfUnconfirmed[receipt.Action])
 		}
+		if spared := keptRunning(receipt); spared > 0 {
+			p.linef("EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
+			p.linef("To stop those now, run `bulkhead node local pause` as root on their hosts.")
+		}
 		renderHoldSection(p, "Lifted:", receipt.Lifted)
 		renderHoldsInForce(p, "STILL HELD by:", receipt.Remaining)
 	})
+}
+
+func renderPreview(p *page, preview *pb.Receipt) {
+	p.linef("Dry run: nothing was changed")
+	p.gap()
+	p.field("Scope", formatScope(preview.Scope))
+	p.field("Sessions", preview.Sessions)
+	p.field("Would run", formatFreed(preview))
+	if len(preview.Lifted) == 0 {
+		p.gap()
+		p.linef("%s", nothingLifted(preview))
+	}
+	renderHoldSection(p, "Would lift:", preview.Lifted)
+	renderHoldsInForce(p, "Would STILL be held by:", preview.Remaining)
+}
+
+func formatFreed(receipt *pb.Receipt) string {
+	if receipt.Rate == 0 {
+		return fmt.Sprint(receipt.Freed)
+	}
+	takes := time.Duration((uint64(receipt.Freed)+uint64(receipt.Rate)-1)/uint64(receipt.Rate)) * time.Second
+	return fmt.Sprintf("%d, at %d a second (about %s)", receipt.Freed, receipt.Rate, takes)
+}
+
+// keptRunning counts the sessions for which the deadline promises nothing.
+func keptRunning(receipt *pb.Receipt) (sessions uint32) {
+	for _, party := range receipt.Parties {
+		if !party.Confirmed {
+			sessions += party.KeepRunning
+		}
+	}
+	return sessions
+}
+
+func nothingLifted(receipt *pb.Receipt) string {
+	if slices.ContainsFunc(receipt.Remaining, func(hold *pb.Hold) bool { return proto.Equal(hold.Scope, receipt.Scope) }) {
+		return "Nothing to lift: this token may lift none of the holds on " + formatScope(receipt.Scope)
+	}
+	return "Nothing to lift: no hold is on " + formatScope(receipt.Scope) + " itself"
 }
 
 var meaningOfUnconfirmed = map[string]string{
@@ -79,7 +162,9 @@ func headline(receipt *pb.Receipt) string {
 	case !receipt.Confirmed:
 		return fmt.Sprintf("UNCONFIRMED: %s, by %s", subject, unconfirmedParties(receipt))
 	case receipt.Action == api.ActionResume && len(receipt.Lifted) == 0:
-		return "Nothing to lift: no hold is on " + formatScope(receipt.Scope) + " itself"
+		return nothingLifted(receipt)
+	case receipt.Rate > 0:
+		return "Under way: " + subject + "; `bulkhead hold list` shows its ramp until it is done"
 	case len(receipt.Parties) == 0:
 		return "Confirmed: " + subject + " (no node had a session in scope)"
 	default:
@@ -101,9 +186,20 @@ func renderParties(p *page, receipt *pb.Receipt) {
 	}
 	for _, party := range receipt.Parties {
 		if !party.Confirmed {
-			p.row(party.Kind+" "+party.Name, party.Sessions, "UNCONFIRMED, deadline "+formatDeadline(receipt))
+			p.row(party.Kind+" "+party.Name, party.Sessions, formatUnconfirmed(receipt, party))
 		}
 	}
+}
+
+func formatUnconfirmed(receipt *pb.Receipt, party *pb.Party) string {
+	status := "UNCONFIRMED, deadline " + formatDeadline(receipt)
+	if party.KeepRunning > 0 {
+		status += fmt.Sprintf("; %d will NOT be frozen by then", party.KeepRunning)
+	}
+	if party.Removed {
+		status += "; it has been removed"
+	}
+	return status
 }
 
 func renderHoldSection(p *page, title string, holds []*pb.Hold) {
