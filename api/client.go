@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// defaultRetryFor outlasts finding that a server hangs and several rounds of an election.
-	defaultRetryFor  = 15 * time.Second
+	// DefaultRetryFor outlasts finding that a server hangs and several rounds of an election.
+	DefaultRetryFor  = 15 * time.Second
 	maxResponseBytes = 64 << 20
 )
 
@@ -30,7 +30,7 @@ type Config struct {
 	// RootCAs holds the fleet's CA certificate.
 	RootCAs *x509.CertPool
 	// RetryFor is how long a call keeps trying after its first failure, while no server is available.
-	// Zero means 15 seconds, and a negative value turns retries off.
+	// Zero means DefaultRetryFor, and a negative value turns retries off.
 	RetryFor time.Duration
 }
 
@@ -56,7 +56,7 @@ func NewClient(config Config) (*Client, error) {
 		return nil, err
 	}
 	if config.RetryFor == 0 {
-		config.RetryFor = defaultRetryFor
+		config.RetryFor = DefaultRetryFor
 	}
 	servers := transport.NewClient(addrs, &tls.Config{RootCAs: config.RootCAs, MinVersion: tls.VersionTLS13})
 	caller := bearer{servers, strings.TrimSpace(config.Token)}

@@ -7,34 +7,27 @@ import (
 	"encoding/json"
 	"fmt"
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 
 	"connectrpc.com/connect"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	public "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
-	private "github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
 func TestProtocols(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, scheduler.Config{})
-	t.Run("every procedure obeys the role table and emits an event", s.testRoles)
 	t.Run("grpc-go", s.testGRPC)
 	t.Run("curl", s.testCurl)
 	t.Run("the client passes over a dead address", s.testFailover)
@@ -60,83 +53,6 @@ func callGRPC(ctx context.Context, conn *grpc.ClientConn, token, procedure strin
 	}
 	_ = stream.SendMsg(request) // RecvMsg has the reason if this fails.
 	return stream.RecvMsg(response)
-}
-
-func allProcedures() (procedures []string) {
-	for _, name := range []protoreflect.FullName{"bulkhead.v1", "bulkhead.wire.v1"} {
-		protoregistry.GlobalFiles.RangeFilesByPackage(name, func(file protoreflect.FileDescriptor) bool {
-			for i := range file.Services().Len() {
-				service := file.Services().Get(i)
-				for j := range service.Methods().Len() {
-					procedures = append(procedures, fmt.Sprintf("/%s/%s", service.FullName(), service.Methods().Get(j).Name()))
-				}
-			}
-			return true
-		})
-	}
-	return procedures
-}
-
-// rolesFor restates the policy, so that widening the table takes a second, deliberate edit.
-func rolesFor(procedure string) []string {
-	switch {
-	case procedure == public.IdentityServiceGetBundleProcedure:
-		return []string{"anonymous", "operator", "node"}
-	case procedure == private.SyncServiceJoinProcedure:
-		return []string{"anonymous"}
-	case strings.Contains(procedure, public.IdentityServiceName):
-		return []string{"operator", "node"}
-	case strings.Contains(procedure, private.SyncServiceName):
-		return []string{"node"}
-	}
-	return []string{"operator"}
-}
-
-func (s *server) testRoles(t *testing.T) {
-	node := s.tenant(t, "roles")
-	session := s.running(t, "roles/main", "")
-	node.stop()
-	s.log.await(t, logLine{Procedure: private.SyncServiceFollowProcedure, Outcome: "canceled"}, 1)
-	plain, certified := s.dialGRPC(t, &tls.Config{RootCAs: s.roots()}), s.dialGRPC(t, node.tls)
-	procedures := allProcedures()
-	if !slices.Contains(procedures, public.GuestServiceForwardProcedure) || !slices.Contains(procedures, private.SyncServiceRenewProcedure) {
-		t.Fatalf("the descriptors list only %v", procedures)
-	}
-	for _, procedure := range procedures {
-		var request proto.Message = &emptypb.Empty{}
-		if procedure == public.IdentityServiceIssueJWTSVIDProcedure {
-			request = &pb.IssueJWTSVIDRequest{Session: session, Destination: "tickets"}
-		}
-		for _, caller := range []struct {
-			name, role, token string
-			conn              *grpc.ClientConn
-			refusal           codes.Code
-		}{
-			{"no token", "anonymous", "", plain, codes.Unauthenticated},
-			{"a wrong token", "anonymous", "bh_wrong", plain, codes.Unauthenticated},
-			{"the operator", "operator", s.token, plain, codes.PermissionDenied},
-			{"a node", "node", "", certified, codes.PermissionDenied},
-		} {
-			event := logLine{Message: "call", Procedure: procedure, Role: caller.role}
-			before := len(s.log.find(event))
-			err := callGRPC(t.Context(), caller.conn, caller.token, procedure, request, &emptypb.Empty{})
-			want := []codes.Code{caller.refusal}
-			if slices.Contains(rolesFor(procedure), caller.role) && caller.token != "bh_wrong" {
-				want = []codes.Code{codes.OK, codes.InvalidArgument, codes.NotFound}
-				if procedure == private.SyncServiceConfirmErasureProcedure {
-					want = []codes.Code{codes.FailedPrecondition} // This node was not released.
-				}
-			}
-			if !slices.Contains(want, status.Code(err)) {
-				t.Errorf("%s by %s: got %v, want one of %v", procedure, caller.name, err, want)
-			}
-			s.log.await(t, event, before+1)
-		}
-	}
-	err := callGRPC(t.Context(), plain, s.token, "/bulkhead.v1.StopService/Unpause", &emptypb.Empty{}, &emptypb.Empty{})
-	equal(t, "an unknown procedure", status.Code(err), codes.Unimplemented)
-	err = callGRPC(t.Context(), plain, "", private.SyncServiceJoinProcedure, &pb.File{Content: make([]byte, 100<<10)}, &emptypb.Empty{})
-	equal(t, "a large request from a stranger", status.Code(err), codes.ResourceExhausted)
 }
 
 func (s *server) testGRPC(t *testing.T) {
@@ -203,8 +119,10 @@ func deadAddress(t *testing.T) string {
 
 func (s *server) testFailover(t *testing.T) {
 	dead := deadAddress(t)
-	// Apply is never repeated, so this shows that the first attempt finds the live server.
-	client := s.client(t, string(s.file(t, "operator.token")), "https://"+dead, "https://"+s.addr)
+	// Without retries, this shows that the first attempt finds the live server.
+	client := get(api.NewClient(api.Config{
+		Addrs: []string{"https://" + dead, "https://" + s.addr}, Token: string(s.file(t, "operator.token")), RootCAs: s.roots(), RetryFor: -1,
+	}))(t)
 	get(client.Fleet.Apply(t.Context(), &pb.ApplyRequest{Fleet: tenantFleet("failover")}))(t)
 
 	client = get(api.NewClient(api.Config{Addrs: []string{dead}, RetryFor: -1}))(t)

@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
@@ -17,6 +18,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/archive"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 // A guest chooses what a download holds, so by default it cannot fill the disk.
@@ -132,6 +134,17 @@ func (a *app) upload(ctx context.Context, source string, to location) error {
 	if err := a.awaitStart(ctx, to.session); err != nil {
 		return err
 	}
+	// The client cannot repeat a stream that it has sent, but the files can be packed again.
+	var pauses transport.Backoff
+	for giveUp := time.Now().Add(api.DefaultRetryFor); ; {
+		err := a.sendArchive(ctx, source, to)
+		if api.RefusalOf(err).GetReason() != api.RefusalNoLeader || time.Now().After(giveUp) || pauses.Wait(ctx) != nil {
+			return err
+		}
+	}
+}
+
+func (a *app) sendArchive(ctx context.Context, source string, to location) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := a.client.Guest.Upload(ctx)

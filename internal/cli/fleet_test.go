@@ -138,7 +138,7 @@ func TestNodeTokenAndList(t *testing.T) {
 	f := newFakeFleet(t)
 	f.command("node token --partition restricted:acme --ttl 5m --max-cpus 8 --max-memory 2Gi").exits(0).prints("join-me\n")
 	equal(t, awaitRequest[*pb.CreateJoinTokenRequest](f), &pb.CreateJoinTokenRequest{
-		Partition: &pb.Partition{Sensitivity: "restricted", Tenancy: "acme"}, Ttl: durationpb.New(5 * time.Minute), MaxCpus: 8, MaxMemoryMib: 2048,
+		Partition: &pb.Partition{Sensitivity: "restricted", Tenancy: "acme"}, Ttl: durationpb.New(5 * time.Minute), MaxCpus: 8, MaxMemoryMib: 2048, Nodes: 1,
 	}, protocmp.Transform())
 	contains(t, f.command("node list").exits(0).stdout.String(), "n1    ready  internal:claimable (by acme)  kvm        3 of 4      1920MiB of 2GiB")
 }

@@ -5,10 +5,8 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -121,7 +119,7 @@ func (a *app) nodeRemoveCommand() *cobra.Command {
 	var yes bool
 	cmd := &cobra.Command{
 		Use:     "remove NAME",
-		Short:   "Forget a node that is revoked or has no session",
+		Short:   "Forget a node that is revoked, unreachable or empty; an unreachable one's sessions are lost",
 		Example: "  bulkhead node remove node-1",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
@@ -136,39 +134,6 @@ func (a *app) nodeRemoveCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	return cmd
-}
-
-func (a *app) nodeTokenCommand() *cobra.Command {
-	var (
-		request   = &pb.CreateJoinTokenRequest{}
-		partition string
-		ttl       time.Duration
-	)
-	cmd := &cobra.Command{
-		Use:     "token --partition SENSITIVITY:TENANCY",
-		Short:   "Make a token that lets one node join one partition",
-		Example: "  bulkhead node token --partition confidential:acme --max-cpus 64 --max-memory 256GiB",
-		Args:    takes(),
-		PreRunE: requires("partition"),
-		RunE: a.online(func(ctx context.Context, _ []string) error {
-			parsed, err := parsePartition(partition)
-			if err != nil {
-				return err
-			}
-			request.Partition, request.Ttl = parsed, durationpb.New(ttl)
-			token, err := a.client.Nodes.CreateJoinToken(ctx, request)
-			if err != nil {
-				return err
-			}
-			return a.print(token, func(p *page) { p.linef("%s", token.Token) })
-		}),
-	}
-	flags := cmd.Flags()
-	flags.StringVar(&partition, "partition", "", "`SENSITIVITY:TENANCY`; the tenancy is a tenant's name, shared or claimable")
-	flags.DurationVar(&ttl, "ttl", time.Hour, "how long the token can be used")
-	flags.Uint32Var(&request.MaxCpus, "max-cpus", 0, "the most CPUs that the node may offer (default 1024)")
-	flags.Var((*size)(&request.MaxMemoryMib), "max-memory", "the most memory that the node may offer (default 16TiB)")
 	return cmd
 }
 

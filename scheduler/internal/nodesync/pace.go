@@ -16,7 +16,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 )
 
-// callsPerSecond is how fast one node's calls are let through; the rest wait. Each procedure has its
+// callsPerSecond is how fast one node's calls are let through. Each procedure has its
 // own pace, so that no flood of reports delays a renewal.
 var callsPerSecond = map[string]int{
 	wireconnect.SyncServiceReportProcedure:           200,
@@ -31,6 +31,8 @@ const (
 	// callBytes of a request's body count as one more call.
 	callBytes    = 16 << 10
 	burstSeconds = 4
+	// maxPaceWait is the longest that a call waits for its turn. One that would wait longer is refused.
+	maxPaceWait = 250 * time.Millisecond
 	// A node may have offerBurst offers written to the log at once, and then one each offerPeriod.
 	offerBurst  = 20
 	offerPeriod = 5 * time.Second
@@ -66,27 +68,28 @@ func (v *Service) Handler(options connect.HandlerOption) (string, http.Handler) 
 	return path, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if callsPerSecond[r.URL.Path] > 0 {
 			pace := v.allowanceOf(authz.CallerOf(r.Context()).Name).calls[r.URL.Path]
-			if pace.WaitN(r.Context(), callBytes) != nil {
-				w.WriteHeader(http.StatusServiceUnavailable)
-				return
-			}
-			r.Body = pacedBody{r.Body, r.Context(), pace}
+			r.Body = &pacedBody{ReadCloser: r.Body, ctx: r.Context(), pace: pace, owed: callBytes}
 		}
 		next.ServeHTTP(w, r)
 	})
 }
 
+// pacedBody charges for the call with its first read.
 type pacedBody struct {
 	io.ReadCloser
 	ctx  context.Context
 	pace *rate.Limiter
+	owed int
 }
 
-func (b pacedBody) Read(buffer []byte) (int, error) {
+func (b *pacedBody) Read(buffer []byte) (int, error) {
 	n, err := b.ReadCloser.Read(buffer[:min(len(buffer), callBytes)])
-	if waitErr := b.pace.WaitN(b.ctx, n); waitErr != nil {
-		return n, waitErr
+	ctx, cancel := context.WithTimeout(b.ctx, maxPaceWait)
+	defer cancel()
+	if b.pace.WaitN(ctx, b.owed+n) != nil {
+		return 0, transport.Errorf(connect.CodeResourceExhausted, "this node calls too fast; it must slow down")
 	}
+	b.owed = 0
 	return n, err
 }
 
