@@ -90,10 +90,20 @@ func (r retrier) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 					// The last error alone would promise that nothing has happened.
 					return nil, transport.Errorf(connect.CodeUnavailable, "%s; an earlier attempt may have taken effect (%s)", messageOf(err), messageOf(doubt))
 				}
-				return nil, err
+				return nil, asOutage(ctx, err)
 			}
 		}
 	}
+}
+
+// asOutage corrects the code of an interrupted call. Connect takes a connection that was reset for a
+// cancellation, which would blame the caller.
+func asOutage(ctx context.Context, err error) error {
+	failure, coded := errors.AsType[*connect.Error](err)
+	if !coded || ctx.Err() != nil || connect.IsWireError(err) || failure.Code() == connect.CodeUnavailable {
+		return err
+	}
+	return connect.NewError(connect.CodeUnavailable, failure.Unwrap())
 }
 
 func messageOf(err error) string {

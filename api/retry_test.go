@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -175,5 +176,27 @@ func TestAStreamIsOpenedAgainOnlyUntilItsFirstMessage(t *testing.T) {
 	}
 	if len(p.asked) != 5 || !slices.Contains(p.asked, 0) || !slices.Contains(p.asked, 1) || !proto.Equal(p.requests[0], p.requests[3]) {
 		t.Errorf("servers %v were sent %v", p.asked, p.requests)
+	}
+}
+
+func TestAResetConnectionIsAnOutageAndNoCancellation(t *testing.T) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	go func() {
+		if conn, err := listener.AcceptTCP(); err == nil {
+			_, _ = conn.Read(make([]byte, 1))
+			_, _ = conn.SetLinger(0), conn.Close()
+		}
+	}()
+	client, err := api.NewClient(api.Config{Addrs: []string{listener.Addr().String()}, RetryFor: -1})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	if _, err := client.Stops.Pause(t.Context(), &pb.StopRequest{}); connect.CodeOf(err) != connect.CodeUnavailable {
+		t.Errorf("got %v, want it to be unavailable", err)
 	}
 }
