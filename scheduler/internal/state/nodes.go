@@ -121,7 +121,7 @@ func (s *State) removeNode(command *wire.RemoveNode) error {
 		return err
 	}
 	if !node.Revoked && !command.GetUnreachable() && node.HasLive() {
-		return refuse(api.RefusalInUse, "cannot remove node %s: it has %d sessions; stop them, or run `bulkhead node revoke %[1]s`", name, len(node.sessions))
+		return refuse(api.RefusalInUse, "cannot remove node %s: it has %d sessions, and may still hold a lease; stop them, or run `bulkhead node revoke %[1]s`", name, len(node.sessions))
 	}
 	for _, session := range node.sortedSessions() {
 		if !session.Ended() && session.Termination.GetRevoke() {

@@ -34,7 +34,7 @@ func covers(record *wire.HoldRecord, session *Session) bool {
 	return ramp == nil || ramp.GetWatermark() < session.Sequence && session.Sequence <= ramp.GetLast()
 }
 
-// beginRamp holds what the lifted holds did, so that changing a ramp's rate freezes nothing again.
+// beginRamp holds what the lifted holds did, so that a ramp whose rate is changed goes on where it was.
 // Later sessions are not its business, or it might never end.
 func (s *State) beginRamp(command *wire.LiftHolds, lifted []*wire.HoldRecord) *pb.Hold {
 	ramp := &wire.Ramp{Watermark: s.sequence, Rate: command.GetRate(), Kind: command.GetTicket().GetKind()}

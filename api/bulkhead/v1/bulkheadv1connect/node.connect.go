@@ -67,7 +67,8 @@ type NodeServiceClient interface {
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
-	// RemoveNode forgets a node that is revoked or has no session, and frees its name.
+	// RemoveNode forgets a node that is revoked, unreachable or empty, and frees its name. An unreachable
+	// one's sessions are lost.
 	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
 	// DrainNode gives a node no new session, and returns at once. Draining again replaces the deadline.
 	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.Node, error)
@@ -257,7 +258,8 @@ type NodeServiceHandler interface {
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
-	// RemoveNode forgets a node that is revoked or has no session, and frees its name.
+	// RemoveNode forgets a node that is revoked, unreachable or empty, and frees its name. An unreachable
+	// one's sessions are lost.
 	RemoveNode(context.Context, *v1.RemoveNodeRequest) (*v1.RemoveNodeResponse, error)
 	// DrainNode gives a node no new session, and returns at once. Draining again replaces the deadline.
 	DrainNode(context.Context, *v1.DrainNodeRequest) (*v1.Node, error)
