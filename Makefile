@@ -2,10 +2,13 @@ PREFIX ?= /usr/local
 GO ?= go
 TESTFLAGS ?=
 LABFLAGS ?=
+SCALEFLAGS ?=
+CHAOS_RUNS ?= 6
+CHAOS_SEED ?=
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-lab lint generate bench install clean
+.PHONY: build setup demo test test-lab chaos lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -26,6 +29,13 @@ test-lab:
 	@scripts/setup lab
 	GO="$(GO)" deploy/lab/test $(LABFLAGS)
 
+chaos:
+	@scripts/setup test
+	$(GO) mod download
+	@scripts/as-root "run servers in network namespaces, and cut them apart" \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true CHAOS_RUNS="$(CHAOS_RUNS)" CHAOS_SEED="$(CHAOS_SEED)" \
+		$(GO) test -race -v -count 1 -timeout 0 $(TESTFLAGS) ./internal/chaos
+
 lint:
 	@scripts/setup lint
 	$(GO) vet ./...
@@ -44,6 +54,9 @@ generate:
 
 bench:
 	$(GO) test -run '^$$' -bench . ./placement/... ./scheduler/...
+
+scale:
+	$(GO) run ./bench/scale $(SCALEFLAGS)
 
 install: setup build
 	@scripts/install "$(PREFIX)" "$(DESTDIR)"

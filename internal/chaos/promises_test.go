@@ -1,0 +1,126 @@
+package chaos
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/placement"
+)
+
+// These checks judge what the simulated nodes did. They share no code with the placer.
+
+func checkRunsOnce(events []simnode.Event) error {
+	started := map[string]simnode.Event{}
+	for _, event := range events {
+		if event.Kind != simnode.Started {
+			continue
+		}
+		if first, again := started[event.Session]; again {
+			return fmt.Errorf("a session ran twice: %+v, and %+v", first, event)
+		}
+		started[event.Session] = event
+	}
+	return nil
+}
+
+// checkPartitions is P1. A claimable node keeps its first tenant, since no test releases one.
+func checkPartitions(events []simnode.Event, nodes []nodeSpec, sensitivityOf func(pool string) string) error {
+	for _, node := range nodes {
+		owner := node.Tenancy
+		for _, event := range events {
+			if event.Kind != simnode.Started || event.Node != node.Name {
+				continue
+			}
+			tenant, _, _ := strings.Cut(event.Pool, "/")
+			if owner == placement.Claimable {
+				owner = tenant
+			}
+			if sensitivityOf(event.Pool) != node.Sensitivity || owner != placement.Shared && owner != tenant {
+				return fmt.Errorf("P1 is broken on a %s node of %s: %+v", node.Sensitivity, owner, event)
+			}
+		}
+	}
+	return nil
+}
+
+// checkCores is P2. A frozen session still has its cores.
+func checkCores(events []simnode.Event, nodes []nodeSpec) error {
+	for _, node := range nodes {
+		alive := map[string]simnode.Event{}
+		for _, event := range events {
+			switch {
+			case event.Node != node.Name:
+			case event.Kind == simnode.Ended:
+				delete(alive, event.Session)
+			case event.Kind == simnode.Started && len(event.CPUs) == 0:
+				return fmt.Errorf("P2 is broken by a session with no CPUs of its own: %+v", event)
+			case event.Kind == simnode.Started:
+				for _, other := range alive {
+					related := event.Pool == other.Pool && event.Group == other.Group && event.Group != ""
+					if !related && shareACore(node.Topology, event.CPUs, other.CPUs) {
+						return fmt.Errorf("P2 is broken: %+v shares a core with %+v", event, other)
+					}
+				}
+				alive[event.Session] = event
+			}
+		}
+	}
+	return nil
+}
+
+func shareACore(topology simnode.Topology, these, those []int) bool {
+	return slices.ContainsFunc(these, func(this int) bool {
+		return slices.ContainsFunc(those, func(that int) bool { return topology.CoreOf(this) == topology.CoreOf(that) })
+	})
+}
+
+// stint is a time during which a session ran.
+type stint struct {
+	session  string
+	from, to time.Duration
+}
+
+func stintsByPool(events []simnode.Event) map[string][]*stint {
+	pools, open := map[string][]*stint{}, map[string]*stint{}
+	for _, event := range events {
+		switch event.Kind {
+		case simnode.Started, simnode.Thawed:
+			open[event.Session] = &stint{event.Session, event.At, never}
+			pools[event.Pool] = append(pools[event.Pool], open[event.Session])
+		case simnode.Frozen, simnode.Ended:
+			if running := open[event.Session]; running != nil {
+				running.to = event.At
+				delete(open, event.Session)
+			}
+		}
+	}
+	return pools
+}
+
+// checkStopsHold is P4: from when a receipt is confirmed or its deadline passes, until a resume is
+// sent, nothing in the pool runs. It returns how many stops lasted long enough to be judged.
+func checkStopsHold(history []operation, events []simnode.Event) (judged int, err error) {
+	stints := stintsByPool(events)
+	for pool, history := range byPool(history) {
+		for _, op := range history {
+			if op.outcome != done || op.verb != pause && op.verb != revoke {
+				continue
+			}
+			lifted := firstLift(history, op)
+			if lifted <= op.inForce {
+				continue
+			}
+			judged++
+			for _, ran := range stints[pool] {
+				if ran.from < lifted && ran.to > op.inForce {
+					return judged, fmt.Errorf("P4 is broken: session %s ran from %.3f to %.3f, though %q held pool %s from %.3f:%s",
+						ran.session, ran.from.Seconds(), ran.to.Seconds(), op, pool, op.inForce.Seconds(), describe(history))
+				}
+			}
+		}
+	}
+	return judged, nil
+}
