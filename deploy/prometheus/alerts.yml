@@ -76,7 +76,7 @@ groups:
           summary: The servers have run different versions for six hours.
           runbook: docs/operations.md#upgrade
 
-  # Only the leader exports bulkhead_fleet_*. Taking the maximum keeps an alert going through a failover.
+  # Only the leader exports these metrics. Taking the maximum keeps an alert going through a failover.
   - name: bulkhead-fleet
     rules:
       - alert: BulkheadStopUnconfirmed

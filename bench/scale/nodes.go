@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
+)
+
+// nodes are the simulated nodes, and what they have been seen to do.
+type nodes struct {
+	byName map[string]*simnode.Node
+
+	mu sync.Mutex
+	// running lists the sessions in the order that they started, until they are taken.
+	running []placed
+	// starts counts by session, and so is never more than one.
+	starts map[string]int
+	// latest is each node's latest lease.
+	latest map[string]simnode.Event
+	leases leases
+}
+
+type placed struct{ node, session string }
+
+// leases sums up the renewals since it was last taken.
+type leases struct {
+	// lapsed are the nodes whose lease ended before they had the next.
+	lapsed map[string]bool
+	// closest is the least that any node had left when it renewed.
+	closest time.Duration
+	times   []time.Duration
+}
+
+func newLeases() leases { return leases{lapsed: map[string]bool{}, closest: math.MaxInt64} }
+
+// busiest returns the most renewals in any stretch of time of this length.
+func (l leases) busiest(window time.Duration) (most int) {
+	slices.Sort(l.times)
+	for i, at := range l.times {
+		end, _ := slices.BinarySearch(l.times, at+window)
+		most = max(most, end-i)
+	}
+	return most
+}
+
+func (n *nodes) observe(event simnode.Event) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch event.Kind {
+	case simnode.Started:
+		n.starts[event.Session]++
+		n.running = append(n.running, placed{event.Node, event.Session})
+	case simnode.Leased:
+		if last, had := n.latest[event.Node]; had {
+			left := last.Until - event.At
+			n.leases.closest, n.leases.times = min(n.leases.closest, left), append(n.leases.times, event.At)
+			if left <= 0 {
+				n.leases.lapsed[event.Node] = true
+			}
+		}
+		n.latest[event.Node] = event
+	}
+}
+
+func (n *nodes) takeLeases() (taken leases) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	taken, n.leases = n.leases, newLeases()
+	return taken
+}
+
+// takeOldest returns the session that has run for longest, once.
+func (n *nodes) takeOldest() (oldest placed, ok bool) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if len(n.running) == 0 {
+		return placed{}, false
+	}
+	oldest, n.running = n.running[0], n.running[1:]
+	return oldest, true
+}
+
+// awaitRenewed returns once every node has a lease that it asked for after a moment on host.Uptime's clock.
+func (n *nodes) awaitRenewed(ctx context.Context, after time.Duration) error {
+	return until(ctx, func() error {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		for name := range n.byName {
+			if n.latest[name].Until-lease < after {
+				return fmt.Errorf("%s has not renewed", name)
+			}
+		}
+		return nil
+	})
+}
+
+// await returns once the nodes have just so many sessions running and frozen.
+func (n *nodes) await(ctx context.Context, wantRunning, wantFrozen int) error {
+	return slowlyUntil(ctx, func() error { return n.have(wantRunning, wantFrozen) })
+}
+
+func (n *nodes) have(wantRunning, wantFrozen int) error {
+	var running, frozen int
+	for _, node := range n.byName {
+		r, f := node.Count()
+		running, frozen = running+r, frozen+f
+	}
+	if running != wantRunning || frozen != wantFrozen {
+		return fmt.Errorf("%d sessions run and %d are frozen, not %d and %d", running, frozen, wantRunning, wantFrozen)
+	}
+	return nil
+}
+
+func (n *nodes) checkStartedOnce() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for session, starts := range n.starts {
+		if starts > 1 {
+			return fmt.Errorf("session %s was started %d times", session, starts)
+		}
+	}
+	return nil
+}
+
+// joinNodes gives each node a core for each of its sessions, and spreads the nodes over the servers.
+func (f *fleet) joinNodes(ctx context.Context) error {
+	began := host.Uptime()
+	token, err := f.client.Nodes.CreateJoinToken(ctx, &pb.CreateJoinTokenRequest{
+		Partition: &pb.Partition{Sensitivity: "internal", Tenancy: "shared"}, Nodes: uint32(f.size.nodes),
+	})
+	if err != nil {
+		return err
+	}
+	cores, addresses := f.size.sessions/f.size.nodes, f.addresses()
+	joined := make([]*simnode.Node, f.size.nodes)
+	var joins errgroup.Group
+	joins.SetLimit(16)
+	for i := range joined {
+		first := i % len(addresses)
+		joins.Go(func() (err error) {
+			joined[i], err = simnode.Join(ctx, simnode.Config{
+				Name: nodeName(i), Servers: slices.Concat(addresses[first:], addresses[:first]), Root: f.root, JoinToken: token.GetToken(),
+				Topology: simnode.Topology{Cores: cores, ThreadsPerCore: 2, MemoryMiB: cores * 4096}, Observe: f.nodes.observe,
+			})
+			if err == nil {
+				f.background.Go(func() error { return joined[i].Run(ctx) })
+			}
+			return err
+		})
+	}
+	if err := joins.Wait(); err != nil {
+		return err
+	}
+	for i, node := range joined {
+		f.nodes.byName[nodeName(i)] = node
+	}
+	return f.nodes.awaitRenewed(ctx, began)
+}
+
+func nodeName(i int) string { return fmt.Sprintf("node-%04d", i) }

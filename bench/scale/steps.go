@@ -1,0 +1,279 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"runtime"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/scrape"
+)
+
+// run takes a new fleet in dir through every step, each of which must leave it full and running.
+func run(ctx context.Context, size size, dir string, out io.Writer) (err error) {
+	f := &fleet{report: report{out}, size: size, nodes: &nodes{
+		byName: map[string]*simnode.Node{}, starts: map[string]int{}, latest: map[string]simnode.Event{}, leases: newLeases(),
+	}}
+	if f.servers, err = newServers(dir, 3); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	f.background, ctx = errgroup.WithContext(ctx)
+	defer func() {
+		cancel()
+		err = errors.Join(err, f.background.Wait())
+		for _, s := range f.servers {
+			s.kill()
+		}
+	}()
+
+	fmt.Fprintf(out, "3 servers, %d SIMULATED nodes and %d sessions, all on one machine with %d CPUs\n", size.nodes, size.sessions, runtime.NumCPU())
+	for _, step := range []struct {
+		title string
+		take  func(context.Context) error
+	}{
+		{"Filling the fleet", f.fill},
+		{"At rest", f.rest},
+		{"A snapshot, and a follower that needs it", f.snapshot},
+		{"A follower is killed, and restarts from its disk", f.restartFollower},
+		{"The leader is killed", f.failOver},
+		{"The fleet is paused", f.pause},
+		{"Every server is killed, and restarts from its disk", f.restartAll},
+		{"The queue is long", f.queue},
+	} {
+		f.heading(step.title)
+		if err := step.take(ctx); err != nil {
+			return fmt.Errorf("%s: %w", step.title, err)
+		}
+		if err := f.settle(ctx); err != nil {
+			return fmt.Errorf("%s: afterwards, %w", step.title, err)
+		}
+	}
+	return f.nodes.checkStartedOnce()
+}
+
+// settle checks that nothing was lost, and reports on the leases and memory during the step.
+func (f *fleet) settle(ctx context.Context) error {
+	if !f.size.hasty {
+		if err := f.nodes.awaitRenewed(ctx, host.Uptime()); err != nil {
+			return err
+		}
+	}
+	if err := f.awaitFull(ctx); err != nil {
+		return err
+	}
+	leases := f.nodes.takeLeases()
+	if len(leases.times) > 0 {
+		f.figure("nodes that lost their lease", "%d; the least that one had left was %s", len(leases.lapsed), round(max(0, leases.closest)))
+		f.figure("most renewals in 100 ms", "%d", leases.busiest(100*time.Millisecond))
+	}
+	var resident, peak int64
+	for _, s := range f.servers {
+		now, most, err := s.memory()
+		if err != nil {
+			return err
+		}
+		resident, peak = max(resident, now), max(peak, most)
+	}
+	f.figure("memory of the largest server", "%s, and %s at its peak", mib(resident), mib(peak))
+	return nil
+}
+
+func (f *fleet) fill(ctx context.Context) error {
+	if err := f.found(ctx); err != nil {
+		return err
+	}
+	if err := f.applyPools(ctx); err != nil {
+		return err
+	}
+	began := time.Now()
+	if err := f.joinNodes(ctx); err != nil {
+		return err
+	}
+	f.since("every node had joined and held a lease in", began)
+	return f.probing(ctx, func() error {
+		began := time.Now()
+		if err := f.create(ctx, f.size.sessions, 0); err != nil {
+			return err
+		}
+		err := f.awaitFull(ctx)
+		f.since("every session was running in", began)
+		return err
+	})
+}
+
+// rest lasts for two rounds of renewals.
+func (f *fleet) rest(ctx context.Context) error {
+	leader, _, err := f.roles(ctx)
+	if err != nil {
+		return err
+	}
+	began := time.Now()
+	before, err := scrape.Metrics(ctx, leader.metrics)
+	if err != nil {
+		return err
+	}
+	f.figure("a scrape of the leader took", "%s, for %d series", round(time.Since(began)), len(before))
+	if err := f.nodes.awaitRenewed(ctx, host.Uptime()+lease/4); err != nil {
+		return err
+	}
+	after, err := scrape.Metrics(ctx, leader.metrics)
+	const cpu = "process_cpu_seconds_total"
+	f.figure("the leader used", "%.2f CPUs", (after[cpu]-before[cpu])/time.Since(began).Seconds())
+	return err
+}
+
+// snapshot keeps a follower away until the leader has dropped the entries that it lacks.
+func (f *fleet) snapshot(ctx context.Context) error {
+	leader, follower, err := f.roles(ctx)
+	if err != nil {
+		return err
+	}
+	follower.kill()
+	before, err := scrape.Metrics(ctx, leader.metrics)
+	if err != nil {
+		return err
+	}
+	needed, own := int(before["bulkhead_raft_last_index"])+keptEntries+1, follower.newestSnapshot()
+	err = f.probing(ctx, func() error {
+		began := time.Now()
+		replaced, err := f.churn(ctx, func() bool { return leader.newestSnapshot().index > needed })
+		f.figure("sessions replaced one at a time", "%d in %s", replaced, round(time.Since(began)))
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	after, err := scrape.Metrics(ctx, leader.metrics)
+	if err != nil {
+		return err
+	}
+	f.figure("a snapshot kept entries from being applied", "%s", meanStep(after, "snapshot_copy"))
+	f.figure("it was then written in", "%s", meanStep(after, "snapshot_write"))
+	f.figure("size of the snapshot, and of raft.db", "%s and %s", mib(leader.newestSnapshot().bytes), mib(leader.logBytes()))
+
+	values, err := f.restart(ctx, follower)
+	if restores := int(values.Sum(stepSeconds+"_count", `"restore"`)); err == nil && restores <= min(own.index, 1) {
+		err = fmt.Errorf("%s caught up without the leader's snapshot", follower.name)
+	}
+	return err
+}
+
+const stepSeconds = "bulkhead_raft_duration_seconds"
+
+func meanStep(values scrape.Values, step string) time.Duration {
+	label := `step="` + step + `"`
+	return seconds(values.Sum(stepSeconds+"_sum", label) / max(1, values.Sum(stepSeconds+"_count", label)))
+}
+
+// restart starts a server that was killed, and returns its metrics once it is ready.
+func (f *fleet) restart(ctx context.Context, s *server) (scrape.Values, error) {
+	began := time.Now()
+	if err := s.start(); err != nil {
+		return nil, err
+	}
+	if err := s.awaitReady(ctx); err != nil {
+		return nil, err
+	}
+	f.since("started again, the server was ready in", began)
+	values, err := scrape.Metrics(ctx, s.metrics)
+	f.figure("loading a snapshot took", "%s", meanStep(values, "restore"))
+	return values, err
+}
+
+func (f *fleet) restartFollower(ctx context.Context) error {
+	_, follower, err := f.roles(ctx)
+	if err != nil {
+		return err
+	}
+	follower.kill()
+	_, err = f.restart(ctx, follower)
+	return err
+}
+
+func (f *fleet) failOver(ctx context.Context) error {
+	leader, _, err := f.roles(ctx)
+	if err != nil {
+		return err
+	}
+	began := time.Now()
+	leader.kill()
+	if err := f.awaitService(ctx, began); err != nil {
+		return err
+	}
+	_, err = f.restart(ctx, leader)
+	return err
+}
+
+// awaitService times the end of an outage.
+func (f *fleet) awaitService(ctx context.Context, began time.Time) error {
+	dead, asked := host.Uptime(), time.Since(began)
+	took, err := f.pauseProbe(ctx)
+	if err != nil {
+		return err
+	}
+	f.figure("a pause was acknowledged after", "%s", round(asked+took))
+	if err := f.nodes.awaitRenewed(ctx, dead); err != nil {
+		return err
+	}
+	f.since("every node had a new lease after", began)
+	values, err := f.leaderMetrics(ctx)
+	f.figure("calls of Follow that the leader saw fail", "%.0f", values.Sum("bulkhead_calls_total", "/Follow"))
+	return err
+}
+
+func (f *fleet) pause(ctx context.Context) error {
+	stop := func(call func(context.Context, *pb.StopRequest) (*pb.Receipt, error), running, frozen int) error {
+		began := time.Now()
+		receipt, err := call(ctx, &pb.StopRequest{Scope: &pb.Scope{Kind: api.ScopeFleet}})
+		if err != nil {
+			return err
+		}
+		f.since("the "+receipt.GetAction()+"'s full receipt came in", began)
+		if !receipt.GetConfirmed() || len(receipt.GetParties()) != f.size.nodes || int(receipt.GetSessions()) != f.size.sessions {
+			return fmt.Errorf("the receipt covers %d sessions on %d nodes, of which %d have not confirmed", receipt.GetSessions(), len(receipt.GetParties()), receipt.GetUnconfirmed())
+		}
+		return f.nodes.have(running, frozen)
+	}
+	if err := stop(f.client.Stops.Pause, 0, f.size.sessions); err != nil {
+		return err
+	}
+	return stop(f.client.Stops.Resume, f.size.sessions, 0)
+}
+
+func (f *fleet) restartAll(ctx context.Context) error {
+	began := time.Now()
+	for _, s := range f.servers {
+		s.kill()
+	}
+	for _, s := range f.servers {
+		if err := s.start(); err != nil {
+			return err
+		}
+	}
+	return f.awaitService(ctx, began)
+}
+
+// queue has the dispatcher look for room at every change, and find a core each time that a session ends.
+func (f *fleet) queue(ctx context.Context) error {
+	if err := f.create(ctx, f.size.waiting, 0); err != nil {
+		return err
+	}
+	return f.probing(ctx, func() error {
+		began, left := time.Now(), min(f.size.sessions, 1000)+1
+		replaced, err := f.churn(ctx, func() bool { left--; return left == 0 })
+		if err == nil {
+			err = f.awaitMetrics(ctx, scrape.Values{"bulkhead_fleet_queue_depth": float64(f.size.waiting)})
+		}
+		f.figure("sessions replaced one at a time", "%d in %s, with %d waiting", replaced, round(time.Since(began)), f.size.waiting)
+		return err
+	})
+}
