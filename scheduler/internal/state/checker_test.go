@@ -154,6 +154,7 @@ func (m *model) compare(s *state.State) {
 		m.checkNode(name)
 	}
 	m.compareDrains(s)
+	m.compareRecovery(s)
 }
 
 // follower is what a node knows from its stream.

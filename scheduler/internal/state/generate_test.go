@@ -72,7 +72,9 @@ func (g *generator) commands() []*wire.Command {
 		return commands
 	}
 	var command *wire.Command
-	switch roll := g.below(130); {
+	switch roll := g.below(132); {
+	case roll >= 130:
+		return g.recovery()
 	case roll >= 116:
 		return g.aftermath()
 	case roll >= 100:

@@ -40,6 +40,8 @@ type modelNode struct {
 	unfit     bool
 	revoked   bool
 	drain     *modelDrain
+	// These two follow a recovery.
+	unheard, suspended bool
 }
 
 type modelSession struct {
@@ -163,6 +165,12 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 		m.advanceRamp(kind.AdvanceRamp)
 	case *wire.Command_ConfirmReceipts:
 		m.confirmReceipts(kind.ConfirmReceipts)
+	case *wire.Command_Recover:
+		m.recover(kind.Recover)
+	case *wire.Command_RaiseEpoch:
+		m.raiseEpoch(kind.RaiseEpoch, after)
+	case *wire.Command_ConfirmNode:
+		m.confirmNode(kind.ConfirmNode)
 	case *wire.Command_LoseNode:
 		m.loseNode(kind.LoseNode)
 	default:
@@ -232,7 +240,7 @@ func (m *model) place(plan *wire.PlaceSessions, accepted []string) {
 		s.pool, s.place = m.pool(s.spec.Pool), plan.Sessions[at].Placement
 		node := m.nodes[s.place.Node]
 		m.require(len(m.holdsOver(s)) == 0, "session %s was placed while %v held", id, m.holdsOver(s))
-		m.require(node != nil && !node.revoked && !node.unfit && node.drain == nil, "session %s was placed on a node that takes no work", id)
+		m.require(node != nil && !node.revoked && !node.unfit && !node.suspended && node.drain == nil, "session %s was placed on a node that takes no work", id)
 		claims := node.partition.Tenancy == "claimable" && node.claimedBy == ""
 		if claims {
 			node.claimedBy = s.tenant()

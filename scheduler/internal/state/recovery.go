@@ -43,7 +43,7 @@ func (s *State) recover(command *wire.Recover) error {
 	for i, name := range slices.Sorted(maps.Keys(s.fleet.Pools)) {
 		scope := fleet.Scope{Kind: api.ScopePool, Name: name}
 		s.recordHold(scope, &pb.Hold{
-			Id: fmt.Sprintf("h-%d-%d", s.cluster.GetEpoch(), i+1), Scope: scope.Proto(),
+			Id: fmt.Sprintf("h-%s-%d", operator.GetName(), i+1), Scope: scope.Proto(),
 			Action: api.ActionPause, Kind: api.HoldRestore, Who: operator.GetName(), Reason: command.GetReason(),
 		})
 	}
