@@ -1,0 +1,222 @@
+package scheduler_test
+
+import (
+	"crypto/tls"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	private "github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/scheduler"
+)
+
+// admitted restates the policy by caller, where the table goes by procedure, so that widening the
+// table takes a second, deliberate edit. Every request is aimed at tenant acme and its pool main.
+var admitted = func() map[string][]string {
+	const (
+		anyToken = " GetBundle GetOwnToken GetReceipt "
+		read     = " GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts "
+		readAll  = read + "ListTokens GetNode ListNodes ListJoinTokens ListServers "
+		run      = " CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward "
+		identity = " IssueX509SVID IssueJWTSVID "
+		admin    = anyToken + read + run + identity + "Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
+	)
+	callers := map[string][]string{}
+	for caller, methods := range map[string]string{
+		"no token": "GetBundle Join Admit",
+		"an operator": admin + readAll + "DeleteTenant ConfirmToken CreateJoinToken RevokeJoinToken RemoveNode DrainNode CancelDrain ReleaseNode " +
+			"CreateServerToken RemoveServer TransferLeadership Backup ConfirmNode",
+		"on-call":              anyToken + readAll + "Pause Resume",
+		"a stopper":            anyToken + "Pause",
+		"an auditor":           anyToken + readAll,
+		"the tenant's admin":   admin,
+		"the tenant's harness": anyToken + read + run + "Pause Resume",
+		"the tenant's stopper": anyToken + "Pause",
+		"the tenant's auditor": anyToken + read + "ListTokens",
+		// These name nothing, and so are answered from the caller's own part of the fleet.
+		"another tenant's admin": "GetBundle GetOwnToken GetFleet ListTokens ListHolds ListReceipts",
+		"another pool's harness": "GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
+		"a suspended operator":   anyToken + "Pause",
+		"a suspended auditor":    anyToken,
+		"a node":                 identity + "GetBundle RenewCertificate Register Follow Renew Report ConfirmErasure",
+	} {
+		callers[caller] = strings.Fields(methods)
+	}
+	return callers
+}()
+
+// admittedToNone are for servers alone, or are served by nodes.
+var admittedToNone = []string{"Status", "ReadIndex", "Rescue", "Beckon"}
+
+// target is what requests are aimed at.
+type target struct{ tenant, pool, session, receipt, destination string }
+
+// request names the target wherever a method can. It asks for nothing that would change a later
+// answer, provided that the session has ended and its pool has another.
+func (at target) request(t *testing.T, method string) proto.Message {
+	switch method {
+	case "Apply":
+		return &pb.ApplyRequest{Fleet: &pb.Fleet{Pools: []*pb.Pool{newPool(at.tenant, "new")}}, DryRun: true}
+	case "DeletePool":
+		return &pb.DeletePoolRequest{Pool: at.pool}
+	case "DeleteTenant":
+		return &pb.DeleteTenantRequest{Tenant: at.tenant}
+	case "CreateSessions":
+		return &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: at.pool}}}
+	case "ListSessions", "WatchSessions":
+		return &pb.ListSessionsRequest{Filter: &pb.SessionFilter{Pool: at.pool}}
+	// All of these have the session as their first field.
+	case "GetSession", "ExplainSession", "StopSession",
+		"StartProcess", "AttachProcess", "WriteStdin", "SignalProcess", "ResizeTerminal", "Upload", "Download", "Forward":
+		return &pb.GetSessionRequest{Id: at.session}
+	case "Pause", "Resume", "Revoke":
+		return noWait(stopOf(api.ScopeSession, at.session))
+	case "GetReceipt":
+		return &pb.GetReceiptRequest{Id: at.receipt, Wait: durationpb.New(0)}
+	case "IssueX509SVID":
+		return &pb.IssueX509SVIDRequest{Session: at.session, Destination: at.destination, Csr: string(get(pki.NewCSR(get(pki.NewKey())(t)))(t))}
+	case "IssueJWTSVID":
+		return &pb.IssueJWTSVIDRequest{Session: at.session, Destination: at.destination}
+	case "CreateToken":
+		return &pb.CreateTokenRequest{Name: "spare", Role: api.RoleAuditor, Tenant: at.tenant}
+	case "RevokeToken":
+		return &pb.RevokeTokenRequest{Name: at.tenant + "/spare"}
+	}
+	return &emptypb.Empty{}
+}
+
+func noWait(request *pb.StopRequest) *pb.StopRequest {
+	request.Wait = durationpb.New(0)
+	return request
+}
+
+// methodsOf returns every method of these protobuf packages' services, by procedure.
+func methodsOf(packages ...protoreflect.FullName) map[string]protoreflect.MethodDescriptor {
+	methods := map[string]protoreflect.MethodDescriptor{}
+	for _, name := range packages {
+		protoregistry.GlobalFiles.RangeFilesByPackage(name, func(file protoreflect.FileDescriptor) bool {
+			for i := range file.Services().Len() {
+				service := file.Services().Get(i)
+				for j := range service.Methods().Len() {
+					method := service.Methods().Get(j)
+					methods[fmt.Sprintf("/%s/%s", service.FullName(), method.Name())] = method
+				}
+			}
+			return true
+		})
+	}
+	return methods
+}
+
+type visitor struct {
+	name, token string
+	conn        *grpc.ClientConn
+	// refusal and says describe what it is told where it is not admitted.
+	refusal codes.Code
+	says    string
+	// stranger may also be told that what it named does not exist.
+	stranger bool
+}
+
+func TestEveryProcedureAdmitsOnlyWhomItShould(t *testing.T) {
+	t.Parallel()
+	s := startServer(t, scheduler.Config{})
+	suspendedOperator, suspendedAuditor := s.token, s.newToken(t, "old", api.RoleAuditor)
+	s.suspendTokens(t)
+
+	node := s.tenant(t, "acme")
+	s.apply(t, tenantFleet("globex"))
+	s.running(t, "acme/main", "")
+	at := target{tenant: "acme", pool: "acme/main", session: s.running(t, "acme/main", ""), destination: "tickets"}
+	must(t, node.exit(t.Context(), at.session, 0))
+	at.receipt = get(s.Stops.Pause(t.Context(), stopOf(api.ScopeSession, at.session)))(t).GetId()
+	node.stop()
+	s.log.await(t, logLine{Procedure: private.SyncServiceFollowProcedure, Caller: "acme"}, 1)
+
+	expired := get(s.Tokens.CreateToken(t.Context(), &pb.CreateTokenRequest{Name: "expired", Role: api.RoleOperator, Ttl: durationpb.New(time.Nanosecond)}))(t).GetSecret()
+	revoked := s.newToken(t, "revoked", api.RoleOperator)
+	must(t, revokeToken(t, s.Client, "revoked"))
+	plain := s.dialGRPC(t, &tls.Config{RootCAs: s.roots()})
+	bearer := func(name, token string) visitor {
+		return visitor{name: name, token: token, conn: plain, refusal: codes.PermissionDenied, stranger: strings.HasPrefix(name, "another")}
+	}
+	visitors := []visitor{
+		{name: "no token", conn: plain, refusal: codes.Unauthenticated, says: "needs a token"},
+		{name: "a wrong token", token: "bh_wrong", conn: plain, refusal: codes.Unauthenticated},
+		{name: "an expired operator", token: expired, conn: plain, refusal: codes.Unauthenticated, says: "expired at"},
+		{name: "a revoked operator", token: revoked, conn: plain, refusal: codes.Unauthenticated, says: "revoked"},
+		{name: "a suspended operator", token: suspendedOperator, conn: plain, refusal: codes.PermissionDenied, says: "bulkhead token confirm operator"},
+		{name: "a suspended auditor", token: suspendedAuditor, conn: plain, refusal: codes.PermissionDenied},
+		{name: "a node", conn: s.dialGRPC(t, node.tls), refusal: codes.PermissionDenied},
+		bearer("an operator", s.token),
+		bearer("on-call", s.newToken(t, "on-call", api.RoleOnCall)),
+		bearer("a stopper", s.newToken(t, "stopper", api.RoleStopper)),
+		bearer("an auditor", s.newToken(t, "auditor", api.RoleAuditor)),
+		bearer("the tenant's admin", s.newToken(t, "acme/admin", api.RoleTenantAdmin)),
+		bearer("the tenant's harness", s.newToken(t, "harness", api.RoleHarness, "acme/main")),
+		bearer("the tenant's stopper", s.newToken(t, "acme/stopper", api.RoleStopper)),
+		bearer("the tenant's auditor", s.newToken(t, "acme/auditor", api.RoleAuditor)),
+		bearer("another tenant's admin", s.newToken(t, "globex/admin", api.RoleTenantAdmin)),
+		bearer("another pool's harness", s.newToken(t, "other", api.RoleHarness, "acme/other")),
+	}
+
+	stated := slices.Clone(admittedToNone)
+	for _, methods := range admitted {
+		stated = append(stated, methods...)
+	}
+	var found []string
+	for procedure := range methodsOf("bulkhead.v1", "bulkhead.wire.v1") {
+		found = append(found, path.Base(procedure))
+		request := at.request(t, path.Base(procedure))
+		for _, v := range visitors {
+			event := logLine{Message: "call", Procedure: procedure}
+			before := len(s.log.find(event))
+			v.judge(t, procedure, request, status.Convert(callGRPC(t.Context(), v.conn, v.token, procedure, request, &emptypb.Empty{})))
+			s.log.await(t, event, before+1)
+		}
+	}
+	equal(t, "the methods whose policy this test states", slices.Compact(slices.Sorted(slices.Values(stated))), slices.Sorted(slices.Values(found)))
+
+	err := callGRPC(t.Context(), plain, s.token, "/bulkhead.v1.StopService/Unpause", &emptypb.Empty{}, &emptypb.Empty{})
+	equal(t, "an unknown procedure", status.Code(err), codes.Unimplemented)
+	err = callGRPC(t.Context(), plain, "", private.SyncServiceJoinProcedure, &pb.File{Content: make([]byte, 100<<10)}, &emptypb.Empty{})
+	equal(t, "a large request from a stranger", status.Code(err), codes.ResourceExhausted)
+	equal(t, "faults in the log", s.log.find(logLine{Level: "error"}), nil)
+}
+
+func (v visitor) judge(t *testing.T, procedure string, request proto.Message, got *status.Status) {
+	t.Helper()
+	method, want, says := path.Base(procedure), []codes.Code{v.refusal}, v.says
+	_, unaimed := request.(*emptypb.Empty)
+	switch {
+	case slices.Contains(admitted[v.name], method) && method == "Admit":
+		want, says = []codes.Code{codes.Unauthenticated}, "the server token is unknown"
+	case slices.Contains(admitted[v.name], method):
+		want, says = []codes.Code{codes.OK, codes.InvalidArgument, codes.FailedPrecondition, codes.AlreadyExists}, ""
+		if unaimed || method == "RevokeToken" {
+			want = append(want, codes.NotFound)
+		}
+	case method == "Beckon":
+		want, says = append(want, codes.Unimplemented), ""
+	case v.stranger && !unaimed:
+		want = append(want, codes.NotFound)
+	}
+	if !slices.Contains(want, got.Code()) || !strings.Contains(got.Message(), says) {
+		t.Errorf("%s by %s: got %v, want one of %v with %q", procedure, v.name, got, want, says)
+	}
+}
