@@ -4,7 +4,6 @@ package dispatch
 
 import (
 	"context"
-	"iter"
 	"sync"
 	"time"
 
@@ -24,6 +23,7 @@ const (
 	maxPlan = 1024
 	// retryPeriod catches what no event announces: a failed commit, or a reserved node that went away.
 	retryPeriod = time.Second
+	maxRest     = 100 * time.Millisecond
 )
 
 // Dispatcher places waiting sessions, and says why it has not.
@@ -47,7 +47,14 @@ func (d *Dispatcher) Run(ctx context.Context) {
 	retry := time.NewTicker(retryPeriod)
 	defer retry.Stop()
 	for {
+		began := time.Now()
 		plan, changed := d.plan()
+		// Each pass costs by the length of the queue. One that leaves no work undone is followed by as
+		// long a rest, so that a stream of small changes cannot keep a whole CPU busy.
+		rested := time.Now()
+		if len(plan.GetSessions()) < maxPlan {
+			rested = rested.Add(time.Since(began))
+		}
 		if len(plan.GetSessions()) > 0 {
 			result, err := d.raft.Propose(ctx, &wire.Command{Kind: &wire.Command_PlaceSessions{PlaceSessions: plan}})
 			d.log.Debug().Err(err).Int("planned", len(plan.GetSessions())).Strs("placed", result.Sessions).Msg("proposed placements")
@@ -63,16 +70,18 @@ func (d *Dispatcher) Run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
+		time.Sleep(min(time.Until(rested), maxRest))
 	}
 }
 
 func (d *Dispatcher) plan() (*wire.PlaceSessions, <-chan struct{}) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	// The queue may change while it is gathered. What is then planned in vain is refused, and planned again.
+	changed := d.state.Read(func(*state.State) {})
+	round := d.planner.Gather(d.waiting)
 	var decisions []queue.Decision
-	changed := d.state.Exclusive(func(s *state.State) {
-		decisions = d.planner.Plan(s.Placer(), waiting(s), d.exclude(s), maxPlan)
-	})
+	d.state.Exclusive(func(s *state.State) { decisions = round.Plan(s.Placer(), d.exclude(s), maxPlan) })
 	plan := &wire.PlaceSessions{}
 	for _, decision := range decisions {
 		plan.Sessions = append(plan.Sessions, &wire.PlacedSession{Session: decision.Session, Placement: wire.NewPlacement(decision.Placement)})
@@ -80,12 +89,10 @@ func (d *Dispatcher) plan() (*wire.PlaceSessions, <-chan struct{}) {
 	return plan, changed
 }
 
-func waiting(s *state.State) iter.Seq[queue.Entry] {
-	return func(yield func(queue.Entry) bool) {
-		for session := range s.Pending() {
-			if !s.Held(session) && !yield(entryOf(s, session)) {
-				return
-			}
+func (d *Dispatcher) waiting(yield func(queue.Entry) bool) {
+	for s, session := range d.state.WalkPending() {
+		if !s.Held(session) && !yield(entryOf(s, session)) {
+			return
 		}
 	}
 }

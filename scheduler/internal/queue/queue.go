@@ -61,17 +61,24 @@ func NewPlanner() *Planner {
 	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations()}
 }
 
-// Plan decides up to limit placements, which are valid when they are assigned in order. Waiting
-// yields, by ascending Seq, every session that may be placed: one that is left out loses its
-// reservation. Plan needs c to itself, and leaves it as it was.
-func (p *Planner) Plan(c *placement.Cluster, waiting iter.Seq[Entry], exclude placement.Exclude, limit int) []Decision {
-	pass := pass{Planner: p, cluster: c, exclude: exclude, limit: limit, backlogs: p.gather(waiting)}
+// Round is the queue as Gather found it. It is good for one Plan, before the next Gather.
+type Round struct {
+	planner  *Planner
+	backlogs []*backlog
+}
+
+// Plan decides up to limit placements, which are valid when they are assigned in order. It needs c
+// to itself, and leaves it as it was.
+func (r Round) Plan(c *placement.Cluster, exclude placement.Exclude, limit int) []Decision {
+	pass := pass{Planner: r.planner, cluster: c, exclude: exclude, limit: limit, backlogs: r.backlogs}
 	c.Trial(pass.run)
 	return pass.decided
 }
 
-// gather sorts the waiting sessions by tenant, and forgets whatever concerns those that have left.
-func (p *Planner) gather(waiting iter.Seq[Entry]) []*backlog {
+// Gather does the part of planning that costs by the length of the queue, and needs no cluster.
+// Waiting yields, by ascending Seq, every session that may be placed: one that is left out loses its
+// reservation.
+func (p *Planner) Gather(waiting iter.Seq[Entry]) Round {
 	var backlogs []*backlog
 	byTenant := map[string]*backlog{}
 	overtaken := make(map[string]int, len(p.overtaken))
@@ -100,7 +107,7 @@ func (p *Planner) gather(waiting iter.Seq[Entry]) []*backlog {
 	maps.DeleteFunc(p.served, func(tenant string, at uint64) bool {
 		return byTenant[tenant] == nil && p.decisions-at > turnMemory
 	})
-	return backlogs
+	return Round{p, backlogs}
 }
 
 // Explain is [placement.Cluster.Explain], with the nodes and quota that the last pass kept for other

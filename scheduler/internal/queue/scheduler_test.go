@@ -81,7 +81,7 @@ func (s *scheduler) isWaiting(session string) bool {
 // plan runs a pass, and fails unless it left the cluster alone and all its decisions are valid.
 func (s *scheduler) plan(limit int) []queue.Decision {
 	before := s.capacities()
-	decisions := s.planner.Plan(s.cluster, s.unheld, s.exclude, limit)
+	decisions := s.planner.Gather(s.unheld).Plan(s.cluster, s.exclude, limit)
 	if len(decisions) > limit || !slices.Equal(before, s.capacities()) {
 		s.t.Fatalf("the pass changed the cluster, or its %d decisions exceed the limit of %d", len(decisions), limit)
 	}
