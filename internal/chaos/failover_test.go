@@ -49,16 +49,17 @@ func TestAFailoverTakesUnderHalfALeaseAndFreezesNothing(t *testing.T) {
 			{"a cut from servers and nodes", func(leader *server) { f.cutOff(leader.machine) }},
 			{"a cut from the other servers", func(leader *server) { f.cut(leader.machine, machinesOf(f.servers)...) }},
 		} {
-			// The worst case: a node loses the server that it uses just as it is due to renew.
+			// The worst case: a client and a node are connected to the leader, and the node is due to renew.
 			leader := f.serverOf(f.nodes[0])
 			f.makeLeader(leader)
 			last := f.awaitLease(f.nodes[0], host.Uptime(), defaultLease)
 			time.Sleep(last.Until - defaultLease*4/5 - host.Uptime())
+			client := f.newClient(0, f.startingAt(leader)...)
+			get(client.Nodes.ListNodes(t.Context(), &pb.ListNodesRequest{}))(t)
 
 			began := host.Uptime()
 			c.inject(leader)
-			// A client that is left to itself, and begins at the server that has failed.
-			_, err := f.newClient(0, f.startingAt(leader)...).Sessions.CreateSessions(t.Context(), &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: mainPool}}})
+			_, err := client.Sessions.CreateSessions(t.Context(), &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: mainPool}}})
 			took, spare := host.Uptime()-began, defaultLease
 			if err != nil || took >= defaultLease/2 {
 				t.Errorf("after %s the first write took %s: %v", c.name, took, err)

@@ -81,7 +81,7 @@ func (f *fleet) addNodes(specs ...nodeSpec) {
 // serverOf returns a server that the node is connected to, by the kernel's table of its sockets.
 func (f *fleet) serverOf(n *simulatedNode) (found *server) {
 	until(f.t, n.name+" is connected", func() bool {
-		sockets := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/net/tcp", n.cmd.Process.Pid))))
+		sockets := procFile(n.cmd.Process.Pid, "net/tcp")
 		for _, s := range f.servers {
 			const established = 1
 			if ip := s.ip.As4(); strings.Contains(sockets, fmt.Sprintf("%02X%02X%02X%02X:%04X %02X", ip[3], ip[2], ip[1], ip[0], port, established)) {

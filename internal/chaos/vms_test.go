@@ -1,8 +1,8 @@
 package chaos
 
 import (
-	"bytes"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -84,12 +84,16 @@ func (f *fleet) boot(pools ...string) (vms []vm) {
 	return vms
 }
 
-// vmmOn finds the test's QEMU process that is pinned to a CPU.
+// vmmOn finds the real node's QEMU process that is pinned to a CPU.
 func (f *fleet) vmmOn(cpu int) int {
+	// A node's cgroup is named after its data directory.
+	sum := sha256.Sum256([]byte(must(filepath.EvalSymlinks(filepath.Join(f.dir, realNodeName)))))
 	for _, entry := range must(os.ReadDir("/proc")) {
 		pid, _ := strconv.Atoi(entry.Name())
-		command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-		if cpus, _ := host.ThreadCPUs(pid); bytes.Contains(command, []byte("qemu")) && bytes.Contains(command, []byte(f.dir)) && slices.Contains(cpus, cpu) {
+		if !strings.HasPrefix(procFile(pid, "comm"), "qemu") || !strings.Contains(procFile(pid, "cgroup"), fmt.Sprintf("/bulkhead-%x/", sum[:6])) {
+			continue
+		}
+		if slices.Contains(must(host.ThreadCPUs(pid)), cpu) {
 			return pid
 		}
 	}
@@ -175,9 +179,12 @@ func TestRealVMsThroughFaults(t *testing.T) {
 }
 
 // exists does not count a zombie: the VM's first agent was killed, so another process must reap it.
-func (v vm) exists() bool {
-	command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", v.vmm))
-	return len(command) > 0
+func (v vm) exists() bool { return procFile(v.vmm, "cmdline") != "" }
+
+// procFile is empty for a process that has gone.
+func procFile(pid int, name string) string {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(content)
 }
 
 // stopUnheard makes a stop that the real node cannot hear of, and demands that the receipt say so.
