@@ -30,7 +30,9 @@ func TestAConfirmedStopPrintsItsReceiptAndDeadline(t *testing.T) {
 
 func TestAReceiptSaysWhatTheDeadlineDoesNotFreeze(t *testing.T) {
 	f := newFakeFleet(t)
-	f.keepUnconfirmedReceipt(func(cutOff, confirmed *pb.Party) { cutOff.KeepRunning, cutOff.Removed, confirmed.KeepRunning = 1, true, 2 })
+	f.keepUnconfirmedReceipt(func(cutOff, confirmed *pb.Party) {
+		cutOff.KeepRunning, cutOff.Removed, confirmed.KeepRunning = 1, true, 2
+	})
 	contains(t, f.command("receipt show r1 --wait").exits(1, "not confirmed by node n2").stdout.String(),
 		"node n1  2         confirmed after 12.3ms\n",
 		"(passed); 1 will NOT be frozen by then; it has been removed\n",
