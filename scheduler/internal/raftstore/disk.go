@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/raft"
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
@@ -16,6 +17,16 @@ type haltingLog struct {
 	halt func(error)
 	// started is set by the first write of a term, which NewRaft makes in its caller's goroutine.
 	started atomic.Bool
+	// appending is when the write of entries that is under way began, if one is.
+	appending atomic.Pointer[time.Time]
+}
+
+// stallLimit is how long a leader may wait for its disk before it lets another take over.
+const stallLimit = 2 * time.Second
+
+func (l *haltingLog) stalled() bool {
+	began := l.appending.Load()
+	return began != nil && time.Since(*began) > stallLimit
 }
 
 func (l *haltingLog) check(err error) error {
@@ -25,9 +36,11 @@ func (l *haltingLog) check(err error) error {
 	return err
 }
 
-func (l *haltingLog) StoreLog(entry *raft.Log) error { return l.check(l.BoltStore.StoreLog(entry)) }
+func (l *haltingLog) StoreLog(entry *raft.Log) error { return l.StoreLogs([]*raft.Log{entry}) }
 
 func (l *haltingLog) StoreLogs(entries []*raft.Log) error {
+	l.appending.Store(new(time.Now()))
+	defer l.appending.Store(nil)
 	return l.check(l.BoltStore.StoreLogs(entries))
 }
 

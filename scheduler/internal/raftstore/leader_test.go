@@ -272,3 +272,11 @@ func TestAMemberThatCannotWriteItsTermStopsWithoutAPanic(t *testing.T) {
 		t.Errorf("it ended with %v", err)
 	}
 }
+
+func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
+	t.Parallel()
+	_, leader, followers := startMeddled(t)
+	// Simulated: a write that began long ago, and has not returned.
+	leader.logs.appending.Store(new(time.Now().Add(-stallLimit)))
+	awaitLeader(t, followers...)
+}

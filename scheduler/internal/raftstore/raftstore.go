@@ -54,7 +54,7 @@ type Config struct {
 // Store is one member. Writes are accepted only while Run is running.
 type Store struct {
 	raft    *raft.Raft
-	logs    *raftboltdb.BoltStore
+	logs    *haltingLog
 	machine *machine
 	id      raft.ServerID
 	peers   Transport
@@ -103,10 +103,11 @@ func open(config Config, target *state.Store) (*Store, error) {
 		return nil, err
 	}
 	store := &Store{
-		logs: logs, machine: newMachine(target), id: config.ID, peers: config.Transport,
+		machine: newMachine(target), id: config.ID, peers: config.Transport,
 		urgent: make(chan *proposal), ordinary: make(chan *proposal), stopped: make(chan struct{}),
 	}
 	store.machine.timer = config.Timer
+	store.logs = &haltingLog{BoltStore: logs, halt: store.machine.halt}
 	store.leaderChanged.Store(new(make(chan struct{})))
 	if err := store.start(settings, snapshots); err != nil {
 		return nil, errors.Join(cmp.Or(store.machine.failure(), err), logs.Close())
@@ -128,8 +129,8 @@ func (s *Store) start(settings *raft.Config, snapshots raft.SnapshotStore) (err 
 			panic(cause)
 		}
 	}()
-	logs, peers := &haltingLog{BoltStore: s.logs, halt: s.machine.halt}, &persistent{Transport: s.peers}
-	s.raft, err = raft.NewRaft(settings, s.machine, logs, logs, snapshots, peers)
+	peers := &persistent{Transport: s.peers, disk: s.logs}
+	s.raft, err = raft.NewRaft(settings, s.machine, s.logs, s.logs, snapshots, peers)
 	peers.member.Store(s.raft)
 	return err
 }

@@ -1,6 +1,7 @@
 package raftstore
 
 import (
+	"errors"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -20,13 +21,20 @@ type Transport interface {
 // quorum for a whole lease.
 type persistent struct {
 	Transport
+	disk   *haltingLog
 	member atomic.Pointer[raft.Raft]
 }
+
+var errStalled = errors.New("this server is waiting for its disk")
 
 func (p *persistent) AppendEntries(id raft.ServerID, target raft.ServerAddress, request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse) error {
 	// Heartbeats are retried promptly as it is, and their failures are what gets logged.
 	heartbeat := request.PrevLogEntry == 0 && len(request.Entries) == 0
 	for {
+		// Heartbeats need no disk, and would keep in office a leader that can commit nothing.
+		if p.disk.stalled() {
+			return errStalled
+		}
 		err := p.Transport.AppendEntries(id, target, request, response)
 		if err == nil || heartbeat || !p.stillLeads(id, request.Term) {
 			return err
