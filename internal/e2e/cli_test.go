@@ -17,8 +17,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
-// counter prints 1, 2, 3 and so on.
-const counter = `while :; do echo $((n += 1)); sleep 0.1; done`
+// counter prints 1, 2, 3 and so on. In the lab, ten sleeps a second would take a whole CPU.
+var counter = `while :; do echo $((n += 1)); sleep ` + map[bool]string{false: "0.1", true: "1"}[inLab()] + `; done`
 
 // call is one run of the CLI.
 type call struct {
