@@ -19,10 +19,13 @@ const (
 	maxBatchBytes    = 1 << 20
 )
 
+// maxUrgentInARow keeps a steady stream of stops from starving all else.
+const maxUrgentInARow = 4
+
 type proposal struct {
 	// encoded is a wire.Batch of one command. Encoded messages merge when they are concatenated.
 	encoded []byte
-	stop    bool
+	urgent  bool
 	result  chan state.Result
 }
 
@@ -42,11 +45,11 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	}
 	lane := s.ordinary
 	// Resumes share the stops' lane, or one could be overtaken by a later pause and then lift it.
-	stop := command.GetAddHold() != nil || command.GetLiftHolds() != nil
-	if stop {
+	urgent := command.GetAddHold() != nil || command.GetLiftHolds() != nil || command.GetRevokeToken() != nil
+	if urgent {
 		lane = s.urgent
 	}
-	p := &proposal{encoded, stop, make(chan state.Result, 1)}
+	p := &proposal{encoded, urgent, make(chan state.Result, 1)}
 	select {
 	case lane <- p:
 	case <-s.stopped:
@@ -76,11 +79,17 @@ func (s *Store) logVersion() (version uint32) {
 }
 
 // commit keeps one entry in flight, and looks at the urgent lane before each, so a stop waits
-// behind at most one batch.
+// behind at most one batch of other work.
 func (s *Store) commit(ctx context.Context) {
 	defer close(s.stopped)
-	for ctx.Err() == nil {
-		batch := gather(nil, s.urgent)
+	for urgentInARow := 0; ctx.Err() == nil; {
+		var batch []*proposal
+		if urgentInARow >= maxUrgentInARow {
+			batch = gather(nil, s.ordinary)
+		}
+		if len(batch) == 0 {
+			batch = gather(nil, s.urgent)
+		}
 		if len(batch) == 0 {
 			select {
 			case first := <-s.urgent:
@@ -90,6 +99,9 @@ func (s *Store) commit(ctx context.Context) {
 			case <-ctx.Done():
 				return
 			}
+		}
+		if urgentInARow++; !batch[0].urgent {
+			urgentInARow = 0
 		}
 		results, err := s.replicate(ctx, batch)
 		for i, p := range batch {
@@ -123,7 +135,7 @@ func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
 func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.Result, error) {
 	s.committing.Lock()
 	defer s.committing.Unlock()
-	if proposals[0].stop {
+	if proposals[0].urgent {
 		// Set before the clock is read: see ConfirmLeader.
 		settled := make(chan struct{})
 		s.stopInFlight.Store(&settled)

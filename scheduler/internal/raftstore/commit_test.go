@@ -3,6 +3,7 @@ package raftstore
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -91,6 +92,16 @@ func TestStopWaitsBehindAtMostOneBatch(t *testing.T) {
 	if b.entries[1].GetCommands()[0].GetAddHold() == nil {
 		t.Fatalf("the entry after the one in flight is %v", b.entries[1])
 	}
+}
+
+func TestAFloodOfStopsLetsOtherWorkThrough(t *testing.T) {
+	commands := creates(3)
+	for range maxUrgentInARow + 1 {
+		stop := pauseNode()
+		stop.GetAddHold().Hold.Reason = strings.Repeat("x", maxBatchBytes) // Each fills a batch.
+		commands = append(commands, stop)
+	}
+	commitBacklog(t, commands).expectSizes(t, 1, 1, 1, 1, 1, 3, 1)
 }
 
 func TestEarlierResumeDoesNotLiftALaterPause(t *testing.T) {
