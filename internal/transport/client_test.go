@@ -59,7 +59,7 @@ func openStream(ctx context.Context, t *testing.T, client *transport.Client) (ro
 	body, feed := io.Pipe()
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, transport.BaseURL+"/stream", body)
 	must(t, err)
-	response, err := client.Do(request) //nolint:bodyclose // The cleanup does.
+	response, err := client.Do(request)
 	must(t, err)
 	t.Cleanup(func() { _ = response.Body.Close() })
 	return func() error {

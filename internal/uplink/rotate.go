@@ -20,7 +20,8 @@ import (
 )
 
 const (
-	renewTimeout = 5 * time.Second
+	// renewTimeout outlasts the dial of a silent server, so that the others' refusals are heard.
+	renewTimeout = 10 * time.Second
 	// expiredAlert is how a server turns down an expired certificate in the handshake.
 	expiredAlert = tls.AlertError(45)
 )
