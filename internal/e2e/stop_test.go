@@ -42,6 +42,18 @@ func TestPauseResumeAndRevoke(t *testing.T) {
 		})
 	}
 
+	f.run("a gradual resume thaws what nothing else holds, and a dry run nothing", func(t *testing.T, f *fleet) {
+		f.stopScope("tenant", "pause", "globex")
+		f.stopScope("fleet", "pause")
+		equal(t, "sessions that would run", decode(f, f.ok("fleet", "resume", "--dry-run", "--json"), &pb.Receipt{}).GetFreed(), 1)
+		f.wantFrozen(acme, globex)
+		equal(t, "the hold that it leaves", f.stopScope("fleet", "resume", "--rate", "1").GetHold().GetKind(), api.HoldRamp)
+		f.awaitCounting(acme.GetId())
+		f.wantFrozen(globex)
+		f.stopScope("tenant", "resume", "globex")
+		f.awaitCounting(globex.GetId())
+	})
+
 	f.run("holds stack, and a held session gets nothing", func(t *testing.T, f *fleet) {
 		follower := f.start("", "session", "logs", "-f", acme.GetId())
 		sleeper := f.start("", "session", "exec", acme.GetId(), "--", "sh", "-c", "echo waiting >&2; until [ -e /tmp/go ]; do sleep 0.2; done; echo done")
