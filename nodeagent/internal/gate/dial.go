@@ -19,7 +19,7 @@ const (
 	maxDialTime = 20 * time.Second
 )
 
-// Dial connects to the guest. The port must be guestproto.Port, as no other's replies are let in.
+// Dial connects to the guest. The port must be guestproto.Port: all else is reached through that service.
 //
 // If the guest refuses, Dial fails at once. If it is silent, as while it boots or is paused, Dial
 // keeps trying at short intervals until ctx ends or maxDialTime has passed. Now and then the guest
@@ -28,7 +28,7 @@ const (
 // The connection has no keep-alive, and survives a pause.
 func (g *Gate) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 	if port != guestproto.Port {
-		return nil, fmt.Errorf("cannot dial the guest on port %d: the gate lets in only replies from port %d", port, guestproto.Port)
+		return nil, fmt.Errorf("cannot dial the guest on port %d: it serves the node only on port %d", port, guestproto.Port)
 	}
 	conn, err := g.race(ctx, netip.AddrPortFrom(guestproto.GuestAddr, port).String())
 	if err != nil {

@@ -76,7 +76,7 @@ func TestDialEndsWithItsContext(t *testing.T) {
 
 func TestDialExplainsAnUnreachablePort(t *testing.T) {
 	_, err := newGate(t).Dial(t.Context(), guestproto.Port+1)
-	if err == nil || !strings.Contains(err.Error(), "only replies from port") {
+	if err == nil || !strings.Contains(err.Error(), "only on port") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -12,17 +12,20 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
 
-// Offsets and bits in the IPv4 and TCP headers.
+// Offsets and bits in the IPv4, TCP and UDP headers.
 const (
-	ipFragment    = 6
-	ipProtocol    = 9
-	ipSource      = 12
-	ipDestination = 16
-	tcpSourcePort = 0
-	tcpFlags      = 13
+	ipFragment         = 6
+	ipProtocol         = 9
+	ipSource           = 12
+	ipDestination      = 16
+	tcpSourcePort      = 0
+	tcpSequence        = 4
+	udpDestinationPort = 2
+	tcpFlags           = 13
 
 	fragmentBits = 0x3fff // "more fragments" and the offset
 	flagSYN      = 0x02
+	flagRST      = 0x04
 	flagACK      = 0x10
 
 	icmpPortUnreachable = 3
@@ -31,25 +34,24 @@ const (
 // installFirewall judges packets before routing, so that every destination gets an answer. It keeps
 // no state, neither connections nor fragments, that a guest could exhaust.
 func installFirewall() error {
-	const ip, tcp = expr.PayloadBaseNetworkHeader, expr.PayloadBaseTransportHeader
+	const ip, udp = expr.PayloadBaseNetworkHeader, expr.PayloadBaseTransportHeader
 	var (
 		notFromGuest = compare(ip, ipSource, nil, expr.CmpOpNeq, guestproto.GuestAddr.AsSlice())
 		toGate       = compare(ip, ipDestination, nil, expr.CmpOpEq, guestproto.GateAddr.AsSlice())
 		whole        = compare(ip, ipFragment, bigEndian(fragmentBits), expr.CmpOpEq, bigEndian(0))
 		isTCP        = compare(ip, ipProtocol, nil, expr.CmpOpEq, []byte{unix.IPPROTO_TCP})
-		fromService  = compare(tcp, tcpSourcePort, nil, expr.CmpOpEq, bigEndian(guestproto.Port))
-		notOpening   = compare(tcp, tcpFlags, []byte{flagSYN | flagACK}, expr.CmpOpNeq, []byte{flagSYN})
+		isUDP        = compare(ip, ipProtocol, nil, expr.CmpOpEq, []byte{unix.IPPROTO_UDP})
+		toDNS        = compare(udp, udpDestinationPort, nil, expr.CmpOpEq, bigEndian(DNSAddr.Port()))
 
 		drop        = []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
 		accept      = []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
-		reset       = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
 		unreachable = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: icmpPortUnreachable}}
 	)
 	rules := [][]expr.Any{
 		slices.Concat(notFromGuest, drop),
-		// A segment that passes and belongs to no connection of ours is reset by TCP itself.
-		slices.Concat(toGate, whole, isTCP, fromService, notOpening, accept),
-		slices.Concat(isTCP, reset),
+		// What passes and finds no socket of ours is refused by TCP or UDP itself, even with no agent.
+		slices.Concat(whole, isTCP, accept),
+		slices.Concat(toGate, whole, isUDP, toDNS, accept),
 		unreachable,
 	}
 

@@ -16,13 +16,23 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
 
-func TestGuestsConnectionsAreRefused(t *testing.T) {
+func TestGuestReachesOnlyListeners(t *testing.T) {
 	g := newGate(t)
 	guest := boot(t, attach(t, g))
-	// Something listens, so only the firewall can be what refuses.
-	listening := netip.AddrPortFrom(guestproto.GateAddr, 80)
-	listenIn(t, g.path, listening)
-	for _, to := range []netip.AddrPort{listening, netip.AddrPortFrom(decoy, 443)} {
+	listening := netip.AddrPortFrom(decoy, 80)
+	listener, err := g.Listen(listening)
+	must(t, err)
+	defer listener.Close()
+	conn, err := guest.dial("tcp4", 0, listening)
+	must(t, err)
+	defer conn.Close()
+	accepted, err := listener.Accept()
+	must(t, err)
+	defer accepted.Close()
+	send(t, accepted, "hello")
+	expect(t, conn, "hello")
+
+	for _, to := range []netip.AddrPort{netip.AddrPortFrom(guestproto.GateAddr, 80), netip.AddrPortFrom(decoy, 443)} {
 		for _, fromPort := range []int{0, guestproto.Port} {
 			if _, err := guest.dial("tcp4", fromPort, to); !errors.Is(err, unix.ECONNREFUSED) {
 				t.Errorf("from port %d to %s: got %v, want ECONNREFUSED", fromPort, to, err)

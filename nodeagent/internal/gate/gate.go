@@ -1,8 +1,8 @@
 // Package gate makes the network namespace at the far end of a guest's link.
 //
 // The namespace has one interface, a tap or a veth, so there is nothing to route to, whatever frames
-// the guest forges. The node agent dials the guest from inside it. All that the guest originates is
-// refused.
+// the guest forges. The node agent dials the guest from inside it. Every address that the guest may
+// try is the gate's own, so it reaches the agent's listeners in there, and is refused everywhere else.
 //
 // A gate lives in the kernel, held by a bind mount, and outlives the process that made it. Its path
 // is its identity, so a path must not be used for a second guest.

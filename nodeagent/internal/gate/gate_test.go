@@ -32,8 +32,8 @@ func TestGateHasOneLinkAndNoWayOut(t *testing.T) {
 		if len(addresses) != 1 || addresses[0].IPNet.String() != "198.18.0.1/30" {
 			t.Errorf("got addresses %v, want only the gate's", addresses)
 		}
-		if routes, err := netlink.RouteGet(decoy.AsSlice()); !errors.Is(err, unix.ENETUNREACH) {
-			t.Errorf("got routes %v (%v) to the decoy", routes, err)
+		if routes, err := netlink.RouteGet(decoy.AsSlice()); len(routes) != 1 || routes[0].Type != unix.RTN_LOCAL {
+			t.Errorf("got routes %v (%v) to the decoy, want it to end here", routes, err)
 		}
 		return errors.Join(err, addressErr)
 	}))

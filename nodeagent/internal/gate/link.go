@@ -44,6 +44,12 @@ var (
 		{"ipv4/icmp_ratemask", "0"},
 		// The kernel's maximum: data sent to a paused guest waits for a little over eight hours.
 		{"ipv4/tcp_retries2", "255"},
+		// What the guest can make the kernel keep: for each listener, for each connection, and after one.
+		{"core/somaxconn", "128"},
+		{"ipv4/tcp_syncookies", "1"},
+		{"ipv4/tcp_rmem", "4096 65536 524288"},
+		{"ipv4/tcp_wmem", "4096 16384 524288"},
+		{"ipv4/tcp_max_tw_buckets", "1024"},
 	}
 	ipv6Settings = []setting{
 		{"ipv6/conf/all/disable_ipv6", "1"},
@@ -95,6 +101,9 @@ func setUpLink() error {
 	if err := netlink.LinkSetUp(link); err != nil {
 		return fmt.Errorf("cannot bring the link up: %w", err)
 	}
+	if err := claimAddresses(link); err != nil {
+		return fmt.Errorf("cannot add the gate's routes: %w", err)
+	}
 	// A guest that is booting or paused answers no ARP, and would be declared unreachable.
 	err = netlink.NeighAdd(&netlink.Neigh{
 		LinkIndex:    link.Attrs().Index,
@@ -104,6 +113,23 @@ func setUpLink() error {
 	})
 	if err != nil {
 		return fmt.Errorf("cannot add the guest as a neighbour: %w", err)
+	}
+	return nil
+}
+
+// claimAddresses makes every address but the guest's a local one. So a listener sees the address that
+// the guest dialled, with no translation and no tracking of connections.
+func claimAddresses(link netlink.Link) error {
+	toGuest := netlink.Route{
+		Type: unix.RTN_UNICAST, Scope: netlink.SCOPE_LINK, Src: guestproto.GateAddr.AsSlice(),
+		Dst: &net.IPNet{IP: guestproto.GuestAddr.AsSlice(), Mask: net.CIDRMask(32, 32)},
+	}
+	theRest := netlink.Route{Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST, Dst: &net.IPNet{IP: net.IPv4zero.To4(), Mask: net.CIDRMask(0, 32)}}
+	for _, route := range []netlink.Route{toGuest, theRest} {
+		route.Table, route.LinkIndex = unix.RT_TABLE_LOCAL, link.Attrs().Index
+		if err := netlink.RouteAdd(&route); err != nil {
+			return err
+		}
 	}
 	return nil
 }

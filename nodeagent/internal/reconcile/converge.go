@@ -27,6 +27,7 @@ func (r *Reconciler) converge() {
 	var unfrozen, unthawed atomic.Bool
 	var freezes sync.WaitGroup
 	var allowed []*session
+	var settles []func()
 	for _, s := range r.sessions {
 		if s.loose {
 			unfrozen.Store(true)
@@ -35,6 +36,7 @@ func (r *Reconciler) converge() {
 			continue
 		}
 		stopped := s.doomed || r.isHeld(s)
+		settles = append(settles, s.audience.tell(s.assignment, leased && !stopped)...)
 		if !stopped && (leased || r.spared(s)) {
 			allowed = append(allowed, s)
 			continue
@@ -49,8 +51,11 @@ func (r *Reconciler) converge() {
 		})
 	}
 	freezes.Wait()
+	for _, settle := range settles {
+		settle()
+	}
 	for _, s := range allowed {
-		if !r.thaw(s, destroying) {
+		if !r.thaw(s, destroying || s.audience.awaited) {
 			unthawed.Store(true)
 		}
 	}
@@ -84,14 +89,14 @@ func (r *Reconciler) freeze(ctx context.Context, s *session) bool {
 	return err == nil
 }
 
-// thaw waits while condemned VMs are being destroyed, so that nothing runs beside what must be gone.
-func (r *Reconciler) thaw(s *session, destroying bool) bool {
+// thaw is told to wait while condemned VMs are being destroyed, so that nothing runs beside what must be gone.
+func (r *Reconciler) thaw(s *session, wait bool) bool {
 	frozen, err := s.vm.Frozen()
 	switch {
 	case err != nil || !frozen:
 	case s.cancelBoot != nil:
 		s.cancelBoot() // Another process has frozen it in the middle of its boot.
-	case !destroying:
+	case !wait:
 		err = r.local.WhileCurrent(func() error {
 			// The lease may have ended since this pass began, and be the very reason for the freeze.
 			if !r.leased() {

@@ -24,7 +24,19 @@ func (r *Reconciler) Extend(ctx context.Context, until time.Duration) (problem e
 		return err
 	}
 	r.update(func() { r.leaseEnd, problem = until, cmp.Or(r.problem, r.overdue()) })
+	r.lapse.Reset(until - host.Uptime())
 	return problem
+}
+
+func (r *Reconciler) watchLease() {
+	for {
+		select {
+		case <-r.lapse.C:
+			r.update(func() {})
+		case <-r.lifetime.Done():
+			return
+		}
+	}
 }
 
 // tellWatchdog is called with guarding held.

@@ -47,7 +47,9 @@ type Config struct {
 	Logs     *spool.Store
 	Local    local.Store
 	Watchdog Watchdog
-	Log      zerolog.Logger
+	// Listeners are told of each session's life.
+	Listeners []Listener
+	Log       zerolog.Logger
 }
 
 // Reconciler is a lease.Holder.
@@ -80,6 +82,8 @@ type Reconciler struct {
 	problem error
 	// leaseEnd and accounted are on host.Uptime's clock.
 	leaseEnd, accounted time.Duration
+	// lapse runs a pass at leaseEnd, so that sessions close on time.
+	lapse *time.Timer
 	// converged is closed and replaced after each pass.
 	converged chan struct{}
 }
@@ -106,6 +110,8 @@ type session struct {
 	thaws, clockSetAfter int
 	elapsed              time.Duration
 
+	audience audience
+
 	started   bool
 	isolation string
 	// outcome is set once nothing of the VM is left.
@@ -118,7 +124,7 @@ type session struct {
 func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position, err error) {
 	r = &Reconciler{
 		Config: config, records: records{config.Dir}, news: make(chan struct{}, 1),
-		sessions: map[string]*session{}, converged: make(chan struct{}),
+		sessions: map[string]*session{}, converged: make(chan struct{}), lapse: time.NewTimer(0),
 	}
 	runs, err := r.records.loadRuns()
 	if err != nil {
@@ -150,6 +156,7 @@ func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position
 	r.seen, r.accounted = seen, host.Uptime()
 	r.converge()
 	r.workers.Go(func() { r.every(func() { r.update(func() {}) }) })
+	r.workers.Go(r.watchLease)
 	r.workers.Go(func() { r.every(r.readLocalHolds) })
 	r.workers.Go(r.keepWatchdogTold)
 	r.workers.Go(func() { r.keepPosition(seen) })

@@ -56,6 +56,9 @@ func (w *worker) start(ctx context.Context) error {
 	if w.output, err = w.r.Logs.Append(w.assignment.GetSession()); err != nil {
 		return fmt.Errorf("its node cannot keep its log: %w", err)
 	}
+	if err := w.bind(run, false); err != nil {
+		return err
+	}
 	w.run = run
 	return w.save()
 }

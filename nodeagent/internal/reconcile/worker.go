@@ -26,15 +26,16 @@ type worker struct {
 	s   *session
 	log zerolog.Logger
 
-	// assignment is the first one seen. Later ones differ only in their orders and on_disconnect, which are read from s.
+	// assignment is the first one seen. Later ones differ only in their orders, grants and on_disconnect, which are read from s.
 	assignment *wire.Assignment
 	pool       *fleet.Pool
 	// vmID names whatever must be destroyed, and machine is that VM once it has booted.
 	vmID    string
 	machine *vm.VM
 	// run is on disk before the command starts, so that no restart can start it again.
-	run    *wire.Run
-	output *spool.Writer
+	run       *wire.Run
+	output    *spool.Writer
+	followers []Follower
 	// fault ends the session before it begins.
 	fault error
 }
@@ -61,6 +62,7 @@ func (r *Reconciler) adopt(run *wire.Run) {
 	r.launch(&session{
 		assignment: run.GetAssignment(), vm: w.machine, elapsed: run.GetElapsed().AsDuration(),
 		started: w.machine == nil, loose: w.machine == nil, isolation: run.GetIsolation(),
+		audience: audience{awaited: true},
 	}, w)
 }
 
@@ -88,6 +90,7 @@ func (w *worker) work(ctx context.Context) {
 	outcome := w.run.GetOutcome()
 	if outcome == nil {
 		outcome = w.live(ctx)
+		w.unbind()
 	}
 	if w.r.lifetime.Err() != nil {
 		w.detach()
@@ -103,6 +106,8 @@ func (w *worker) live(ctx context.Context) *wire.Outcome {
 	err := w.fault
 	if err == nil && w.run == nil {
 		err = w.start(ctx)
+	} else if err == nil {
+		err = w.bind(w.run, true)
 	}
 	var code int
 	if err == nil {

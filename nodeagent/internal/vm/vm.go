@@ -55,6 +55,16 @@ func (v *VM) ID() string { return v.spec.ID }
 // Guest returns the client of the service inside the VM. Its calls fail once the VMM has gone.
 func (v *VM) Guest() *guestclient.Client { return v.guest }
 
+// Gate returns the far end of the VM's link. It is nil before Boot and after Close.
+func (v *VM) Gate() *gate.Gate {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.gate
+}
+
+// RunDir is a directory that goes with the VM, and does not outlast the host's boot.
+func (v *VM) RunDir() string { return v.host.runDir(v.ID()) }
+
 // Freeze stops the VM without asking the guest and without writing to disk.
 // It may be called before or during Boot: a VMM that starts later is frozen as it joins the cgroup.
 func (v *VM) Freeze(ctx context.Context) error { return v.group.Freeze(ctx) }
