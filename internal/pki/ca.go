@@ -1,7 +1,7 @@
 // Package pki is the cluster's own certificate authority, and the TLS between servers and nodes.
 //
 // Its root is not the one that signs sessions' SVIDs, so no session can pass as a node or a server.
-// Servers are spiffe://DOMAIN/server, and nodes spiffe://DOMAIN/node/NAME.
+// Servers are spiffe://DOMAIN/server, nodes spiffe://DOMAIN/node/NAME, and gateways spiffe://DOMAIN/gateway/NAME.
 package pki
 
 import (
@@ -109,22 +109,32 @@ type Node struct {
 
 // IssueNode certifies a node's key. The certificate has no host name, so no client takes the node for a server.
 func (ca *CA) IssueNode(node Node, pub crypto.PublicKey, now time.Time, lifetime time.Duration) (certDER []byte, err error) {
-	id, err := nodeID(ca.authority.TrustDomain(), node.Name)
+	certDER, err = ca.issueEnrolled(func(td spiffeid.TrustDomain) (spiffeid.ID, error) { return nodeID(td, node.Name) }, node.Enrolment, pub, now, lifetime)
 	if err != nil {
 		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", node.Name, err)
 	}
+	return certDER, nil
+}
+
+func (ca *CA) issueEnrolled(name namer, enrolment string, pub crypto.PublicKey, now time.Time, lifetime time.Duration) ([]byte, error) {
+	id, err := name(ca.authority.TrustDomain())
+	if err != nil {
+		return nil, err
+	}
 	leaf := newLeaf(id, pub, now, lifetime)
-	leaf.Serial = node.Enrolment
+	leaf.Serial = enrolment
 	signed, err := ca.authority.Sign(leaf, now)
 	if err != nil {
-		return nil, fmt.Errorf("cannot issue a certificate for node %q: %w", node.Name, err)
+		return nil, err
 	}
 	return signed.Raw, nil
 }
 
 // NodeOf says which node a leaf belongs to, if any. The caller must have verified the leaf
 // against the cluster's root.
-func NodeOf(leaf *x509.Certificate) (Node, bool) {
+func NodeOf(leaf *x509.Certificate) (Node, bool) { return enrolledAs(nodePathPrefix, leaf) }
+
+func enrolledAs(pathPrefix string, leaf *x509.Certificate) (Node, bool) {
 	if leaf == nil || leaf.IsCA {
 		return Node{}, false
 	}
@@ -132,7 +142,7 @@ func NodeOf(leaf *x509.Certificate) (Node, bool) {
 	if err != nil {
 		return Node{}, false
 	}
-	name, ok := strings.CutPrefix(id.Path(), nodePathPrefix)
+	name, ok := strings.CutPrefix(id.Path(), pathPrefix)
 	if !ok || strings.Contains(name, "/") {
 		return Node{}, false
 	}
@@ -159,8 +169,12 @@ func serverID(td spiffeid.TrustDomain) (spiffeid.ID, error) {
 }
 
 func nodeID(td spiffeid.TrustDomain, name string) (spiffeid.ID, error) {
+	return enrolledID(td, nodePathPrefix, name)
+}
+
+func enrolledID(td spiffeid.TrustDomain, pathPrefix, name string) (spiffeid.ID, error) {
 	if err := spiffeid.ValidatePathSegment(name); err != nil {
 		return spiffeid.ID{}, err
 	}
-	return spiffeid.FromPath(td, nodePathPrefix+name)
+	return spiffeid.FromPath(td, pathPrefix+name)
 }

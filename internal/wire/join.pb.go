@@ -31,9 +31,11 @@ type JoinGrant struct {
 	MaxCpus         uint32                 `protobuf:"varint,4,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
 	MaxMemoryMib    uint32                 `protobuf:"varint,5,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
 	// How many nodes may join with it, where zero counts as one, and how many have.
-	Nodes         uint32 `protobuf:"varint,6,opt,name=nodes,proto3" json:"nodes,omitempty"`
-	Joined        uint32 `protobuf:"varint,7,opt,name=joined,proto3" json:"joined,omitempty"`
-	CreatedBy     string `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	Nodes     uint32 `protobuf:"varint,6,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	Joined    uint32 `protobuf:"varint,7,opt,name=joined,proto3" json:"joined,omitempty"`
+	CreatedBy string `protobuf:"bytes,8,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	// It admits a gateway, and no node.
+	Gateway       bool `protobuf:"varint,9,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -122,6 +124,13 @@ func (x *JoinGrant) GetCreatedBy() string {
 		return x.CreatedBy
 	}
 	return ""
+}
+
+func (x *JoinGrant) GetGateway() bool {
+	if x != nil {
+		return x.Gateway
+	}
+	return false
 }
 
 type JoinNode struct {
@@ -233,7 +242,7 @@ var File_join_proto protoreflect.FileDescriptor
 const file_join_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"join.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\"\x9a\x02\n" +
+	"join.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/node.proto\"\xb4\x02\n" +
 	"\tJoinGrant\x12\x1d\n" +
 	"\n" +
 	"token_hash\x18\x01 \x01(\fR\ttokenHash\x124\n" +
@@ -244,7 +253,8 @@ const file_join_proto_rawDesc = "" +
 	"\x05nodes\x18\x06 \x01(\rR\x05nodes\x12\x16\n" +
 	"\x06joined\x18\a \x01(\rR\x06joined\x12\x1d\n" +
 	"\n" +
-	"created_by\x18\b \x01(\tR\tcreatedBy\"X\n" +
+	"created_by\x18\b \x01(\tR\tcreatedBy\x12\x18\n" +
+	"\agateway\x18\t \x01(\bR\agateway\"X\n" +
 	"\bJoinNode\x12\x1d\n" +
 	"\n" +
 	"token_hash\x18\x01 \x01(\fR\ttokenHash\x12\x12\n" +

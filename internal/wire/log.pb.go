@@ -121,6 +121,10 @@ type Command struct {
 	//	*Command_UseServerGrant
 	//	*Command_RaiseLogVersion
 	//	*Command_AddRescueToken
+	//	*Command_JoinGateway
+	//	*Command_ChangeGateway
+	//	*Command_PutSecret
+	//	*Command_DeleteSecret
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -451,6 +455,42 @@ func (x *Command) GetAddRescueToken() *Token {
 	return nil
 }
 
+func (x *Command) GetJoinGateway() *JoinNode {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_JoinGateway); ok {
+			return x.JoinGateway
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetChangeGateway() *ChangeGateway {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ChangeGateway); ok {
+			return x.ChangeGateway
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetPutSecret() *SealedSecret {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_PutSecret); ok {
+			return x.PutSecret
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetDeleteSecret() *DeleteSecret {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_DeleteSecret); ok {
+			return x.DeleteSecret
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -583,6 +623,22 @@ type Command_AddRescueToken struct {
 	AddRescueToken *Token `protobuf:"bytes,32,opt,name=add_rescue_token,json=addRescueToken,proto3,oneof"`
 }
 
+type Command_JoinGateway struct {
+	JoinGateway *JoinNode `protobuf:"bytes,40,opt,name=join_gateway,json=joinGateway,proto3,oneof"`
+}
+
+type Command_ChangeGateway struct {
+	ChangeGateway *ChangeGateway `protobuf:"bytes,41,opt,name=change_gateway,json=changeGateway,proto3,oneof"`
+}
+
+type Command_PutSecret struct {
+	PutSecret *SealedSecret `protobuf:"bytes,42,opt,name=put_secret,json=putSecret,proto3,oneof"`
+}
+
+type Command_DeleteSecret struct {
+	DeleteSecret *DeleteSecret `protobuf:"bytes,43,opt,name=delete_secret,json=deleteSecret,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -646,6 +702,14 @@ func (*Command_UseServerGrant) isCommand_Kind() {}
 func (*Command_RaiseLogVersion) isCommand_Kind() {}
 
 func (*Command_AddRescueToken) isCommand_Kind() {}
+
+func (*Command_JoinGateway) isCommand_Kind() {}
+
+func (*Command_ChangeGateway) isCommand_Kind() {}
+
+func (*Command_PutSecret) isCommand_Kind() {}
+
+func (*Command_DeleteSecret) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1334,8 +1398,10 @@ type CreateSessions struct {
 	Ids   []string               `protobuf:"bytes,1,rep,name=ids,proto3" json:"ids,omitempty"`
 	Specs []*v1.SessionSpec      `protobuf:"bytes,2,rep,name=specs,proto3" json:"specs,omitempty"`
 	// The caller's idempotency key, and a digest of what was asked for under it.
-	Key           string `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
-	Digest        []byte `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
+	Key    string `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
+	Digest []byte `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
+	// The new sessions' own.
+	Secrets       []*SealedSecret `protobuf:"bytes,5,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1394,6 +1460,13 @@ func (x *CreateSessions) GetKey() string {
 func (x *CreateSessions) GetDigest() []byte {
 	if x != nil {
 		return x.Digest
+	}
+	return nil
+}
+
+func (x *CreateSessions) GetSecrets() []*SealedSecret {
+	if x != nil {
+		return x.Secrets
 	}
 	return nil
 }
@@ -1873,13 +1946,13 @@ var File_log_proto protoreflect.FileDescriptor
 
 const file_log_proto_rawDesc = "" +
 	"\n" +
-	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
 	"sync.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x8c\x11\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x9f\x13\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -1917,7 +1990,12 @@ const file_log_proto_rawDesc = "" +
 	"\x10add_server_grant\x18\x1d \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\x0eaddServerGrant\x12L\n" +
 	"\x10use_server_grant\x18\x1e \x01(\v2 .bulkhead.wire.v1.UseServerGrantH\x00R\x0euseServerGrant\x12O\n" +
 	"\x11raise_log_version\x18\x1f \x01(\v2!.bulkhead.wire.v1.RaiseLogVersionH\x00R\x0fraiseLogVersion\x12C\n" +
-	"\x10add_rescue_token\x18  \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x0eaddRescueTokenB\x06\n" +
+	"\x10add_rescue_token\x18  \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x0eaddRescueToken\x12?\n" +
+	"\fjoin_gateway\x18( \x01(\v2\x1a.bulkhead.wire.v1.JoinNodeH\x00R\vjoinGateway\x12H\n" +
+	"\x0echange_gateway\x18) \x01(\v2\x1f.bulkhead.wire.v1.ChangeGatewayH\x00R\rchangeGateway\x12?\n" +
+	"\n" +
+	"put_secret\x18* \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\tputSecret\x12E\n" +
+	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecretB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -1968,12 +2046,13 @@ const file_log_proto_rawDesc = "" +
 	"\n" +
 	"RemoveNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
-	"\vunreachable\x18\x02 \x01(\bR\vunreachable\"|\n" +
+	"\vunreachable\x18\x02 \x01(\bR\vunreachable\"\xb6\x01\n" +
 	"\x0eCreateSessions\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\tR\x03ids\x12.\n" +
 	"\x05specs\x18\x02 \x03(\v2\x18.bulkhead.v1.SessionSpecR\x05specs\x12\x10\n" +
 	"\x03key\x18\x03 \x01(\tR\x03key\x12\x16\n" +
-	"\x06digest\x18\x04 \x01(\fR\x06digest\"L\n" +
+	"\x06digest\x18\x04 \x01(\fR\x06digest\x128\n" +
+	"\asecrets\x18\x05 \x03(\v2\x1e.bulkhead.wire.v1.SealedSecretR\asecrets\"L\n" +
 	"\rPlaceSessions\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.PlacedSessionR\bsessions\"d\n" +
 	"\rPlacedSession\x12\x18\n" +
@@ -2053,12 +2132,15 @@ var file_log_proto_goTypes = []any{
 	(*Recover)(nil),             // 34: bulkhead.wire.v1.Recover
 	(*RaiseEpoch)(nil),          // 35: bulkhead.wire.v1.RaiseEpoch
 	(*ConfirmNode)(nil),         // 36: bulkhead.wire.v1.ConfirmNode
-	(*durationpb.Duration)(nil), // 37: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 38: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 39: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 40: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 41: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 42: bulkhead.wire.v1.SessionStatus
+	(*ChangeGateway)(nil),       // 37: bulkhead.wire.v1.ChangeGateway
+	(*SealedSecret)(nil),        // 38: bulkhead.wire.v1.SealedSecret
+	(*DeleteSecret)(nil),        // 39: bulkhead.wire.v1.DeleteSecret
+	(*durationpb.Duration)(nil), // 40: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 41: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 42: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 43: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 44: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 45: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
@@ -2094,28 +2176,33 @@ var file_log_proto_depIdxs = []int32{
 	9,  // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
 	7,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
 	27, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
-	3,  // 33: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	27, // 34: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	37, // 35: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 36: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 37: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 38: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 39: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	37, // 40: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	38, // 41: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	39, // 42: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	40, // 43: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	15, // 44: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	41, // 45: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	42, // 46: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	37, // 47: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	37, // 48: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	37, // 49: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	50, // [50:50] is the sub-list for method output_type
-	50, // [50:50] is the sub-list for method input_type
-	50, // [50:50] is the sub-list for extension type_name
-	50, // [50:50] is the sub-list for extension extendee
-	0,  // [0:50] is the sub-list for field type_name
+	24, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
+	37, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
+	38, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
+	39, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
+	3,  // 37: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	27, // 38: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	40, // 39: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 40: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 41: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 42: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 43: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	40, // 44: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	41, // 45: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	42, // 46: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	43, // 47: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	38, // 48: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	15, // 49: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	44, // 50: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	45, // 51: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	40, // 52: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	40, // 53: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	40, // 54: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	55, // [55:55] is the sub-list for method output_type
+	55, // [55:55] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2124,6 +2211,7 @@ func file_log_proto_init() {
 		return
 	}
 	file_access_proto_init()
+	file_gateway_proto_init()
 	file_join_proto_init()
 	file_recovery_proto_init()
 	file_stops_proto_init()
@@ -2161,6 +2249,10 @@ func file_log_proto_init() {
 		(*Command_UseServerGrant)(nil),
 		(*Command_RaiseLogVersion)(nil),
 		(*Command_AddRescueToken)(nil),
+		(*Command_JoinGateway)(nil),
+		(*Command_ChangeGateway)(nil),
+		(*Command_PutSecret)(nil),
+		(*Command_DeleteSecret)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

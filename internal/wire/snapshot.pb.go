@@ -104,6 +104,8 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_Receipt
 	//	*SnapshotRecord_Recovery
 	//	*SnapshotRecord_ServerGrant
+	//	*SnapshotRecord_Gateway
+	//	*SnapshotRecord_Secret
 	//	*SnapshotRecord_Checksum
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
@@ -264,6 +266,24 @@ func (x *SnapshotRecord) GetServerGrant() *ServerGrant {
 	return nil
 }
 
+func (x *SnapshotRecord) GetGateway() *GatewayRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Gateway); ok {
+			return x.Gateway
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetSecret() *SealedSecret {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Secret); ok {
+			return x.Secret
+		}
+	}
+	return nil
+}
+
 func (x *SnapshotRecord) GetChecksum() []byte {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Checksum); ok {
@@ -331,6 +351,14 @@ type SnapshotRecord_ServerGrant struct {
 	ServerGrant *ServerGrant `protobuf:"bytes,13,opt,name=server_grant,json=serverGrant,proto3,oneof"`
 }
 
+type SnapshotRecord_Gateway struct {
+	Gateway *GatewayRecord `protobuf:"bytes,20,opt,name=gateway,proto3,oneof"`
+}
+
+type SnapshotRecord_Secret struct {
+	Secret *SealedSecret `protobuf:"bytes,21,opt,name=secret,proto3,oneof"`
+}
+
 type SnapshotRecord_Checksum struct {
 	// The trailer: SHA-256 of every byte before it.
 	Checksum []byte `protobuf:"bytes,15,opt,name=checksum,proto3,oneof"`
@@ -361,6 +389,10 @@ func (*SnapshotRecord_Receipt) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_Recovery) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_ServerGrant) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Gateway) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Secret) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Checksum) isSnapshotRecord_Kind() {}
 
@@ -879,9 +911,9 @@ var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\tlog.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\"\x97\x06\n" +
+	"sync.proto\"\x8e\a\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -898,7 +930,9 @@ const file_snapshot_proto_rawDesc = "" +
 	" \x01(\v2\x14.bulkhead.v1.ReleaseH\x00R\arelease\x12;\n" +
 	"\areceipt\x18\v \x01(\v2\x1f.bulkhead.wire.v1.ReceiptRecordH\x00R\areceipt\x12>\n" +
 	"\brecovery\x18\f \x01(\v2 .bulkhead.wire.v1.RecoveryRecordH\x00R\brecovery\x12B\n" +
-	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12\x1c\n" +
+	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12;\n" +
+	"\agateway\x18\x14 \x01(\v2\x1f.bulkhead.wire.v1.GatewayRecordH\x00R\agateway\x128\n" +
+	"\x06secret\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\x06secret\x12\x1c\n" +
 	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksumB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
@@ -992,13 +1026,15 @@ var file_snapshot_proto_goTypes = []any{
 	(*ReceiptRecord)(nil),       // 12: bulkhead.wire.v1.ReceiptRecord
 	(*RecoveryRecord)(nil),      // 13: bulkhead.wire.v1.RecoveryRecord
 	(*ServerGrant)(nil),         // 14: bulkhead.wire.v1.ServerGrant
-	(*Cluster)(nil),             // 15: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 16: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 17: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 18: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 19: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 20: bulkhead.wire.v1.Termination
-	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
+	(*GatewayRecord)(nil),       // 15: bulkhead.wire.v1.GatewayRecord
+	(*SealedSecret)(nil),        // 16: bulkhead.wire.v1.SealedSecret
+	(*Cluster)(nil),             // 17: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 18: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 19: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 20: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 21: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 22: bulkhead.wire.v1.Termination
+	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
@@ -1014,21 +1050,23 @@ var file_snapshot_proto_depIdxs = []int32{
 	12, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
 	13, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
 	14, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
-	15, // 13: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	16, // 14: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	8,  // 15: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	17, // 16: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	18, // 17: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 18: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	19, // 19: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	20, // 20: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	21, // 21: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	21, // 22: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	23, // [23:23] is the sub-list for method output_type
-	23, // [23:23] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	15, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
+	16, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
+	17, // 15: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	18, // 16: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	8,  // 17: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	19, // 18: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	20, // 19: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 20: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	21, // 21: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	22, // 22: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	23, // 23: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	23, // 24: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	25, // [25:25] is the sub-list for method output_type
+	25, // [25:25] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1037,6 +1075,7 @@ func file_snapshot_proto_init() {
 		return
 	}
 	file_access_proto_init()
+	file_gateway_proto_init()
 	file_join_proto_init()
 	file_log_proto_init()
 	file_recovery_proto_init()
@@ -1056,6 +1095,8 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_Receipt)(nil),
 		(*SnapshotRecord_Recovery)(nil),
 		(*SnapshotRecord_ServerGrant)(nil),
+		(*SnapshotRecord_Gateway)(nil),
+		(*SnapshotRecord_Secret)(nil),
 		(*SnapshotRecord_Checksum)(nil),
 	}
 	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}

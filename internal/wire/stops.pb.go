@@ -561,9 +561,10 @@ func (x *ReceiptConfirmations) GetNodes() []*Confirmation {
 }
 
 type Confirmation struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	After         *durationpb.Duration   `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A node's name, or "gateway/" and a gateway's.
+	Node          string               `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	After         *durationpb.Duration `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -624,7 +625,7 @@ type ReceiptRecord struct {
 	Position *Position `protobuf:"bytes,5,opt,name=position,proto3" json:"position,omitempty"`
 	// The part that never changes.
 	Head *v1.Receipt `protobuf:"bytes,6,opt,name=head,proto3" json:"head,omitempty"`
-	// By name.
+	// Nodes by name, then gateways.
 	Parties       []*v1.Party `protobuf:"bytes,7,rep,name=parties,proto3" json:"parties,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

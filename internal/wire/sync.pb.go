@@ -163,7 +163,9 @@ type JoinRequest struct {
 	Token string                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
 	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// PEM.
-	Csr           []byte `protobuf:"bytes,3,opt,name=csr,proto3" json:"csr,omitempty"`
+	Csr []byte `protobuf:"bytes,3,opt,name=csr,proto3" json:"csr,omitempty"`
+	// Join as a gateway. The token must have been made for one.
+	Gateway       bool `protobuf:"varint,4,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +219,13 @@ func (x *JoinRequest) GetCsr() []byte {
 		return x.Csr
 	}
 	return nil
+}
+
+func (x *JoinRequest) GetGateway() bool {
+	if x != nil {
+		return x.Gateway
+	}
+	return false
 }
 
 type JoinResponse struct {
@@ -777,12 +786,19 @@ type FollowResponse struct {
 	Snapshot        bool          `protobuf:"varint,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	Assignments     []*Assignment `protobuf:"bytes,3,rep,name=assignments,proto3" json:"assignments,omitempty"`
 	RemovedSessions []string      `protobuf:"bytes,4,rep,name=removed_sessions,json=removedSessions,proto3" json:"removed_sessions,omitempty"`
-	// Every held scope that touches the caller, in each message.
+	// Every held scope that touches the caller, in each message. For a gateway, every one that is wider
+	// than a session.
 	Held []*v1.Scope `protobuf:"bytes,5,rep,name=held,proto3" json:"held,omitempty"`
 	// The caller is released: it must erase itself, and confirm that.
 	Released bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
 	// As in RenewResponse.
-	Term          uint64 `protobuf:"fixed64,7,opt,name=term,proto3" json:"term,omitempty"`
+	Term uint64 `protobuf:"fixed64,7,opt,name=term,proto3" json:"term,omitempty"`
+	// For a gateway, in place of assignments.
+	Egress *EgressUpdate `protobuf:"bytes,8,opt,name=egress,proto3" json:"egress,omitempty"`
+	// The next message is more of the same update. Nothing counts until the last has come.
+	More bool `protobuf:"varint,9,opt,name=more,proto3" json:"more,omitempty"`
+	// A receipt waits for this gateway's report.
+	Awaited       bool `protobuf:"varint,10,opt,name=awaited,proto3" json:"awaited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -866,6 +882,27 @@ func (x *FollowResponse) GetTerm() uint64 {
 	return 0
 }
 
+func (x *FollowResponse) GetEgress() *EgressUpdate {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *FollowResponse) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
+}
+
+func (x *FollowResponse) GetAwaited() bool {
+	if x != nil {
+		return x.Awaited
+	}
+	return false
+}
+
 // Assignment is one session that a node must run, or must end.
 type Assignment struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -875,8 +912,12 @@ type Assignment struct {
 	Pool      *v1.Pool   `protobuf:"bytes,3,opt,name=pool,proto3" json:"pool,omitempty"`
 	Placement *Placement `protobuf:"bytes,4,opt,name=placement,proto3" json:"placement,omitempty"`
 	// The command has been started, so it must never be started again.
-	Started       bool         `protobuf:"varint,5,opt,name=started,proto3" json:"started,omitempty"`
-	Termination   *Termination `protobuf:"bytes,6,opt,name=termination,proto3" json:"termination,omitempty"`
+	Started     bool         `protobuf:"varint,5,opt,name=started,proto3" json:"started,omitempty"`
+	Termination *Termination `protobuf:"bytes,6,opt,name=termination,proto3" json:"termination,omitempty"`
+	SpiffeId    string       `protobuf:"bytes,7,opt,name=spiffe_id,json=spiffeId,proto3" json:"spiffe_id,omitempty"`
+	// The pool's grants and its workload_api as they are now. The assignment is sent again when they change.
+	Grants        []*Grant `protobuf:"bytes,8,rep,name=grants,proto3" json:"grants,omitempty"`
+	WorkloadApi   bool     `protobuf:"varint,9,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -951,6 +992,27 @@ func (x *Assignment) GetTermination() *Termination {
 		return x.Termination
 	}
 	return nil
+}
+
+func (x *Assignment) GetSpiffeId() string {
+	if x != nil {
+		return x.SpiffeId
+	}
+	return ""
+}
+
+func (x *Assignment) GetGrants() []*Grant {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+func (x *Assignment) GetWorkloadApi() bool {
+	if x != nil {
+		return x.WorkloadApi
+	}
+	return false
 }
 
 // Termination is an order to end a session.
@@ -1032,7 +1094,9 @@ type RenewRequest struct {
 	// The holds that were placed on the caller's own host.
 	LocalHolds []*v1.Hold `protobuf:"bytes,2,rep,name=local_holds,json=localHolds,proto3" json:"local_holds,omitempty"`
 	// The tenant that a claimable node has run, by its own record.
-	ClaimedBy     string `protobuf:"bytes,3,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
+	ClaimedBy string `protobuf:"bytes,3,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
+	// How many tunnels a gateway has open.
+	Tunnels       uint32 `protobuf:"varint,4,opt,name=tunnels,proto3" json:"tunnels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1088,6 +1152,13 @@ func (x *RenewRequest) GetClaimedBy() string {
 	return ""
 }
 
+func (x *RenewRequest) GetTunnels() uint32 {
+	if x != nil {
+		return x.Tunnels
+	}
+	return 0
+}
+
 type RenewResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lease *durationpb.Duration   `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
@@ -1096,7 +1167,9 @@ type RenewResponse struct {
 	// Where the servers now are, each HOST:PORT.
 	Servers []string `protobuf:"bytes,3,rep,name=servers,proto3" json:"servers,omitempty"`
 	// A random number that changes with each leadership. A stream that has another is a former leader's.
-	Term          uint64 `protobuf:"fixed64,4,opt,name=term,proto3" json:"term,omitempty"`
+	Term uint64 `protobuf:"fixed64,4,opt,name=term,proto3" json:"term,omitempty"`
+	// For a node, the gateways that are in touch and take new connections.
+	Gateways      []*GatewayAddress `protobuf:"bytes,5,rep,name=gateways,proto3" json:"gateways,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1157,6 +1230,13 @@ func (x *RenewResponse) GetTerm() uint64 {
 		return x.Term
 	}
 	return 0
+}
+
+func (x *RenewResponse) GetGateways() []*GatewayAddress {
+	if x != nil {
+		return x.Gateways
+	}
+	return nil
 }
 
 type ReportRequest struct {
@@ -1508,17 +1588,18 @@ var File_sync_proto protoreflect.FileDescriptor
 const file_sync_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\")\n" +
+	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\fegress.proto\x1a\x1egoogle/protobuf/duration.proto\")\n" +
 	"\rBeckonRequest\x12\x18\n" +
 	"\aservers\x18\x01 \x03(\tR\aservers\"\x10\n" +
 	"\x0eBeckonResponse\"6\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"I\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"c\n" +
 	"\vJoinRequest\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
-	"\x03csr\x18\x03 \x01(\fR\x03csr\"f\n" +
+	"\x03csr\x18\x03 \x01(\fR\x03csr\x12\x18\n" +
+	"\agateway\x18\x04 \x01(\bR\agateway\"f\n" +
 	"\fJoinResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\"+\n" +
@@ -1551,7 +1632,7 @@ const file_sync_proto_rawDesc = "" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
 	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"?\n" +
 	"\rFollowRequest\x12.\n" +
-	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\xa7\x02\n" +
+	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\x8d\x03\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
@@ -1559,7 +1640,11 @@ const file_sync_proto_rawDesc = "" +
 	"\x10removed_sessions\x18\x04 \x03(\tR\x0fremovedSessions\x12&\n" +
 	"\x04held\x18\x05 \x03(\v2\x12.bulkhead.v1.ScopeR\x04held\x12\x1a\n" +
 	"\breleased\x18\x06 \x01(\bR\breleased\x12\x12\n" +
-	"\x04term\x18\a \x01(\x06R\x04term\"\x91\x02\n" +
+	"\x04term\x18\a \x01(\x06R\x04term\x126\n" +
+	"\x06egress\x18\b \x01(\v2\x1e.bulkhead.wire.v1.EgressUpdateR\x06egress\x12\x12\n" +
+	"\x04more\x18\t \x01(\bR\x04more\x12\x18\n" +
+	"\aawaited\x18\n" +
+	" \x01(\bR\aawaited\"\x82\x03\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1567,23 +1652,28 @@ const file_sync_proto_rawDesc = "" +
 	"\x04pool\x18\x03 \x01(\v2\x11.bulkhead.v1.PoolR\x04pool\x129\n" +
 	"\tplacement\x18\x04 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\x12\x18\n" +
 	"\astarted\x18\x05 \x01(\bR\astarted\x12?\n" +
-	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\"\x8d\x01\n" +
+	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\x12\x1b\n" +
+	"\tspiffe_id\x18\a \x01(\tR\bspiffeId\x12/\n" +
+	"\x06grants\x18\b \x03(\v2\x17.bulkhead.wire.v1.GrantR\x06grants\x12!\n" +
+	"\fworkload_api\x18\t \x01(\bR\vworkloadApi\"\x8d\x01\n" +
 	"\vTermination\x12\x16\n" +
 	"\x06revoke\x18\x01 \x01(\bR\x06revoke\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12!\n" +
 	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\x12\x12\n" +
-	"\x04lost\x18\x04 \x01(\bR\x04lost\"{\n" +
+	"\x04lost\x18\x04 \x01(\bR\x04lost\"\x95\x01\n" +
 	"\fRenewRequest\x12\x18\n" +
 	"\aproblem\x18\x01 \x01(\tR\aproblem\x122\n" +
 	"\vlocal_holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
 	"localHolds\x12\x1d\n" +
 	"\n" +
-	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\"\xa6\x01\n" +
+	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\x12\x18\n" +
+	"\atunnels\x18\x04 \x01(\rR\atunnels\"\xe4\x01\n" +
 	"\rRenewResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
 	"\aservers\x18\x03 \x03(\tR\aservers\x12\x12\n" +
-	"\x04term\x18\x04 \x01(\x06R\x04term\"\x84\x01\n" +
+	"\x04term\x18\x04 \x01(\x06R\x04term\x12<\n" +
+	"\bgateways\x18\x05 \x03(\v2 .bulkhead.wire.v1.GatewayAddressR\bgateways\"\x84\x01\n" +
 	"\rReportRequest\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.SessionStatusR\bsessions\x126\n" +
 	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\"\xac\x01\n" +
@@ -1657,10 +1747,13 @@ var file_sync_proto_goTypes = []any{
 	(*ConfirmErasureResponse)(nil),   // 25: bulkhead.wire.v1.ConfirmErasureResponse
 	(*v1.Partition)(nil),             // 26: bulkhead.v1.Partition
 	(*v1.Scope)(nil),                 // 27: bulkhead.v1.Scope
-	(*v1.SessionSpec)(nil),           // 28: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),                  // 29: bulkhead.v1.Pool
-	(*durationpb.Duration)(nil),      // 30: google.protobuf.Duration
-	(*v1.Hold)(nil),                  // 31: bulkhead.v1.Hold
+	(*EgressUpdate)(nil),             // 28: bulkhead.wire.v1.EgressUpdate
+	(*v1.SessionSpec)(nil),           // 29: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                  // 30: bulkhead.v1.Pool
+	(*Grant)(nil),                    // 31: bulkhead.wire.v1.Grant
+	(*durationpb.Duration)(nil),      // 32: google.protobuf.Duration
+	(*v1.Hold)(nil),                  // 33: bulkhead.v1.Hold
+	(*GatewayAddress)(nil),           // 34: bulkhead.wire.v1.GatewayAddress
 }
 var file_sync_proto_depIdxs = []int32{
 	26, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
@@ -1672,41 +1765,44 @@ var file_sync_proto_depIdxs = []int32{
 	2,  // 6: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
 	15, // 7: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
 	27, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	28, // 9: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	29, // 10: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
-	12, // 11: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
-	16, // 12: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	30, // 13: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	31, // 14: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
-	30, // 15: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 16: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
-	21, // 17: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	20, // 18: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
-	2,  // 19: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
-	2,  // 20: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
-	2,  // 21: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
-	22, // 22: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
-	3,  // 23: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
-	5,  // 24: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
-	7,  // 25: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
-	13, // 26: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
-	17, // 27: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
-	19, // 28: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	24, // 29: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
-	0,  // 30: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
-	4,  // 31: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	6,  // 32: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
-	8,  // 33: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	14, // 34: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	18, // 35: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	23, // 36: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	25, // 37: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
-	1,  // 38: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
-	31, // [31:39] is the sub-list for method output_type
-	23, // [23:31] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	28, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
+	29, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	30, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	12, // 12: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
+	16, // 13: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
+	31, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
+	32, // 15: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	33, // 16: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
+	32, // 17: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 18: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
+	34, // 19: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
+	21, // 20: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	20, // 21: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
+	2,  // 22: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
+	2,  // 23: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
+	2,  // 24: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
+	22, // 25: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
+	3,  // 26: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
+	5,  // 27: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
+	7,  // 28: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
+	13, // 29: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
+	17, // 30: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
+	19, // 31: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
+	24, // 32: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	0,  // 33: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
+	4,  // 34: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	6,  // 35: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
+	8,  // 36: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	14, // 37: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	18, // 38: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	23, // 39: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	25, // 40: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	1,  // 41: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
+	34, // [34:42] is the sub-list for method output_type
+	26, // [26:34] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_sync_proto_init() }
@@ -1714,6 +1810,7 @@ func file_sync_proto_init() {
 	if File_sync_proto != nil {
 		return
 	}
+	file_egress_proto_init()
 	file_sync_proto_msgTypes[22].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

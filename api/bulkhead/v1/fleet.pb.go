@@ -646,9 +646,11 @@ func (x *ApplyRequest) GetPrune() bool {
 
 // FleetChanges is the difference that a request made, or would make.
 type FleetChanges struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Changes       []*Change              `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
-	DryRun        bool                   `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Changes []*Change              `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	DryRun  bool                   `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// What is allowed, but will not work as it stands.
+	Warnings      []string `protobuf:"bytes,3,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -695,6 +697,13 @@ func (x *FleetChanges) GetDryRun() bool {
 		return x.DryRun
 	}
 	return false
+}
+
+func (x *FleetChanges) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
 }
 
 type Change struct {
@@ -1027,10 +1036,11 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\fApplyRequest\x12(\n" +
 	"\x05fleet\x18\x01 \x01(\v2\x12.bulkhead.v1.FleetR\x05fleet\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12\x14\n" +
-	"\x05prune\x18\x03 \x01(\bR\x05prune\"V\n" +
+	"\x05prune\x18\x03 \x01(\bR\x05prune\"r\n" +
 	"\fFleetChanges\x12-\n" +
 	"\achanges\x18\x01 \x03(\v2\x13.bulkhead.v1.ChangeR\achanges\x12\x17\n" +
-	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"z\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12\x1a\n" +
+	"\bwarnings\x18\x03 \x03(\tR\bwarnings\"z\n" +
 	"\x06Change\x12\x16\n" +
 	"\x06action\x18\x01 \x01(\tR\x06action\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +

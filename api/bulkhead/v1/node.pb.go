@@ -398,11 +398,13 @@ type JoinToken struct {
 	// Names the token, and is no secret.
 	Id string `protobuf:"bytes,4,opt,name=id,proto3" json:"id,omitempty"`
 	// How many nodes may join with it, and how many have.
-	Nodes         uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
-	Joined        uint32 `protobuf:"varint,6,opt,name=joined,proto3" json:"joined,omitempty"`
-	MaxCpus       uint32 `protobuf:"varint,7,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
-	MaxMemoryMib  uint32 `protobuf:"varint,8,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
-	CreatedBy     string `protobuf:"bytes,9,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	Nodes        uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	Joined       uint32 `protobuf:"varint,6,opt,name=joined,proto3" json:"joined,omitempty"`
+	MaxCpus      uint32 `protobuf:"varint,7,opt,name=max_cpus,json=maxCpus,proto3" json:"max_cpus,omitempty"`
+	MaxMemoryMib uint32 `protobuf:"varint,8,opt,name=max_memory_mib,json=maxMemoryMib,proto3" json:"max_memory_mib,omitempty"`
+	CreatedBy    string `protobuf:"bytes,9,opt,name=created_by,json=createdBy,proto3" json:"created_by,omitempty"`
+	// It admits a gateway, and so has no partition.
+	Gateway       bool `protobuf:"varint,10,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +500,13 @@ func (x *JoinToken) GetCreatedBy() string {
 		return x.CreatedBy
 	}
 	return ""
+}
+
+func (x *JoinToken) GetGateway() bool {
+	if x != nil {
+		return x.Gateway
+	}
+	return false
 }
 
 type ListJoinTokensRequest struct {
@@ -1190,7 +1199,7 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x19\n" +
 	"\bmax_cpus\x18\x03 \x01(\rR\amaxCpus\x12$\n" +
 	"\x0emax_memory_mib\x18\x04 \x01(\rR\fmaxMemoryMib\x12\x14\n" +
-	"\x05nodes\x18\x05 \x01(\rR\x05nodes\"\xb0\x02\n" +
+	"\x05nodes\x18\x05 \x01(\rR\x05nodes\"\xca\x02\n" +
 	"\tJoinToken\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\tR\x05token\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x129\n" +
@@ -1202,7 +1211,9 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\bmax_cpus\x18\a \x01(\rR\amaxCpus\x12$\n" +
 	"\x0emax_memory_mib\x18\b \x01(\rR\fmaxMemoryMib\x12\x1d\n" +
 	"\n" +
-	"created_by\x18\t \x01(\tR\tcreatedBy\"S\n" +
+	"created_by\x18\t \x01(\tR\tcreatedBy\x12\x18\n" +
+	"\agateway\x18\n" +
+	" \x01(\bR\agateway\"S\n" +
 	"\x15ListJoinTokensRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +

@@ -514,8 +514,10 @@ type CreateSessionsRequest struct {
 	Sessions []*SessionSpec         `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	// A repeat of a request with the same key returns the first one's sessions and creates none.
 	IdempotencyKey string `protobuf:"bytes,2,opt,name=idempotency_key,json=idempotencyKey,proto3" json:"idempotency_key,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The sessions' own secrets, if any: one entry for each session, in the same order. A repeat changes none.
+	Secrets       []*SessionSecrets `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSessionsRequest) Reset() {
@@ -562,6 +564,59 @@ func (x *CreateSessionsRequest) GetIdempotencyKey() string {
 	return ""
 }
 
+func (x *CreateSessionsRequest) GetSecrets() []*SessionSecrets {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
+// SessionSecrets are added to a session's requests by gateways. They reach neither its node nor its guest.
+type SessionSecrets struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By the secret's name within the tenant. Each is as in PutSecretRequest.
+	Values        map[string]string `protobuf:"bytes,1,rep,name=values,proto3" json:"values,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SessionSecrets) Reset() {
+	*x = SessionSecrets{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SessionSecrets) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SessionSecrets) ProtoMessage() {}
+
+func (x *SessionSecrets) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SessionSecrets.ProtoReflect.Descriptor instead.
+func (*SessionSecrets) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *SessionSecrets) GetValues() map[string]string {
+	if x != nil {
+		return x.Values
+	}
+	return nil
+}
+
 type CreateSessionsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In the order of the request. In a repeat, a session that has since been pruned has only its id.
@@ -572,7 +627,7 @@ type CreateSessionsResponse struct {
 
 func (x *CreateSessionsResponse) Reset() {
 	*x = CreateSessionsResponse{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +639,7 @@ func (x *CreateSessionsResponse) String() string {
 func (*CreateSessionsResponse) ProtoMessage() {}
 
 func (x *CreateSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +652,7 @@ func (x *CreateSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionsResponse.ProtoReflect.Descriptor instead.
 func (*CreateSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{5}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *CreateSessionsResponse) GetSessions() []*Session {
@@ -616,7 +671,7 @@ type GetSessionRequest struct {
 
 func (x *GetSessionRequest) Reset() {
 	*x = GetSessionRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -628,7 +683,7 @@ func (x *GetSessionRequest) String() string {
 func (*GetSessionRequest) ProtoMessage() {}
 
 func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -641,7 +696,7 @@ func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *GetSessionRequest) GetId() string {
@@ -671,7 +726,7 @@ type SessionFilter struct {
 
 func (x *SessionFilter) Reset() {
 	*x = SessionFilter{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +738,7 @@ func (x *SessionFilter) String() string {
 func (*SessionFilter) ProtoMessage() {}
 
 func (x *SessionFilter) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +751,7 @@ func (x *SessionFilter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionFilter.ProtoReflect.Descriptor instead.
 func (*SessionFilter) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *SessionFilter) GetIds() []string {
@@ -767,7 +822,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +834,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +847,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListSessionsRequest) GetFilter() *SessionFilter {
@@ -827,7 +882,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -839,7 +894,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -852,7 +907,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -878,7 +933,7 @@ type WatchSessionsRequest struct {
 
 func (x *WatchSessionsRequest) Reset() {
 	*x = WatchSessionsRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -890,7 +945,7 @@ func (x *WatchSessionsRequest) String() string {
 func (*WatchSessionsRequest) ProtoMessage() {}
 
 func (x *WatchSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -903,7 +958,7 @@ func (x *WatchSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchSessionsRequest.ProtoReflect.Descriptor instead.
 func (*WatchSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WatchSessionsRequest) GetFilter() *SessionFilter {
@@ -924,7 +979,7 @@ type WatchSessionsResponse struct {
 
 func (x *WatchSessionsResponse) Reset() {
 	*x = WatchSessionsResponse{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +991,7 @@ func (x *WatchSessionsResponse) String() string {
 func (*WatchSessionsResponse) ProtoMessage() {}
 
 func (x *WatchSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1004,7 @@ func (x *WatchSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchSessionsResponse.ProtoReflect.Descriptor instead.
 func (*WatchSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WatchSessionsResponse) GetSessions() []*Session {
@@ -975,7 +1030,7 @@ type ExplainSessionRequest struct {
 
 func (x *ExplainSessionRequest) Reset() {
 	*x = ExplainSessionRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -987,7 +1042,7 @@ func (x *ExplainSessionRequest) String() string {
 func (*ExplainSessionRequest) ProtoMessage() {}
 
 func (x *ExplainSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1000,7 +1055,7 @@ func (x *ExplainSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainSessionRequest.ProtoReflect.Descriptor instead.
 func (*ExplainSessionRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ExplainSessionRequest) GetId() string {
@@ -1027,7 +1082,7 @@ type Explanation struct {
 
 func (x *Explanation) Reset() {
 	*x = Explanation{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1039,7 +1094,7 @@ func (x *Explanation) String() string {
 func (*Explanation) ProtoMessage() {}
 
 func (x *Explanation) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1052,7 +1107,7 @@ func (x *Explanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Explanation.ProtoReflect.Descriptor instead.
 func (*Explanation) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Explanation) GetId() string {
@@ -1112,7 +1167,7 @@ type Obstacle struct {
 
 func (x *Obstacle) Reset() {
 	*x = Obstacle{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[14]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1179,7 @@ func (x *Obstacle) String() string {
 func (*Obstacle) ProtoMessage() {}
 
 func (x *Obstacle) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[14]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1192,7 @@ func (x *Obstacle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Obstacle.ProtoReflect.Descriptor instead.
 func (*Obstacle) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{14}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Obstacle) GetRule() string {
@@ -1173,7 +1228,7 @@ type StopSessionRequest struct {
 
 func (x *StopSessionRequest) Reset() {
 	*x = StopSessionRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[15]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1185,7 +1240,7 @@ func (x *StopSessionRequest) String() string {
 func (*StopSessionRequest) ProtoMessage() {}
 
 func (x *StopSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[15]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1198,7 +1253,7 @@ func (x *StopSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopSessionRequest.ProtoReflect.Descriptor instead.
 func (*StopSessionRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{15}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StopSessionRequest) GetId() string {
@@ -1287,10 +1342,16 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
 	"\n" +
-	"_exit_code\"v\n" +
+	"_exit_code\"\xad\x01\n" +
 	"\x15CreateSessionsRequest\x124\n" +
 	"\bsessions\x18\x01 \x03(\v2\x18.bulkhead.v1.SessionSpecR\bsessions\x12'\n" +
-	"\x0fidempotency_key\x18\x02 \x01(\tR\x0eidempotencyKey\"J\n" +
+	"\x0fidempotency_key\x18\x02 \x01(\tR\x0eidempotencyKey\x125\n" +
+	"\asecrets\x18\x03 \x03(\v2\x1b.bulkhead.v1.SessionSecretsR\asecrets\"\x8c\x01\n" +
+	"\x0eSessionSecrets\x12?\n" +
+	"\x06values\x18\x01 \x03(\v2'.bulkhead.v1.SessionSecrets.ValuesEntryR\x06values\x1a9\n" +
+	"\vValuesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"J\n" +
 	"\x16CreateSessionsResponse\x120\n" +
 	"\bsessions\x18\x01 \x03(\v2\x14.bulkhead.v1.SessionR\bsessions\"#\n" +
 	"\x11GetSessionRequest\x12\x0e\n" +
@@ -1357,72 +1418,76 @@ func file_bulkhead_v1_session_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_session_proto_rawDescData
 }
 
-var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_bulkhead_v1_session_proto_goTypes = []any{
 	(*SessionSpec)(nil),            // 0: bulkhead.v1.SessionSpec
 	(*File)(nil),                   // 1: bulkhead.v1.File
 	(*TerminalSize)(nil),           // 2: bulkhead.v1.TerminalSize
 	(*Session)(nil),                // 3: bulkhead.v1.Session
 	(*CreateSessionsRequest)(nil),  // 4: bulkhead.v1.CreateSessionsRequest
-	(*CreateSessionsResponse)(nil), // 5: bulkhead.v1.CreateSessionsResponse
-	(*GetSessionRequest)(nil),      // 6: bulkhead.v1.GetSessionRequest
-	(*SessionFilter)(nil),          // 7: bulkhead.v1.SessionFilter
-	(*ListSessionsRequest)(nil),    // 8: bulkhead.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),   // 9: bulkhead.v1.ListSessionsResponse
-	(*WatchSessionsRequest)(nil),   // 10: bulkhead.v1.WatchSessionsRequest
-	(*WatchSessionsResponse)(nil),  // 11: bulkhead.v1.WatchSessionsResponse
-	(*ExplainSessionRequest)(nil),  // 12: bulkhead.v1.ExplainSessionRequest
-	(*Explanation)(nil),            // 13: bulkhead.v1.Explanation
-	(*Obstacle)(nil),               // 14: bulkhead.v1.Obstacle
-	(*StopSessionRequest)(nil),     // 15: bulkhead.v1.StopSessionRequest
-	nil,                            // 16: bulkhead.v1.SessionSpec.EnvEntry
-	nil,                            // 17: bulkhead.v1.SessionSpec.LabelsEntry
-	nil,                            // 18: bulkhead.v1.SessionSpec.ParamsEntry
-	nil,                            // 19: bulkhead.v1.Session.ParamsEntry
-	nil,                            // 20: bulkhead.v1.Session.LabelsEntry
-	nil,                            // 21: bulkhead.v1.SessionFilter.LabelsEntry
-	(*Hold)(nil),                   // 22: bulkhead.v1.Hold
-	(*timestamppb.Timestamp)(nil),  // 23: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 24: google.protobuf.Duration
+	(*SessionSecrets)(nil),         // 5: bulkhead.v1.SessionSecrets
+	(*CreateSessionsResponse)(nil), // 6: bulkhead.v1.CreateSessionsResponse
+	(*GetSessionRequest)(nil),      // 7: bulkhead.v1.GetSessionRequest
+	(*SessionFilter)(nil),          // 8: bulkhead.v1.SessionFilter
+	(*ListSessionsRequest)(nil),    // 9: bulkhead.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),   // 10: bulkhead.v1.ListSessionsResponse
+	(*WatchSessionsRequest)(nil),   // 11: bulkhead.v1.WatchSessionsRequest
+	(*WatchSessionsResponse)(nil),  // 12: bulkhead.v1.WatchSessionsResponse
+	(*ExplainSessionRequest)(nil),  // 13: bulkhead.v1.ExplainSessionRequest
+	(*Explanation)(nil),            // 14: bulkhead.v1.Explanation
+	(*Obstacle)(nil),               // 15: bulkhead.v1.Obstacle
+	(*StopSessionRequest)(nil),     // 16: bulkhead.v1.StopSessionRequest
+	nil,                            // 17: bulkhead.v1.SessionSpec.EnvEntry
+	nil,                            // 18: bulkhead.v1.SessionSpec.LabelsEntry
+	nil,                            // 19: bulkhead.v1.SessionSpec.ParamsEntry
+	nil,                            // 20: bulkhead.v1.Session.ParamsEntry
+	nil,                            // 21: bulkhead.v1.Session.LabelsEntry
+	nil,                            // 22: bulkhead.v1.SessionSecrets.ValuesEntry
+	nil,                            // 23: bulkhead.v1.SessionFilter.LabelsEntry
+	(*Hold)(nil),                   // 24: bulkhead.v1.Hold
+	(*timestamppb.Timestamp)(nil),  // 25: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 26: google.protobuf.Duration
 }
 var file_bulkhead_v1_session_proto_depIdxs = []int32{
-	16, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
+	17, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
 	1,  // 1: bulkhead.v1.SessionSpec.files:type_name -> bulkhead.v1.File
-	17, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
-	18, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
+	18, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
+	19, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
 	2,  // 4: bulkhead.v1.SessionSpec.terminal:type_name -> bulkhead.v1.TerminalSize
-	19, // 5: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
-	20, // 6: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
-	22, // 7: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
-	23, // 8: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
-	23, // 9: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
-	23, // 10: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
+	20, // 5: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
+	21, // 6: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
+	24, // 7: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
+	25, // 8: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
+	25, // 9: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
+	25, // 10: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
 	0,  // 11: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
-	3,  // 12: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	21, // 13: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
-	7,  // 14: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 15: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	7,  // 16: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 17: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	14, // 18: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
-	24, // 19: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
-	4,  // 20: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
-	6,  // 21: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
-	8,  // 22: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
-	10, // 23: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
-	12, // 24: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
-	15, // 25: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
-	5,  // 26: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
-	3,  // 27: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
-	9,  // 28: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
-	11, // 29: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
-	13, // 30: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
-	3,  // 31: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
-	26, // [26:32] is the sub-list for method output_type
-	20, // [20:26] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	5,  // 12: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
+	22, // 13: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
+	3,  // 14: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	23, // 15: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
+	8,  // 16: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 17: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	8,  // 18: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 19: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	15, // 20: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
+	26, // 21: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
+	4,  // 22: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
+	7,  // 23: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
+	9,  // 24: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
+	11, // 25: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
+	13, // 26: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
+	16, // 27: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
+	6,  // 28: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
+	3,  // 29: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
+	10, // 30: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
+	12, // 31: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
+	14, // 32: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
+	3,  // 33: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
+	28, // [28:34] is the sub-list for method output_type
+	22, // [22:28] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_session_proto_init() }
@@ -1438,7 +1503,7 @@ func file_bulkhead_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_session_proto_rawDesc), len(file_bulkhead_v1_session_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -290,7 +290,7 @@ type Receipt struct {
 	Scope  *Scope `protobuf:"bytes,3,opt,name=scope,proto3" json:"scope,omitempty"`
 	// True once every party has confirmed.
 	Confirmed bool `protobuf:"varint,4,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
-	// Every node that had a session in scope.
+	// Every node that had a session in scope, then every gateway.
 	Parties []*Party `protobuf:"bytes,5,rep,name=parties,proto3" json:"parties,omitempty"`
 	// How many live sessions were in scope, pending ones included.
 	Sessions       uint32                 `protobuf:"varint,6,opt,name=sessions,proto3" json:"sessions,omitempty"`
@@ -472,7 +472,7 @@ func (x *Receipt) GetDryRun() bool {
 // Party is one enforcer's line in a receipt.
 type Party struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "node".
+	// "node" or "gateway".
 	Kind      string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
 	Name      string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	Confirmed bool   `protobuf:"varint,3,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
