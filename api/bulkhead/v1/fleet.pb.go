@@ -10,6 +10,7 @@ import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -219,7 +220,8 @@ type Destination struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// The origin, with no path: "https://tickets.example.test".
+	// The origin, with no path: "https://tickets.example.test". A wildcard host, "http" and "tcp"
+	// each need their own field set too.
 	Url        string      `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
 	Owner      string      `protobuf:"bytes,4,opt,name=owner,proto3" json:"owner,omitempty"`
 	Purpose    string      `protobuf:"bytes,5,opt,name=purpose,proto3" json:"purpose,omitempty"`
@@ -227,6 +229,25 @@ type Destination struct {
 	// Private and loopback CIDR ranges that the host may resolve to.
 	PrivateRanges []string `protobuf:"bytes,7,rep,name=private_ranges,json=privateRanges,proto3" json:"private_ranges,omitempty"`
 	Tools         []*Tool  `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
+	// When the destination stops being reachable. Absent means never.
+	Expires *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expires,proto3" json:"expires,omitempty"`
+	// Requests that the tools must allow or deny, or the fleet is refused.
+	Expect []*Example `protobuf:"bytes,10,rep,name=expect,proto3" json:"expect,omitempty"`
+	// Allows a url such as "https://*.example.test", where "*" is exactly one label.
+	Wildcard bool `protobuf:"varint,11,opt,name=wildcard,proto3" json:"wildcard,omitempty"`
+	// Allows a url such as "http://mirror.example.test".
+	PlainHttp bool `protobuf:"varint,12,opt,name=plain_http,json=plainHttp,proto3" json:"plain_http,omitempty"`
+	// Allows a url such as "tcp://db.example.test:5432", whose bytes are passed on unread.
+	Uninspected bool `protobuf:"varint,13,opt,name=uninspected,proto3" json:"uninspected,omitempty"`
+	// PEM certificates that the origin's must chain to, in place of the system's roots.
+	Ca string `protobuf:"bytes,14,opt,name=ca,proto3" json:"ca,omitempty"`
+	// A ready-made destination, such as "pypi". It is expanded into the other fields and then
+	// cleared, as are repository and path_prefix.
+	Preset string `protobuf:"bytes,15,opt,name=preset,proto3" json:"preset,omitempty"`
+	// "OWNER/NAME", for the GitHub presets.
+	Repository string `protobuf:"bytes,16,opt,name=repository,proto3" json:"repository,omitempty"`
+	// Where a mirror keeps the preset's paths: "/repository/npm".
+	PathPrefix    string `protobuf:"bytes,17,opt,name=path_prefix,json=pathPrefix,proto3" json:"path_prefix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -317,12 +338,80 @@ func (x *Destination) GetTools() []*Tool {
 	return nil
 }
 
-// Credential names the secret that is added to requests outside the guest.
+func (x *Destination) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+func (x *Destination) GetExpect() []*Example {
+	if x != nil {
+		return x.Expect
+	}
+	return nil
+}
+
+func (x *Destination) GetWildcard() bool {
+	if x != nil {
+		return x.Wildcard
+	}
+	return false
+}
+
+func (x *Destination) GetPlainHttp() bool {
+	if x != nil {
+		return x.PlainHttp
+	}
+	return false
+}
+
+func (x *Destination) GetUninspected() bool {
+	if x != nil {
+		return x.Uninspected
+	}
+	return false
+}
+
+func (x *Destination) GetCa() string {
+	if x != nil {
+		return x.Ca
+	}
+	return ""
+}
+
+func (x *Destination) GetPreset() string {
+	if x != nil {
+		return x.Preset
+	}
+	return ""
+}
+
+func (x *Destination) GetRepository() string {
+	if x != nil {
+		return x.Repository
+	}
+	return ""
+}
+
+func (x *Destination) GetPathPrefix() string {
+	if x != nil {
+		return x.PathPrefix
+	}
+	return ""
+}
+
+// Credential is what is added to requests outside the guest.
 type Credential struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Secret string                 `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
-	// "bearer" or "basic".
-	As            string `protobuf:"bytes,2,opt,name=as,proto3" json:"as,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of a secret, for "bearer", "basic" and "header".
+	Secret string `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
+	// "bearer", "basic", "header", "jwt-svid" or "mtls".
+	As string `protobuf:"bytes,2,opt,name=as,proto3" json:"as,omitempty"`
+	// For "header": the header whose whole value is the secret.
+	Header string `protobuf:"bytes,3,opt,name=header,proto3" json:"header,omitempty"`
+	// For "basic": the user whose password is the secret. Without it the secret is "USER:PASSWORD".
+	Username      string `protobuf:"bytes,4,opt,name=username,proto3" json:"username,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -371,12 +460,38 @@ func (x *Credential) GetAs() string {
 	return ""
 }
 
-// Tool is one method and path pattern on a destination.
+func (x *Credential) GetHeader() string {
+	if x != nil {
+		return x.Header
+	}
+	return ""
+}
+
+func (x *Credential) GetUsername() string {
+	if x != nil {
+		return x.Username
+	}
+	return ""
+}
+
+// Tool is one method and path pattern on a destination. On an uninspected one it has only a name and users.
 type Tool struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Method        string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
-	Path          string                 `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Method string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	Path   string                 `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
+	// If there are any, only sessions that act for one of these users may use the tool.
+	Users []string `protobuf:"bytes,4,rep,name=users,proto3" json:"users,omitempty"`
+	// The query keys that a request may have, each with the pattern of its value.
+	Query map[string]string `protobuf:"bytes,5,rep,name=query,proto3" json:"query,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Zero is no limit, except that a GET or HEAD may then have no body.
+	MaxRequestBytes uint64 `protobuf:"varint,6,opt,name=max_request_bytes,json=maxRequestBytes,proto3" json:"max_request_bytes,omitempty"`
+	// Zero is no limit.
+	MaxResponseBytes uint64 `protobuf:"varint,7,opt,name=max_response_bytes,json=maxResponseBytes,proto3" json:"max_response_bytes,omitempty"`
+	// Whether the request may open a WebSocket.
+	Websocket bool `protobuf:"varint,8,opt,name=websocket,proto3" json:"websocket,omitempty"`
+	// What else the path's wildcards match: "spaces" and "unicode".
+	AllowInPath   []string `protobuf:"bytes,9,rep,name=allow_in_path,json=allowInPath,proto3" json:"allow_in_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -432,6 +547,118 @@ func (x *Tool) GetPath() string {
 	return ""
 }
 
+func (x *Tool) GetUsers() []string {
+	if x != nil {
+		return x.Users
+	}
+	return nil
+}
+
+func (x *Tool) GetQuery() map[string]string {
+	if x != nil {
+		return x.Query
+	}
+	return nil
+}
+
+func (x *Tool) GetMaxRequestBytes() uint64 {
+	if x != nil {
+		return x.MaxRequestBytes
+	}
+	return 0
+}
+
+func (x *Tool) GetMaxResponseBytes() uint64 {
+	if x != nil {
+		return x.MaxResponseBytes
+	}
+	return 0
+}
+
+func (x *Tool) GetWebsocket() bool {
+	if x != nil {
+		return x.Websocket
+	}
+	return false
+}
+
+func (x *Tool) GetAllowInPath() []string {
+	if x != nil {
+		return x.AllowInPath
+	}
+	return nil
+}
+
+// Example is a request, such as "GET /tickets/41", from a session that has all of a destination's tools.
+type Example struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Exactly one of allow and deny is set.
+	Allow         string            `protobuf:"bytes,1,opt,name=allow,proto3" json:"allow,omitempty"`
+	Deny          string            `protobuf:"bytes,2,opt,name=deny,proto3" json:"deny,omitempty"`
+	Params        map[string]string `protobuf:"bytes,3,rep,name=params,proto3" json:"params,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	User          string            `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Example) Reset() {
+	*x = Example{}
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Example) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Example) ProtoMessage() {}
+
+func (x *Example) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Example.ProtoReflect.Descriptor instead.
+func (*Example) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Example) GetAllow() string {
+	if x != nil {
+		return x.Allow
+	}
+	return ""
+}
+
+func (x *Example) GetDeny() string {
+	if x != nil {
+		return x.Deny
+	}
+	return ""
+}
+
+func (x *Example) GetParams() map[string]string {
+	if x != nil {
+		return x.Params
+	}
+	return nil
+}
+
+func (x *Example) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 // Pool is the template that sessions are made from. Its full name is "tenant/name".
 type Pool struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -453,17 +680,19 @@ type Pool struct {
 	// How long a session may run. Time spent held does not count.
 	Ttl *durationpb.Duration `protobuf:"bytes,10,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	Env map[string]string    `protobuf:"bytes,11,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Grants, each "destination/tool".
+	// Grants, each "destination/tool". "destination/*" is expanded into the tools that it has then.
 	Tools []string `protobuf:"bytes,12,rep,name=tools,proto3" json:"tools,omitempty"`
 	// What a node that has lost its lease does with the pool's VMs: "freeze" or "keep_running".
-	OnDisconnect  string `protobuf:"bytes,13,opt,name=on_disconnect,json=onDisconnect,proto3" json:"on_disconnect,omitempty"`
+	OnDisconnect string `protobuf:"bytes,13,opt,name=on_disconnect,json=onDisconnect,proto3" json:"on_disconnect,omitempty"`
+	// Whether the guest may fetch its own SVIDs from the SPIFFE Workload API.
+	WorkloadApi   bool `protobuf:"varint,14,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Pool) Reset() {
 	*x = Pool{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -475,7 +704,7 @@ func (x *Pool) String() string {
 func (*Pool) ProtoMessage() {}
 
 func (x *Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -488,7 +717,7 @@ func (x *Pool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pool.ProtoReflect.Descriptor instead.
 func (*Pool) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Pool) GetName() string {
@@ -582,6 +811,13 @@ func (x *Pool) GetOnDisconnect() string {
 	return ""
 }
 
+func (x *Pool) GetWorkloadApi() bool {
+	if x != nil {
+		return x.WorkloadApi
+	}
+	return false
+}
+
 type ApplyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Fleet *Fleet                 `protobuf:"bytes,1,opt,name=fleet,proto3" json:"fleet,omitempty"`
@@ -595,7 +831,7 @@ type ApplyRequest struct {
 
 func (x *ApplyRequest) Reset() {
 	*x = ApplyRequest{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -607,7 +843,7 @@ func (x *ApplyRequest) String() string {
 func (*ApplyRequest) ProtoMessage() {}
 
 func (x *ApplyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -620,7 +856,7 @@ func (x *ApplyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApplyRequest.ProtoReflect.Descriptor instead.
 func (*ApplyRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ApplyRequest) GetFleet() *Fleet {
@@ -657,7 +893,7 @@ type FleetChanges struct {
 
 func (x *FleetChanges) Reset() {
 	*x = FleetChanges{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -669,7 +905,7 @@ func (x *FleetChanges) String() string {
 func (*FleetChanges) ProtoMessage() {}
 
 func (x *FleetChanges) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -682,7 +918,7 @@ func (x *FleetChanges) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FleetChanges.ProtoReflect.Descriptor instead.
 func (*FleetChanges) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{8}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *FleetChanges) GetChanges() []*Change {
@@ -721,7 +957,7 @@ type Change struct {
 
 func (x *Change) Reset() {
 	*x = Change{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -733,7 +969,7 @@ func (x *Change) String() string {
 func (*Change) ProtoMessage() {}
 
 func (x *Change) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -746,7 +982,7 @@ func (x *Change) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Change.ProtoReflect.Descriptor instead.
 func (*Change) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{9}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Change) GetAction() string {
@@ -788,7 +1024,7 @@ type FieldChange struct {
 
 func (x *FieldChange) Reset() {
 	*x = FieldChange{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -800,7 +1036,7 @@ func (x *FieldChange) String() string {
 func (*FieldChange) ProtoMessage() {}
 
 func (x *FieldChange) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -813,7 +1049,7 @@ func (x *FieldChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FieldChange.ProtoReflect.Descriptor instead.
 func (*FieldChange) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{10}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *FieldChange) GetField() string {
@@ -845,7 +1081,7 @@ type GetFleetRequest struct {
 
 func (x *GetFleetRequest) Reset() {
 	*x = GetFleetRequest{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -857,7 +1093,7 @@ func (x *GetFleetRequest) String() string {
 func (*GetFleetRequest) ProtoMessage() {}
 
 func (x *GetFleetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -870,7 +1106,7 @@ func (x *GetFleetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetFleetRequest.ProtoReflect.Descriptor instead.
 func (*GetFleetRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{11}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{12}
 }
 
 type DeletePoolRequest struct {
@@ -883,7 +1119,7 @@ type DeletePoolRequest struct {
 
 func (x *DeletePoolRequest) Reset() {
 	*x = DeletePoolRequest{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +1131,7 @@ func (x *DeletePoolRequest) String() string {
 func (*DeletePoolRequest) ProtoMessage() {}
 
 func (x *DeletePoolRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1144,7 @@ func (x *DeletePoolRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeletePoolRequest.ProtoReflect.Descriptor instead.
 func (*DeletePoolRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{12}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DeletePoolRequest) GetPool() string {
@@ -929,7 +1165,7 @@ type DeleteTenantRequest struct {
 
 func (x *DeleteTenantRequest) Reset() {
 	*x = DeleteTenantRequest{}
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -941,7 +1177,7 @@ func (x *DeleteTenantRequest) String() string {
 func (*DeleteTenantRequest) ProtoMessage() {}
 
 func (x *DeleteTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_fleet_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_fleet_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -954,7 +1190,7 @@ func (x *DeleteTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTenantRequest.ProtoReflect.Descriptor instead.
 func (*DeleteTenantRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{13}
+	return file_bulkhead_v1_fleet_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DeleteTenantRequest) GetTenant() string {
@@ -975,7 +1211,7 @@ var File_bulkhead_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\"\x9d\x01\n" +
+	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x01\n" +
 	"\x05Fleet\x12-\n" +
 	"\atenants\x18\x01 \x03(\v2\x13.bulkhead.v1.TenantR\atenants\x12<\n" +
 	"\fdestinations\x18\x02 \x03(\v2\x18.bulkhead.v1.DestinationR\fdestinations\x12'\n" +
@@ -993,7 +1229,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x06_vcpusB\b\n" +
 	"\x06_coresB\t\n" +
 	"\a_memoryB\x10\n" +
-	"\x0e_claimed_nodes\"\x84\x02\n" +
+	"\x0e_claimed_nodes\"\xae\x04\n" +
 	"\vDestination\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x10\n" +
@@ -1004,15 +1240,49 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"credential\x18\x06 \x01(\v2\x17.bulkhead.v1.CredentialR\n" +
 	"credential\x12%\n" +
 	"\x0eprivate_ranges\x18\a \x03(\tR\rprivateRanges\x12'\n" +
-	"\x05tools\x18\b \x03(\v2\x11.bulkhead.v1.ToolR\x05tools\"4\n" +
+	"\x05tools\x18\b \x03(\v2\x11.bulkhead.v1.ToolR\x05tools\x124\n" +
+	"\aexpires\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12,\n" +
+	"\x06expect\x18\n" +
+	" \x03(\v2\x14.bulkhead.v1.ExampleR\x06expect\x12\x1a\n" +
+	"\bwildcard\x18\v \x01(\bR\bwildcard\x12\x1d\n" +
+	"\n" +
+	"plain_http\x18\f \x01(\bR\tplainHttp\x12 \n" +
+	"\vuninspected\x18\r \x01(\bR\vuninspected\x12\x0e\n" +
+	"\x02ca\x18\x0e \x01(\tR\x02ca\x12\x16\n" +
+	"\x06preset\x18\x0f \x01(\tR\x06preset\x12\x1e\n" +
+	"\n" +
+	"repository\x18\x10 \x01(\tR\n" +
+	"repository\x12\x1f\n" +
+	"\vpath_prefix\x18\x11 \x01(\tR\n" +
+	"pathPrefix\"h\n" +
 	"\n" +
 	"Credential\x12\x16\n" +
 	"\x06secret\x18\x01 \x01(\tR\x06secret\x12\x0e\n" +
-	"\x02as\x18\x02 \x01(\tR\x02as\"F\n" +
+	"\x02as\x18\x02 \x01(\tR\x02as\x12\x16\n" +
+	"\x06header\x18\x03 \x01(\tR\x06header\x12\x1a\n" +
+	"\busername\x18\x04 \x01(\tR\busername\"\xe6\x02\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06method\x18\x02 \x01(\tR\x06method\x12\x12\n" +
-	"\x04path\x18\x03 \x01(\tR\x04path\"\xbf\x03\n" +
+	"\x04path\x18\x03 \x01(\tR\x04path\x12\x14\n" +
+	"\x05users\x18\x04 \x03(\tR\x05users\x122\n" +
+	"\x05query\x18\x05 \x03(\v2\x1c.bulkhead.v1.Tool.QueryEntryR\x05query\x12*\n" +
+	"\x11max_request_bytes\x18\x06 \x01(\x04R\x0fmaxRequestBytes\x12,\n" +
+	"\x12max_response_bytes\x18\a \x01(\x04R\x10maxResponseBytes\x12\x1c\n" +
+	"\twebsocket\x18\b \x01(\bR\twebsocket\x12\"\n" +
+	"\rallow_in_path\x18\t \x03(\tR\vallowInPath\x1a8\n" +
+	"\n" +
+	"QueryEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbc\x01\n" +
+	"\aExample\x12\x14\n" +
+	"\x05allow\x18\x01 \x01(\tR\x05allow\x12\x12\n" +
+	"\x04deny\x18\x02 \x01(\tR\x04deny\x128\n" +
+	"\x06params\x18\x03 \x03(\v2 .bulkhead.v1.Example.ParamsEntryR\x06params\x12\x12\n" +
+	"\x04user\x18\x04 \x01(\tR\x04user\x1a9\n" +
+	"\vParamsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe2\x03\n" +
 	"\x04Pool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12 \n" +
@@ -1029,7 +1299,8 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12,\n" +
 	"\x03env\x18\v \x03(\v2\x1a.bulkhead.v1.Pool.EnvEntryR\x03env\x12\x14\n" +
 	"\x05tools\x18\f \x03(\tR\x05tools\x12#\n" +
-	"\ron_disconnect\x18\r \x01(\tR\fonDisconnect\x1a6\n" +
+	"\ron_disconnect\x18\r \x01(\tR\fonDisconnect\x12!\n" +
+	"\fworkload_api\x18\x0e \x01(\bR\vworkloadApi\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"g\n" +
@@ -1075,50 +1346,58 @@ func file_bulkhead_v1_fleet_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_fleet_proto_rawDescData
 }
 
-var file_bulkhead_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_bulkhead_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_bulkhead_v1_fleet_proto_goTypes = []any{
-	(*Fleet)(nil),               // 0: bulkhead.v1.Fleet
-	(*Tenant)(nil),              // 1: bulkhead.v1.Tenant
-	(*Quota)(nil),               // 2: bulkhead.v1.Quota
-	(*Destination)(nil),         // 3: bulkhead.v1.Destination
-	(*Credential)(nil),          // 4: bulkhead.v1.Credential
-	(*Tool)(nil),                // 5: bulkhead.v1.Tool
-	(*Pool)(nil),                // 6: bulkhead.v1.Pool
-	(*ApplyRequest)(nil),        // 7: bulkhead.v1.ApplyRequest
-	(*FleetChanges)(nil),        // 8: bulkhead.v1.FleetChanges
-	(*Change)(nil),              // 9: bulkhead.v1.Change
-	(*FieldChange)(nil),         // 10: bulkhead.v1.FieldChange
-	(*GetFleetRequest)(nil),     // 11: bulkhead.v1.GetFleetRequest
-	(*DeletePoolRequest)(nil),   // 12: bulkhead.v1.DeletePoolRequest
-	(*DeleteTenantRequest)(nil), // 13: bulkhead.v1.DeleteTenantRequest
-	nil,                         // 14: bulkhead.v1.Pool.EnvEntry
-	(*durationpb.Duration)(nil), // 15: google.protobuf.Duration
+	(*Fleet)(nil),                 // 0: bulkhead.v1.Fleet
+	(*Tenant)(nil),                // 1: bulkhead.v1.Tenant
+	(*Quota)(nil),                 // 2: bulkhead.v1.Quota
+	(*Destination)(nil),           // 3: bulkhead.v1.Destination
+	(*Credential)(nil),            // 4: bulkhead.v1.Credential
+	(*Tool)(nil),                  // 5: bulkhead.v1.Tool
+	(*Example)(nil),               // 6: bulkhead.v1.Example
+	(*Pool)(nil),                  // 7: bulkhead.v1.Pool
+	(*ApplyRequest)(nil),          // 8: bulkhead.v1.ApplyRequest
+	(*FleetChanges)(nil),          // 9: bulkhead.v1.FleetChanges
+	(*Change)(nil),                // 10: bulkhead.v1.Change
+	(*FieldChange)(nil),           // 11: bulkhead.v1.FieldChange
+	(*GetFleetRequest)(nil),       // 12: bulkhead.v1.GetFleetRequest
+	(*DeletePoolRequest)(nil),     // 13: bulkhead.v1.DeletePoolRequest
+	(*DeleteTenantRequest)(nil),   // 14: bulkhead.v1.DeleteTenantRequest
+	nil,                           // 15: bulkhead.v1.Tool.QueryEntry
+	nil,                           // 16: bulkhead.v1.Example.ParamsEntry
+	nil,                           // 17: bulkhead.v1.Pool.EnvEntry
+	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
 }
 var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.v1.Fleet.tenants:type_name -> bulkhead.v1.Tenant
 	3,  // 1: bulkhead.v1.Fleet.destinations:type_name -> bulkhead.v1.Destination
-	6,  // 2: bulkhead.v1.Fleet.pools:type_name -> bulkhead.v1.Pool
+	7,  // 2: bulkhead.v1.Fleet.pools:type_name -> bulkhead.v1.Pool
 	2,  // 3: bulkhead.v1.Tenant.quota:type_name -> bulkhead.v1.Quota
 	4,  // 4: bulkhead.v1.Destination.credential:type_name -> bulkhead.v1.Credential
 	5,  // 5: bulkhead.v1.Destination.tools:type_name -> bulkhead.v1.Tool
-	15, // 6: bulkhead.v1.Pool.ttl:type_name -> google.protobuf.Duration
-	14, // 7: bulkhead.v1.Pool.env:type_name -> bulkhead.v1.Pool.EnvEntry
-	0,  // 8: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
-	9,  // 9: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
-	10, // 10: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
-	7,  // 11: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
-	11, // 12: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
-	12, // 13: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
-	13, // 14: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
-	8,  // 15: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
-	0,  // 16: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
-	8,  // 17: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
-	8,  // 18: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
-	15, // [15:19] is the sub-list for method output_type
-	11, // [11:15] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	18, // 6: bulkhead.v1.Destination.expires:type_name -> google.protobuf.Timestamp
+	6,  // 7: bulkhead.v1.Destination.expect:type_name -> bulkhead.v1.Example
+	15, // 8: bulkhead.v1.Tool.query:type_name -> bulkhead.v1.Tool.QueryEntry
+	16, // 9: bulkhead.v1.Example.params:type_name -> bulkhead.v1.Example.ParamsEntry
+	19, // 10: bulkhead.v1.Pool.ttl:type_name -> google.protobuf.Duration
+	17, // 11: bulkhead.v1.Pool.env:type_name -> bulkhead.v1.Pool.EnvEntry
+	0,  // 12: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
+	10, // 13: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
+	11, // 14: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
+	8,  // 15: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
+	12, // 16: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
+	13, // 17: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
+	14, // 18: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
+	9,  // 19: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
+	0,  // 20: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
+	9,  // 21: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
+	9,  // 22: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
+	19, // [19:23] is the sub-list for method output_type
+	15, // [15:19] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_fleet_proto_init() }
@@ -1133,7 +1412,7 @@ func file_bulkhead_v1_fleet_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_fleet_proto_rawDesc), len(file_bulkhead_v1_fleet_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   15,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
