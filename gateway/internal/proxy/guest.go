@@ -1,0 +1,120 @@
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+)
+
+type visitKey struct{}
+
+// newGuestServer returns the one HTTP server that all tunnels lead to.
+func (p *Proxy) newGuestServer() *http.Server {
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetHTTP2(true)
+	protocols.SetUnencryptedHTTP2(true)
+	return &http.Server{
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			r.Context().Value(visitKey{}).(*visit).serveRequest(w, r)
+		}),
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			if secure, ok := conn.(*tls.Conn); ok {
+				conn = secure.NetConn()
+			}
+			return context.WithValue(ctx, visitKey{}, conn.(*guestConn).visit)
+		},
+		Protocols: &protocols,
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams:          p.config.Limits.Requests.Session,
+			MaxReadFrameSize:              maxFrameBytes,
+			MaxReceiveBufferPerStream:     guestStreamWindow,
+			MaxReceiveBufferPerConnection: guestConnWindow,
+		},
+		// Bodies have no deadline: a stream may be quiet for as long as it likes.
+		ReadHeaderTimeout:            p.config.Limits.Head,
+		IdleTimeout:                  guestIdleTimeout,
+		MaxHeaderBytes:               maxHeaderBytes,
+		DisableGeneralOptionsHandler: true,
+		ErrorLog:                     log.New(p.events, "", 0),
+	}
+}
+
+// serveHTTP returns when the HTTP server is done with the tunnel.
+func (v *visit) serveHTTP(ctx context.Context) {
+	guest := &guestConn{Conn: v.conn, visit: v}
+	ctx, guest.closed = context.WithCancel(ctx)
+	defer guest.closed()
+	var conn net.Conn = guest
+	if v.target.Leaf != nil {
+		secure := tls.Server(guest, &tls.Config{
+			MinVersion:             tls.VersionTLS12,
+			Certificates:           []tls.Certificate{*v.target.Leaf},
+			NextProtos:             []string{"h2", "http/1.1"},
+			SessionTicketsDisabled: true,
+		})
+		_ = guest.SetDeadline(time.Now().Add(v.proxy.config.Limits.Head))
+		if err := secure.Handshake(); err != nil {
+			if v.refusal == nil {
+				why := refuse(RuleTunnel, "the guest's TLS handshake failed; it may not trust the session's CA").because(err)
+				v.proxy.events.record(v.event.refused(why))
+			}
+			return
+		}
+		_ = guest.SetDeadline(time.Time{})
+		conn, v.serverName = secure, secure.ConnectionState().ServerName
+	}
+	select {
+	case v.proxy.handoff.conns <- conn:
+		<-ctx.Done()
+	case <-v.proxy.handoff.closed:
+	case <-ctx.Done():
+	}
+}
+
+// A guestConn is the guest's own connection, as it comes out of the tunnel.
+type guestConn struct {
+	net.Conn
+	visit  *visit
+	closed context.CancelFunc
+}
+
+func (c *guestConn) Close() error {
+	defer c.closed()
+	return c.Conn.Close()
+}
+
+// CloseWrite ends one direction. TLS gives up on saying so to a slow peer, but TCP does not.
+func (c *guestConn) CloseWrite() error {
+	_ = closeWrite(c.Conn)
+	return c.visit.socket.CloseWrite()
+}
+
+// A handoff is the listener through which tunnels reach the HTTP server.
+type handoff struct {
+	conns   chan net.Conn
+	closed  chan struct{}
+	closing sync.Once
+}
+
+func newHandoff() *handoff { return &handoff{conns: make(chan net.Conn), closed: make(chan struct{})} }
+
+func (h *handoff) Accept() (net.Conn, error) {
+	select {
+	case conn := <-h.conns:
+		return conn, nil
+	case <-h.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+func (h *handoff) Close() error {
+	h.closing.Do(func() { close(h.closed) })
+	return nil
+}
+
+func (*handoff) Addr() net.Addr { return &net.TCPAddr{} }

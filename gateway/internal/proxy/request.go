@@ -1,0 +1,251 @@
+package proxy
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/gateway/internal/scrub"
+	"github.com/bulkhead-fleet/bulkhead/internal/policy"
+)
+
+// An exchange is one request and its reply.
+type exchange struct {
+	*visit
+	w http.ResponseWriter
+	r *http.Request
+
+	allowance policy.Allowance
+	// scrubber is nil if the request carries no secret.
+	scrubber       *scrub.Scrubber
+	sent, received meter
+	// bodyRead says that nothing is left of the request.
+	bodyRead atomic.Bool
+	// status is zero until the head of a reply has been sent.
+	status   int
+	hijacked bool
+}
+
+func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
+	v.used()
+	if v.refusal != nil {
+		w.Header().Set("Connection", "close")
+		v.refusal.answer(w, r)
+		return
+	}
+	began := time.Now()
+	x := &exchange{visit: v, w: w, r: r}
+	x.bodyRead.Store(r.ContentLength == 0)
+	err := x.forward()
+
+	event := v.event
+	event.Kind, event.Method, event.Tool = KindRequest, r.Method, x.allowance.Tool
+	event.Path, _, _ = strings.Cut(r.RequestURI, "?")
+	var why *refusal
+	if err != nil {
+		if why = x.blame(err); why != nil {
+			event = event.refused(why)
+		} else {
+			event.Cause = err.Error()
+		}
+	}
+	told := err == nil || x.hijacked || (why != nil && x.tell(why))
+	if x.scrubber != nil {
+		event.Scrubbed, event.Cause = x.scrubber.Found(), x.scrubber.String(event.Cause)
+	}
+	event.Status, event.Duration = x.status, time.Since(began)
+	event.BytesSent, event.BytesReceived = x.sent.count.Load(), x.received.count.Load()
+	v.proxy.events.record(event)
+	if !told {
+		// The guest must not take part of a reply for all of it.
+		panic(http.ErrAbortHandler)
+	}
+}
+
+// blame returns the rule behind a failure, or nil if the guest just went away.
+func (x *exchange) blame(err error) *refusal {
+	if why := x.link.stopped(); why != nil {
+		return why
+	}
+	if why := x.sent.exceeded.Load(); why != nil {
+		return why
+	}
+	if why, ok := errors.AsType[*refusal](err); ok {
+		return why
+	}
+	if errors.Is(err, scrub.ErrOpaque) {
+		return refuse(RuleEncoding, "%v", scrub.ErrOpaque)
+	}
+	if x.r.Context().Err() != nil || x.hijacked {
+		return nil
+	}
+	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return refuse(RuleOrigin, "the certificate of %s cannot be trusted; if it has a private CA, an operator can set the destination's ca", x.target.Host).because(untrusted)
+	}
+	return refuse(RuleOrigin, "the exchange with %s broke off", x.target.Host).because(err)
+}
+
+// tell reports whether the guest could still be told of a refusal.
+func (x *exchange) tell(why *refusal) bool {
+	switch {
+	case x.status == 0:
+		x.closeUnlessRead()
+		x.status = why.answer(x.w, x.r)
+	case isGRPC(x.r.Header) && x.r.ProtoMajor == 2:
+		why.setGRPCStatus(x.w.Header(), http.TrailerPrefix)
+	default:
+		return false
+	}
+	return true
+}
+
+// closeUnlessRead keeps the rest of a body from being read as the guest's next request.
+func (x *exchange) closeUnlessRead() {
+	if x.r.ProtoMajor == 1 && !x.bodyRead.Load() {
+		x.w.Header().Set("Connection", "close")
+	}
+}
+
+func (x *exchange) forward() error {
+	release, why := x.proxy.requests.take(x.payer)
+	if why != nil {
+		return why
+	}
+	defer release()
+	end, why := x.check()
+	if why != nil {
+		return why
+	}
+	defer end()
+
+	ctx, cancel := context.WithCancel(x.r.Context())
+	defer cancel()
+	defer context.AfterFunc(x.link.ctx, cancel)()
+	request, why := x.outbound(ctx)
+	if why != nil {
+		return why
+	}
+	response, err := x.link.origin.roundTrip(request, x.r.ProtoMajor == 2)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		cancel() // Or Close would wait for the guest to finish its body.
+		_ = response.Body.Close()
+	}()
+	if response.StatusCode == http.StatusSwitchingProtocols {
+		return x.upgrade(response)
+	}
+	return x.reply(response)
+}
+
+// check decides the request, and keeps it subject to later changes of the grant.
+func (x *exchange) check() (end func(), _ *refusal) {
+	if why := x.checkNames(); why != nil {
+		return nil, why
+	}
+	request := policy.Request{Method: x.r.Method, Host: x.r.Host, Target: x.r.RequestURI, Header: x.r.Header, ContentLength: x.r.ContentLength}
+	x.proxy.mu.RLock()
+	defer x.proxy.mu.RUnlock()
+	first := true
+	return x.link.begin(func(g *grant) *refusal {
+		allowance, denial := g.Check(g.subject(), request)
+		switch {
+		case denial != nil:
+			return denied(denial)
+		case first:
+			x.allowance, first = allowance, false
+		case tighter(allowance.MaxRequestBytes, x.allowance.MaxRequestBytes) || tighter(allowance.MaxResponseBytes, x.allowance.MaxResponseBytes):
+			return refuse(RuleGrant, "tool %s now allows less than it did; try again", x.allowance.Tool)
+		}
+		return nil
+	})
+}
+
+func tighter(limit, than int64) bool { return limit != 0 && (than == 0 || limit < than) }
+
+// checkNames sees that the tunnel, TLS and the request all name one host, even where a wildcard grants several.
+func (x *exchange) checkNames() *refusal {
+	want := x.authority()
+	if x.serverName != "" {
+		if name, err := policy.NormalizeHost(x.serverName); err != nil || name != x.target.Host {
+			return refuse(policy.RuleHost, "this connection is to %s, but its TLS asked for %.256q", want, x.serverName)
+		}
+	}
+	host, port, err := policy.SplitAuthority(x.r.Host, x.link.grant.Load().Scheme())
+	if err != nil || host != x.target.Host || port != x.target.Port {
+		return refuse(policy.RuleHost, "this connection is to %s, but the request is for %.256q; open a connection for each host", want, x.r.Host)
+	}
+	return nil
+}
+
+func (x *exchange) authority() string {
+	return policy.Origin{Scheme: x.link.grant.Load().Scheme(), Host: x.target.Host, Port: x.target.Port}.Authority()
+}
+
+// outbound builds the origin's request from what was checked. The guest's framing and trailers,
+// which were not, are left behind.
+func (x *exchange) outbound(ctx context.Context) (*http.Request, *refusal) {
+	target := &url.URL{Scheme: x.link.grant.Load().Scheme(), Host: x.authority()}
+	target.Opaque, target.RawQuery, target.ForceQuery = strings.Cut(x.allowance.Target, "?")
+	request := (&http.Request{Method: x.r.Method, URL: target, Host: target.Host, Header: outboundHeader(x.r.Header)}).WithContext(ctx)
+
+	x.sent.limit(x.allowance.MaxRequestBytes, policy.RuleSize, x.allowance.Tool, "a request")
+	x.received.limit(x.allowance.MaxResponseBytes, RuleResponseSize, x.allowance.Tool, "a reply")
+	if x.r.ContentLength != 0 {
+		_ = http.NewResponseController(x.w).EnableFullDuplex() // HTTP/2 always is.
+		request.Body, request.ContentLength = &requestBody{exchange: x, ctx: ctx}, x.r.ContentLength
+	}
+	if x.allowance.Upgrade {
+		if x.r.Method != http.MethodGet || x.r.ContentLength != 0 || x.r.Proto != "HTTP/1.1" {
+			return nil, refuse(policy.RuleUpgrade, "a WebSocket opens with an HTTP/1.1 GET that has no body")
+		}
+		request.Header.Set("Connection", "Upgrade")
+		request.Header.Set("Upgrade", "websocket")
+	}
+
+	credential, why := x.link.credential(ctx)
+	if credential == nil {
+		return request, why
+	}
+	// Servers answer compressed messages in kind, whatever the client says that it accepts.
+	if name := messageEncoding(x.r.Header); name != "" {
+		return nil, refuse(RuleEncoding, "a reply in %.32q could not be searched for the credential; turn off the client's message compression", name)
+	}
+	dropHeaders(request.Header, disguising...)
+	request.Header.Set("Accept-Encoding", "identity")
+	credential.addTo(request.Header)
+	x.scrubber = scrub.New(credential.secrets...)
+	return request, nil
+}
+
+// A requestBody is read by the transport, which may go on after the exchange has ended.
+type requestBody struct {
+	*exchange
+	ctx context.Context
+}
+
+func (b *requestBody) Read(p []byte) (int, error) {
+	if err := b.ctx.Err(); err != nil {
+		return 0, err
+	}
+	n, err := b.sent.read(b.r.Body, p)
+	if errors.Is(err, io.EOF) {
+		b.bodyRead.Store(true)
+	}
+	return n, err
+}
+
+// Close interrupts a read where it can. Over HTTP/1.1 it would wait for the guest instead.
+func (b *requestBody) Close() error {
+	if b.r.ProtoMajor == 2 {
+		return b.r.Body.Close()
+	}
+	return nil
+}
