@@ -45,6 +45,8 @@ type Client struct {
 	Tokens   bulkheadv1connect.TokenServiceClient
 	Servers  bulkheadv1connect.ServerServiceClient
 	Recovery bulkheadv1connect.RecoveryServiceClient
+	Gateways bulkheadv1connect.GatewayServiceClient
+	Secrets  bulkheadv1connect.SecretServiceClient
 
 	servers *transport.Client
 }
@@ -74,6 +76,8 @@ func NewClient(config Config) (*Client, error) {
 		Tokens:   bulkheadv1connect.NewTokenServiceClient(caller, transport.BaseURL, options),
 		Servers:  bulkheadv1connect.NewServerServiceClient(caller, transport.BaseURL, options),
 		Recovery: bulkheadv1connect.NewRecoveryServiceClient(caller, transport.BaseURL, options),
+		Gateways: bulkheadv1connect.NewGatewayServiceClient(caller, transport.BaseURL, options),
+		Secrets:  bulkheadv1connect.NewSecretServiceClient(caller, transport.BaseURL, options),
 		servers:  servers,
 	}, nil
 }

@@ -21,7 +21,10 @@ func repeatable(request connect.AnyRequest) bool {
 	case rpc.FleetServiceApplyProcedure:
 		// It leaves the same fleet, though its answer then lists no changes.
 		return true
-	case rpc.NodeServiceCreateJoinTokenProcedure, rpc.ServerServiceCreateServerTokenProcedure:
+	case rpc.SecretServicePutSecretProcedure:
+		// It leaves the same value, under a later version.
+		return true
+	case rpc.NodeServiceCreateJoinTokenProcedure, rpc.ServerServiceCreateServerTokenProcedure, rpc.GatewayServiceCreateGatewayTokenProcedure:
 		// At worst a token is left to expire, whose secret nobody has.
 		return true
 	case rpc.ServerServiceTransferLeadershipProcedure:
@@ -35,12 +38,14 @@ func repeatable(request connect.AnyRequest) bool {
 
 // deletions holds the answer to each call whose repeat may find that the first has left nothing to delete.
 var deletions = map[string]func() connect.AnyResponse{
-	rpc.FleetServiceDeletePoolProcedure:     empty[pb.FleetChanges],
-	rpc.FleetServiceDeleteTenantProcedure:   empty[pb.FleetChanges],
-	rpc.NodeServiceRemoveNodeProcedure:      empty[pb.RemoveNodeResponse],
-	rpc.NodeServiceRevokeJoinTokenProcedure: empty[pb.RevokeJoinTokenResponse],
-	rpc.ServerServiceRemoveServerProcedure:  empty[pb.RemoveServerResponse],
-	rpc.TokenServiceRevokeTokenProcedure:    empty[pb.RevokeTokenResponse],
+	rpc.FleetServiceDeletePoolProcedure:      empty[pb.FleetChanges],
+	rpc.FleetServiceDeleteTenantProcedure:    empty[pb.FleetChanges],
+	rpc.GatewayServiceRemoveGatewayProcedure: empty[pb.RemoveGatewayResponse],
+	rpc.SecretServiceDeleteSecretProcedure:   empty[pb.DeleteSecretResponse],
+	rpc.NodeServiceRemoveNodeProcedure:       empty[pb.RemoveNodeResponse],
+	rpc.NodeServiceRevokeJoinTokenProcedure:  empty[pb.RevokeJoinTokenResponse],
+	rpc.ServerServiceRemoveServerProcedure:   empty[pb.RemoveServerResponse],
+	rpc.TokenServiceRevokeTokenProcedure:     empty[pb.RevokeTokenResponse],
 }
 
 func empty[T any]() connect.AnyResponse { return connect.NewResponse(new(T)) }

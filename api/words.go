@@ -26,7 +26,7 @@ func Ended(state string) bool {
 	return state == SessionExited || state == SessionFailed || state == SessionRevoked || state == SessionLost
 }
 
-// The states of a node. Only a ready node is given sessions.
+// The states of a node or a gateway. Only a ready one is given work.
 const (
 	NodeReady       = "ready"
 	NodeUnfit       = "unfit"
@@ -46,6 +46,12 @@ const (
 	ScopeTenant  = "tenant"
 	ScopeNode    = "node"
 	ScopeFleet   = "fleet"
+)
+
+// The kinds of party to a receipt.
+const (
+	PartyNode    = "node"
+	PartyGateway = "gateway"
 )
 
 // The actions of holds and receipts.
@@ -109,6 +115,9 @@ const MainProcess = "main"
 
 // MaxChunkBytes is the most data that one stdin, upload or forward message may carry.
 const MaxChunkBytes = 256 << 10
+
+// MaxSecretBytes is the longest value that a secret may have.
+const MaxSecretBytes = 8 << 10
 
 // The reasons of a Refusal.
 const (

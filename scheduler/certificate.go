@@ -59,3 +59,7 @@ func (c *certificate) toNode(node pki.Node) *tls.Config {
 	config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.current(), nil }
 	return config
 }
+
+func (c *certificate) toGateway(gateway pki.Gateway) *tls.Config {
+	return pki.ServerToGateway(c.ca.Certificate(), *c.current(), gateway)
+}

@@ -41,11 +41,11 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	mux := http.NewServeMux()
 	s.cluster.Mount(mux, s.options)
 	rpc.Mount(mux, &rpc.Backend{
-		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Issuer: issuer,
+		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Keyring: s.ring, Issuer: issuer,
 	}, s.options)
 	nodes := &nodesync.Service{
 		State: s.state, Raft: s.raft, CA: s.ca, Presence: presence, Receipts: receipts, Servers: s.cluster.Addresses,
-		CertificateLifetime: s.NodeCertificateLifetime,
+		CertificateLifetime: s.NodeCertificateLifetime, Keyring: s.ring, ToGateway: s.certificate.toGateway,
 	}
 	mux.Handle(nodes.Handler(s.options))
 	defer s.monitor.Lead(monitor.Term{Presence: presence, CAExpiry: s.ca.Certificate().NotAfter})()

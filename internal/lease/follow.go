@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"time"
 
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -40,8 +43,11 @@ func (c *client) follow(ctx context.Context) error {
 	}
 	defer updates.Close()
 	defer hangUp(nil) // First, or Close would wait for the rest of the stream.
-	for first := true; updates.Receive(); first = false {
-		update := updates.Msg()
+	for first := true; ; first = false {
+		update := c.receive(updates)
+		if update == nil {
+			break
+		}
 		if update.GetPosition().Compare(c.Seen) < 0 {
 			return fmt.Errorf("the server is at %v, behind the %v already seen", update.GetPosition(), c.Seen)
 		}
@@ -53,6 +59,26 @@ func (c *client) follow(ctx context.Context) error {
 		c.advance(update)
 	}
 	return cmp.Or(context.Cause(ctx), updates.Err(), errors.New("the server ended the stream"))
+}
+
+// receive returns the next update, whole however many messages it takes, or nil at the end of the stream.
+func (c *client) receive(updates *connect.ServerStreamForClient[wire.FollowResponse]) (update *wire.FollowResponse) {
+	for updates.Receive() {
+		part := updates.Msg()
+		if update == nil {
+			update = part
+		} else {
+			proto.Merge(update, part)
+		}
+		if !part.GetMore() {
+			update.More = false
+			return update
+		}
+		c.mu.Lock()
+		c.stream.active = time.Now()
+		c.mu.Unlock()
+	}
+	return nil
 }
 
 func (c *client) setStream(s *stream) {

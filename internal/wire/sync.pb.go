@@ -798,7 +798,9 @@ type FollowResponse struct {
 	// The next message is more of the same update. Nothing counts until the last has come.
 	More bool `protobuf:"varint,9,opt,name=more,proto3" json:"more,omitempty"`
 	// A receipt waits for this gateway's report.
-	Awaited       bool `protobuf:"varint,10,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	Awaited bool `protobuf:"varint,10,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	// This gateway is told of no session or secret until an operator confirms it.
+	Suspended     bool `protobuf:"varint,11,opt,name=suspended,proto3" json:"suspended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -899,6 +901,13 @@ func (x *FollowResponse) GetMore() bool {
 func (x *FollowResponse) GetAwaited() bool {
 	if x != nil {
 		return x.Awaited
+	}
+	return false
+}
+
+func (x *FollowResponse) GetSuspended() bool {
+	if x != nil {
+		return x.Suspended
 	}
 	return false
 }
@@ -1632,7 +1641,7 @@ const file_sync_proto_rawDesc = "" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
 	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"?\n" +
 	"\rFollowRequest\x12.\n" +
-	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\x8d\x03\n" +
+	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\xab\x03\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
@@ -1644,7 +1653,8 @@ const file_sync_proto_rawDesc = "" +
 	"\x06egress\x18\b \x01(\v2\x1e.bulkhead.wire.v1.EgressUpdateR\x06egress\x12\x12\n" +
 	"\x04more\x18\t \x01(\bR\x04more\x12\x18\n" +
 	"\aawaited\x18\n" +
-	" \x01(\bR\aawaited\"\x82\x03\n" +
+	" \x01(\bR\aawaited\x12\x1c\n" +
+	"\tsuspended\x18\v \x01(\bR\tsuspended\"\x82\x03\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +

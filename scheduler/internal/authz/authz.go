@@ -23,7 +23,7 @@ import (
 // Caller is whoever made a request.
 type Caller struct {
 	Role Role
-	// Name is the token's or the node's.
+	// Name is the token's, the node's or the gateway's.
 	Name string
 	// Tenant and Pools confine a token, where they are set.
 	Tenant string
@@ -69,7 +69,7 @@ func (c Caller) Node(s *state.State) (*state.Node, error) {
 
 // record compares enrolments, because a removed node's certificate stays valid while its name is reused.
 func (c Caller) record(s *state.State) *state.Node {
-	if node, err := s.Node(c.Name); err == nil && node.Identity().Enrolment == c.enrolment {
+	if node, err := s.Node(c.Name); err == nil && c.Role != Gateway && node.Identity().Enrolment == c.enrolment {
 		return node
 	}
 	return nil
@@ -131,6 +131,9 @@ func identify(s *state.State, r *http.Request) (Caller, error) {
 func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
 	if pki.IsServer(leaf) {
 		return Caller{Role: Server}, nil
+	}
+	if certified, isGateway := pki.GatewayOf(leaf); isGateway {
+		return identifyGateway(s, certified, leaf)
 	}
 	certified, isNode := pki.NodeOf(leaf)
 	if !isNode {

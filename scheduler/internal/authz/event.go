@@ -3,6 +3,7 @@ package authz
 import (
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -137,6 +138,10 @@ func subjectOf(request any) string {
 		if len(r.GetSessions()) > 0 {
 			return r.GetSessions()[0].GetPool()
 		}
+	case *pb.PutSecretRequest:
+		return secretSubject(r.GetName(), r.GetSession())
+	case *pb.DeleteSecretRequest:
+		return secretSubject(r.GetName(), r.GetSession())
 	case interface{ GetSession() string }:
 		return r.GetSession()
 	case interface{ GetId() string }:
@@ -149,4 +154,12 @@ func subjectOf(request any) string {
 		return r.GetName()
 	}
 	return ""
+}
+
+// secretSubject leaves out a name that is none, since it may be a value that was given in its place.
+func secretSubject(name, session string) string {
+	if _, _, err := fleet.SplitPool(name); err != nil {
+		name = ""
+	}
+	return strings.TrimSpace(name + " " + session)
 }

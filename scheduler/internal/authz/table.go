@@ -26,6 +26,8 @@ const (
 	Auditor Role = api.RoleAuditor
 	// Node presented the certificate of a node in good standing.
 	Node Role = "node"
+	// Gateway presented the certificate of a gateway that is not revoked.
+	Gateway Role = "gateway"
 	// Server presented the certificate of one of the fleet's servers.
 	Server Role = "server"
 	// revokedNode is a revoked node that has yet to confirm that its sessions are gone.
@@ -52,8 +54,9 @@ var (
 	fleetReaders = rule{roles: []Role{Operator, OnCall, Auditor}, fleetWide: true}
 	pausers      = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper}, whileSuspended: true}
 	anyToken     = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper, Auditor}, whileSuspended: true}
-	everyone     = rule{roles: append([]Role{Anonymous, Node}, anyToken.roles...), whileSuspended: true}
+	everyone     = rule{roles: append([]Role{Anonymous, Node, Gateway}, anyToken.roles...), whileSuspended: true}
 	nodes        = only(Node)
+	holders      = only(Node, Gateway)
 )
 
 // table says who may call what. A procedure that is not here is refused to all.
@@ -96,8 +99,20 @@ var table = map[string]rule{
 	public.NodeServiceCancelDrainProcedure:     operators,
 	public.NodeServiceReleaseNodeProcedure:     operators,
 
-	public.IdentityServiceIssueX509SVIDProcedure: only(Operator, TenantAdmin, Node),
-	public.IdentityServiceIssueJWTSVIDProcedure:  only(Operator, TenantAdmin, Node),
+	public.GatewayServiceCreateGatewayTokenProcedure: operators,
+	public.GatewayServiceListGatewaysProcedure:       fleetReaders,
+	public.GatewayServiceDrainGatewayProcedure:       operators,
+	public.GatewayServiceConfirmGatewayProcedure:     operators,
+	public.GatewayServiceRevokeGatewayProcedure:      operators,
+	public.GatewayServiceRemoveGatewayProcedure:      operators,
+
+	// A harness reaches only the secrets of its own sessions.
+	public.SecretServicePutSecretProcedure:    runners,
+	public.SecretServiceListSecretsProcedure:  only(Operator, TenantAdmin, Harness, Auditor),
+	public.SecretServiceDeleteSecretProcedure: runners,
+
+	public.IdentityServiceIssueX509SVIDProcedure: only(Operator, TenantAdmin, Node, Gateway),
+	public.IdentityServiceIssueJWTSVIDProcedure:  only(Operator, TenantAdmin, Node, Gateway),
 	public.IdentityServiceGetBundleProcedure:     everyone,
 
 	public.TokenServiceCreateTokenProcedure:  admins,
@@ -123,10 +138,10 @@ var table = map[string]rule{
 
 	// The join token is in the request, and the state machine checks it.
 	private.SyncServiceJoinProcedure:             only(Anonymous),
-	private.SyncServiceRenewCertificateProcedure: nodes,
-	private.SyncServiceRegisterProcedure:         nodes,
-	private.SyncServiceFollowProcedure:           nodes,
-	private.SyncServiceRenewProcedure:            nodes,
-	private.SyncServiceReportProcedure:           only(Node, revokedNode),
+	private.SyncServiceRenewCertificateProcedure: holders,
+	private.SyncServiceRegisterProcedure:         holders,
+	private.SyncServiceFollowProcedure:           holders,
+	private.SyncServiceRenewProcedure:            holders,
+	private.SyncServiceReportProcedure:           only(Node, revokedNode, Gateway),
 	private.SyncServiceConfirmErasureProcedure:   nodes,
 }

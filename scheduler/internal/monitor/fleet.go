@@ -24,7 +24,8 @@ var (
 		api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing,
 		api.NodeSuspended, api.NodePaused, api.NodeRevoked,
 	}
-	holdKinds = []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldLocal, api.HoldRestore, api.HoldRamp}
+	gatewayStates = []string{api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeSuspended, api.NodeRevoked}
+	holdKinds     = []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldLocal, api.HoldRestore, api.HoldRamp}
 )
 
 // Term is what a leader knows beside the state.
@@ -45,11 +46,14 @@ func (m *Monitor) collectFleet(s metrics.Scrape) {
 	if term == nil {
 		return
 	}
-	census, nodes := m.state.Census(), map[string]int{}
+	census, nodes, gateways := m.state.Census(), map[string]int{}, map[string]int{}
 	m.state.Read(func(st *state.State) {
 		for _, node := range st.Nodes() {
 			word, _ := term.Presence.StateOf(st, node)
 			nodes[word]++
+		}
+		for _, gateway := range st.Gateways() {
+			gateways[term.Presence.DescribeGateway(gateway).GetState()]++
 		}
 	})
 	census.Holds[api.HoldLocal] += len(term.Presence.LocalHolds())
@@ -61,10 +65,11 @@ func (m *Monitor) collectFleet(s metrics.Scrape) {
 
 	s.Counts("fleet_sessions", "Sessions that are live, or have ended and are not yet pruned.", "state", sessionStates, census.Sessions)
 	s.Counts("fleet_nodes", "The nodes of the fleet.", "state", nodeStates, nodes)
+	s.Counts("fleet_gateways", "The gateways of the fleet.", "state", gatewayStates, gateways)
 	s.Counts("fleet_holds", "Holds in force.", "kind", holdKinds, census.Holds)
 	s.Gauge("fleet_queue_depth", "Sessions that wait for a node, and not for a hold.", float64(census.Waiting))
 	s.Gauge("fleet_queue_age_seconds", "The age of the oldest of them.", age.Seconds())
-	s.Gauge("fleet_overdue_receipts", "Pauses and revocations past their deadline that a node has yet to confirm.", float64(overdue(census.Receipts, now)))
+	s.Gauge("fleet_overdue_receipts", "Pauses and revocations past their deadline that a node or gateway has yet to confirm.", float64(overdue(census.Receipts, now)))
 	s.Times("fleet_token_expiry_timestamp_seconds", "When the next token expires, of those made to last a week or more.", "role", nextExpiries(census.Tokens, now))
 	s.Time("fleet_ca_expiry_timestamp_seconds", "When the fleet's CA certificate expires.", term.CAExpiry)
 }

@@ -28,10 +28,18 @@ const (
 	maxBeckonReplyBytes = 4 << 10
 )
 
-// stray is a node that is out of touch, at one address.
+// stray is a node, or else a gateway, that is out of touch, at one address.
 type stray struct {
 	node    pki.Node
+	gateway pki.Gateway
 	address string
+}
+
+func (s stray) holder() string {
+	if s.gateway.Name != "" {
+		return state.GatewayKey(s.gateway.Name)
+	}
+	return s.node.Name
 }
 
 type schedule struct {
@@ -39,7 +47,7 @@ type schedule struct {
 	pause time.Duration
 }
 
-// Beckon tells each node that is out of touch where the servers are, until ctx ends. That is how
+// Beckon tells each node and gateway that is out of touch where the servers are, until ctx ends. That is how
 // nodes come back after every server has moved. tlsFor must accept only the node that it is given.
 func (v *Service) Beckon(ctx context.Context, tlsFor func(pki.Node) *tls.Config, log zerolog.Logger) {
 	var schedules map[stray]schedule
@@ -58,9 +66,9 @@ func (v *Service) Beckon(ctx context.Context, tlsFor func(pki.Node) *tls.Config,
 				plan.pause = min(max(2*plan.pause, minBeckonPause), maxBeckonPause)
 				plan.due = time.Now().Add(plan.pause/2 + rand.N(plan.pause/2))
 				calls.Go(func() error {
-					if ctx.Err() == nil && !v.Presence.InTouch(to.node.Name) {
-						err := v.beckon(ctx, to.address, tlsFor(to.node))
-						log.Debug().Err(err).Str("node", to.node.Name).Msg("beckoned a node that is out of touch")
+					if ctx.Err() == nil && !v.Presence.InTouch(to.holder()) {
+						err := v.beckon(ctx, to, tlsFor)
+						log.Debug().Err(err).Str("holder", to.holder()).Msg("beckoned a node or gateway that is out of touch")
 					}
 					return nil
 				})
@@ -77,17 +85,29 @@ func (v *Service) strays() (strays []stray) {
 	v.State.Read(func(s *state.State) {
 		for _, node := range s.Nodes() {
 			if node.Offer != nil && (!node.Revoked || node.Sessions() > 0) && !v.Presence.InTouch(node.Name) {
-				strays = append(strays, stray{node.Identity(), node.Offer.GetAddress()})
+				strays = append(strays, stray{node: node.Identity(), address: node.Offer.GetAddress()})
+			}
+		}
+		for _, gateway := range s.Gateways() {
+			to := stray{gateway: state.GatewayIdentity(gateway), address: gateway.GetAddress()}
+			if to.address != "" && !gateway.GetRevoked() && !v.Presence.InTouch(to.holder()) {
+				strays = append(strays, to)
 			}
 		}
 	})
 	return strays
 }
 
-func (v *Service) beckon(ctx context.Context, address string, config *tls.Config) error {
+func (v *Service) beckon(ctx context.Context, to stray, tlsFor func(pki.Node) *tls.Config) error {
+	var config *tls.Config
+	if to.gateway.Name != "" {
+		config = v.ToGateway(to.gateway)
+	} else {
+		config = tlsFor(to.node)
+	}
 	ctx, cancel := context.WithTimeout(ctx, beckonTimeout)
 	defer cancel()
-	link := transport.NewClient([]string{address}, config)
+	link := transport.NewClient([]string{to.address}, config)
 	defer link.Close()
 	node := wireconnect.NewBeckonServiceClient(link, transport.BaseURL, connect.WithReadMaxBytes(maxBeckonReplyBytes))
 	_, err := node.Beckon(ctx, &wire.BeckonRequest{Servers: v.Servers()})

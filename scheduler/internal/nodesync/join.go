@@ -37,7 +37,7 @@ func CertificateLifetime(configured time.Duration) (time.Duration, error) {
 // Join checks the token before it proposes, so that a stranger cannot grow the log.
 func (v *Service) Join(ctx context.Context, request *wire.JoinRequest) (*wire.JoinResponse, error) {
 	if err := fleet.ValidateName(request.GetName()); err != nil {
-		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that node name: %w", err)
+		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that name: %w", err)
 	}
 	key, err := pki.ParseCSR(request.GetCsr())
 	if err != nil {
@@ -46,6 +46,9 @@ func (v *Service) Join(ctx context.Context, request *wire.JoinRequest) (*wire.Jo
 	join := &wire.JoinNode{Name: request.GetName(), TokenHash: authz.Hash(request.GetToken())}
 	if join.KeyHash, err = pki.KeyHash(key); err != nil {
 		return nil, connect.NewError(connect.CodeInvalidArgument, err)
+	}
+	if request.GetGateway() {
+		return v.joinGateway(ctx, join, key)
 	}
 	repeat, err := state.Query(v.State, func(s *state.State) (bool, error) { return s.CheckJoin(join, time.Now().UnixNano()) })
 	if err == nil && !repeat {
@@ -80,6 +83,9 @@ func (v *Service) RenewCertificate(ctx context.Context, request *wire.RenewCerti
 	key, err := pki.ParseCSR(request.GetCsr())
 	if err != nil {
 		return nil, connect.NewError(connect.CodeInvalidArgument, err)
+	}
+	if isGateway(ctx) {
+		return v.recertifyGateway(ctx, key)
 	}
 	caller, err := state.Query(v.State, func(s *state.State) (pki.Node, error) {
 		node, err := authz.CallerOf(ctx).Node(s)

@@ -4,6 +4,7 @@ package nodesync
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"slices"
 	"sync"
@@ -17,6 +18,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -36,17 +38,24 @@ type Service struct {
 	CA       *pki.CA
 	Presence *Presence
 	Receipts *receipt.Book
+	// Keyring unseals secrets for gateways.
+	Keyring *keyring.Keyring
+	// ToGateway must accept only the gateway that it is given.
+	ToGateway func(pki.Gateway) *tls.Config
 	// Servers returns the address of each server.
 	Servers func() []string
 	// CertificateLifetime is that of the certificates that nodes are given.
 	CertificateLifetime time.Duration
 
-	// allowances holds an *allowance for each node that has called, by name.
+	// allowances holds an *allowance for each node and gateway that has called.
 	allowances sync.Map
 }
 
 // Register writes to the log only if the offer differs from the one accepted.
 func (v *Service) Register(ctx context.Context, offer *wire.RegisterRequest) (*wire.RegisterResponse, error) {
+	if isGateway(ctx) {
+		return v.registerGateway(ctx, offer)
+	}
 	if err := completeOffer(ctx, offer); err != nil {
 		return nil, err
 	}
@@ -74,22 +83,31 @@ func (v *Service) Register(ctx context.Context, offer *wire.RegisterRequest) (*w
 }
 
 func completeOffer(ctx context.Context, offer *wire.RegisterRequest) error {
-	host, port, err := net.SplitHostPort(offer.GetAddress())
+	_, _, err := net.SplitHostPort(offer.GetAddress())
 	if err != nil || len(offer.GetAddress()) > maxWordBytes || len(offer.GetRuntime()) > maxWordBytes ||
 		!slices.Contains(isolations, offer.GetIsolation()) || proto.Size(offer) > maxOfferBytes {
 		return transport.Errorf(connect.CodeInvalidArgument, "an offer needs a HOST:PORT address and a known isolation, and is at most %d bytes", maxOfferBytes)
 	}
-	if call, ok := connect.CallInfoForHandlerContext(ctx); ok && (host == "" || net.ParseIP(host).IsUnspecified()) {
-		if host, _, err = net.SplitHostPort(call.Peer().Addr); err != nil {
-			return err
-		}
-		offer.Address = net.JoinHostPort(host, port)
-	}
+	offer.Address = completeAddress(ctx, offer.GetAddress())
 	return nil
+}
+
+// completeAddress gives an address that names no host the one that the call came from.
+func completeAddress(ctx context.Context, address string) string {
+	host, port, err := net.SplitHostPort(address)
+	if call, ok := connect.CallInfoForHandlerContext(ctx); ok && err == nil && (host == "" || net.ParseIP(host).IsUnspecified()) {
+		if host, _, err = net.SplitHostPort(call.Peer().Addr); err == nil {
+			return net.JoinHostPort(host, port)
+		}
+	}
+	return address
 }
 
 // Follow ends when its node is revoked. A slow node is sent fewer, larger changes; nothing queues for it.
 func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, stream *connect.ServerStream[wire.FollowResponse]) error {
+	if isGateway(ctx) {
+		return v.followGateway(ctx, stream.Send)
+	}
 	if err := v.outrank(ctx, request.GetSeen()); err != nil {
 		return err
 	}
@@ -127,18 +145,27 @@ func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.
 		return nil, err
 	}
 	return state.Query(v.State, func(s *state.State) (*wire.RenewResponse, error) {
+		if isGateway(ctx) {
+			return v.renewGateway(s, authz.CallerOf(ctx), request)
+		}
 		node, err := authz.CallerOf(ctx).Node(s)
 		if err != nil {
 			return nil, err
 		}
 		v.Presence.renewed(node.Name, request)
-		return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node), Servers: v.Servers(), Term: v.Presence.term}, nil
+		return &wire.RenewResponse{
+			Lease: durationpb.New(v.Presence.lease), Position: s.LeasePosition(node), Servers: v.Servers(), Term: v.Presence.term,
+			Gateways: v.Presence.openGateways(s),
+		}, nil
 	})
 }
 
 // Report commits endings before it confirms receipts, so that a confirmed revoke shows its sessions revoked.
 func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wire.ReportResponse, error) {
 	caller := authz.CallerOf(ctx)
+	if isGateway(ctx) {
+		return v.reportGateway(caller, request.GetProgress())
+	}
 	news := &wire.ReportSessions{Node: caller.Name}
 	v.State.Read(func(s *state.State) {
 		seen := map[string]bool{}

@@ -67,7 +67,7 @@ func (v *Service) Handler(options connect.HandlerOption) (string, http.Handler) 
 	path, next := wireconnect.NewSyncServiceHandler(v, options, connect.WithCompression("gzip", nil, nil))
 	return path, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if callsPerSecond[r.URL.Path] > 0 {
-			pace := v.allowanceOf(authz.CallerOf(r.Context()).Name).calls[r.URL.Path]
+			pace := v.allowanceOf(authz.CallerOf(r.Context()).Holder()).calls[r.URL.Path]
 			r.Body = &pacedBody{ReadCloser: r.Body, ctx: r.Context(), pace: pace, owed: callBytes}
 		}
 		next.ServeHTTP(w, r)

@@ -18,7 +18,8 @@ import (
 // isolations runs from weakest to strongest.
 var isolations = []string{api.IsolationProcess, api.IsolationEmulated, api.IsolationKVM}
 
-// Presence knows which nodes hold a lease. It is kept out of the log, and relearnt by each leader.
+// Presence knows which nodes hold a lease and, under state.GatewayKey, which gateways. It is kept
+// out of the log, and relearnt by each leader.
 type Presence struct {
 	lease        time.Duration
 	minIsolation string
@@ -36,6 +37,7 @@ type heartbeat struct {
 	at        time.Time
 	problem   string
 	claimedBy string
+	tunnels   uint32
 }
 
 // NewPresence counts as unfit any node whose isolation is weaker than minIsolation.
@@ -63,7 +65,7 @@ func (p *Presence) renewed(node string, request *wire.RenewRequest) {
 		}
 	}
 	p.keepLocalHolds(node, request.GetLocalHolds())
-	p.heard[node] = heartbeat{time.Now(), problem, transport.Clip(request.GetClaimedBy(), maxWordBytes)}
+	p.heard[node] = heartbeat{time.Now(), problem, transport.Clip(request.GetClaimedBy(), maxWordBytes), request.GetTunnels()}
 }
 
 // ClaimOf returns the tenant that a node says it has run, and whether it has been heard at all.

@@ -45,7 +45,7 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	}
 	lane := s.ordinary
 	// Resumes share the stops' lane, or one could be overtaken by a later pause and then lift it.
-	urgent := command.GetAddHold() != nil || command.GetLiftHolds() != nil || command.GetRevokeToken() != nil
+	urgent := command.GetAddHold() != nil || command.GetLiftHolds() != nil || command.GetRevokeToken() != nil || command.GetChangeGateway().GetRevoke()
 	if urgent {
 		lane = s.urgent
 	}

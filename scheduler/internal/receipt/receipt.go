@@ -1,4 +1,4 @@
-// Package receipt matches what nodes report against the stops that they were sent. Receipts are in the
+// Package receipt matches what nodes and gateways report against the stops that they were sent. Receipts are in the
 // replicated state. The leader answers with a confirmation as soon as it has heard it, and commits
 // it in the background; what one leader had no time to commit, the next hears from the nodes again.
 package receipt
@@ -103,8 +103,8 @@ func (b *Book) latest(record *wire.ReceiptRecord) (e *entry) {
 	return e
 }
 
-// Advance records how far a node has carried out its stops. A report that comes late, or says less
-// than an earlier one, takes nothing back.
+// Advance records how far the party with this key has carried out its stops. A report that comes late,
+// or says less than an earlier one, takes nothing back.
 func (b *Book) Advance(node string, progress *wire.Progress) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -174,7 +174,7 @@ func (b *Book) Await(ctx context.Context, record *wire.ReceiptRecord) (*pb.Recei
 	receipt := e.summary()
 	for _, party := range e.record.GetParties() {
 		party = proto.CloneOf(party)
-		if after := e.heard[party.GetName()]; after != nil {
+		if after := e.heard[state.PartyKey(party)]; after != nil {
 			party.Confirmed, party.ConfirmedAfter, party.Removed = true, after, false
 		}
 		receipt.Parties = append(receipt.Parties, party)

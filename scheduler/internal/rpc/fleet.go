@@ -38,7 +38,7 @@ func (f fleetService) Apply(ctx context.Context, request *pb.ApplyRequest) (*pb.
 	if proto.Size(request.GetFleet()) == 0 {
 		return nil, invalid("the request has no fleet; to remove everything, delete each tenant")
 	}
-	return f.change(ctx, request.GetDryRun(), func(current *pb.Fleet) (*pb.Fleet, error) {
+	changes, err := f.change(ctx, request.GetDryRun(), func(current *pb.Fleet) (*pb.Fleet, error) {
 		if caller := authz.CallerOf(ctx); caller.Confined() {
 			return mergeForTenant(caller, current, request.GetFleet(), request.GetPrune())
 		}
@@ -48,6 +48,11 @@ func (f fleetService) Apply(ctx context.Context, request *pb.ApplyRequest) (*pb.
 		}
 		return merged, checkImages(merged)
 	})
+	if err != nil {
+		return nil, err
+	}
+	changes.Warnings = f.missingSecrets(authz.CallerOf(ctx), request.GetFleet())
+	return changes, nil
 }
 
 // checkImages keeps tags out, so that every node runs the same bytes and no server talks to a registry.

@@ -31,6 +31,9 @@ func (v identityService) entitle(ctx context.Context, id, destination string) (e
 	}
 	caller := authz.CallerOf(ctx)
 	return state.Query(v.State, func(s *state.State) (entitlement, error) {
+		if err := caller.CheckGateway(s); err != nil {
+			return entitlement{}, err
+		}
 		session, err := caller.Session(s, id)
 		// One answer for another node's session and for none, so that a node cannot probe for ids.
 		if caller.Role == authz.Node && (err != nil || session.Placement.Node != caller.Name) {

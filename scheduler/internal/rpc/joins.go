@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -29,23 +31,27 @@ func (v nodeService) CreateJoinToken(ctx context.Context, request *pb.CreateJoin
 	if err := cmp.Or(wire.DecodePartition(partition).Validate(), fleet.ValidateName(partition.GetTenancy())); err != nil {
 		return nil, invalid("cannot use that partition: %w", err)
 	}
-	ttl, err := durationOr("ttl", request.GetTtl(), defaultJoinTTL, maxJoinTTL)
+	if request.GetNodes() > maxJoinNodes {
+		return nil, invalid("a token admits at most %d nodes; make several", maxJoinNodes)
+	}
+	return v.newJoinToken(ctx, "bhj_", request.GetTtl(), &wire.JoinGrant{
+		Partition: partition, Nodes: max(request.GetNodes(), 1),
+		MaxCpus: cmp.Or(request.GetMaxCpus(), defaultMaxCPUs), MaxMemoryMib: cmp.Or(request.GetMaxMemoryMib(), defaultMaxMemoryMiB),
+	})
+}
+
+// newJoinToken completes a grant, and commits it.
+func (b *Backend) newJoinToken(ctx context.Context, prefix string, asked *durationpb.Duration, grant *wire.JoinGrant) (*pb.JoinToken, error) {
+	ttl, err := durationOr("ttl", asked, defaultJoinTTL, maxJoinTTL)
 	if err != nil {
 		return nil, err
 	}
 	if ttl == 0 {
 		return nil, invalid("a token with a ttl of 0s could never be used; leave ttl out for %s", defaultJoinTTL)
 	}
-	if request.GetNodes() > maxJoinNodes {
-		return nil, invalid("a token admits at most %d nodes; make several", maxJoinNodes)
-	}
-	secret, hash := authz.NewToken("bhj_")
-	grant := &wire.JoinGrant{
-		TokenHash: hash, Partition: partition, ExpiresUnixNano: time.Now().Add(ttl).UnixNano(),
-		Nodes: max(request.GetNodes(), 1), CreatedBy: authz.CallerOf(ctx).Name,
-		MaxCpus: cmp.Or(request.GetMaxCpus(), defaultMaxCPUs), MaxMemoryMib: cmp.Or(request.GetMaxMemoryMib(), defaultMaxMemoryMiB),
-	}
-	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_AddJoinGrant{AddJoinGrant: grant}}); err != nil {
+	secret, hash := authz.NewToken(prefix)
+	grant.TokenHash, grant.ExpiresUnixNano, grant.CreatedBy = hash, time.Now().Add(ttl).UnixNano(), authz.CallerOf(ctx).Name
+	if _, err := b.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_AddJoinGrant{AddJoinGrant: grant}}); err != nil {
 		return nil, err
 	}
 	token := state.DescribeJoinToken(grant)

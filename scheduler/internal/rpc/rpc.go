@@ -17,6 +17,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
@@ -35,6 +36,7 @@ type Backend struct {
 	Dispatcher *dispatch.Dispatcher
 	Presence   *nodesync.Presence
 	Receipts   *receipt.Book
+	Keyring    *keyring.Keyring
 	Issuer     *issuer.Issuer
 }
 
@@ -44,6 +46,8 @@ func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(bulkheadv1connect.NewSessionServiceHandler(sessionService{b}, options))
 	mux.Handle(bulkheadv1connect.NewStopServiceHandler(stopService{b}, options))
 	mux.Handle(bulkheadv1connect.NewNodeServiceHandler(nodeService{b}, options))
+	mux.Handle(bulkheadv1connect.NewGatewayServiceHandler(gatewayService{b}, options))
+	mux.Handle(bulkheadv1connect.NewSecretServiceHandler(secretService{b}, options))
 	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
 	mux.Handle(bulkheadv1connect.NewTokenServiceHandler(tokenService{Backend: b}, options))
 	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{b}, options))

@@ -32,6 +32,9 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 	if err != nil {
 		return nil, err
 	}
+	if err := v.sealFirstSecrets(caller, create, request.GetSecrets()); err != nil {
+		return nil, err
+	}
 	if v.State.Read(func(s *state.State) { err = checkConfined(s, caller, request.GetSessions()) }); err != nil {
 		return nil, err
 	}
@@ -81,7 +84,7 @@ func createCommand(caller authz.Caller, request *pb.CreateSessionsRequest) (*wir
 		if err := checkText("idempotency_key", key); err != nil {
 			return nil, invalid("%w", err)
 		}
-		content, err := proto.MarshalOptions{Deterministic: true}.Marshal(request)
+		content, err := proto.MarshalOptions{Deterministic: true}.Marshal(withoutValues(request))
 		if err != nil {
 			return nil, err
 		}

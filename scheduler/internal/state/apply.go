@@ -16,6 +16,8 @@ type Result struct {
 	Stop *Stop
 	// Receipt is the stop's or, for a repeat, the first one's. A repeat has no Stop.
 	Receipt *wire.ReceiptRecord
+	// Secret is the one that was stored.
+	Secret *wire.SealedSecret
 }
 
 func (s *State) apply(command *wire.Command) Result {
@@ -87,6 +89,14 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Err = s.addServerGrant(kind.AddServerGrant)
 	case *wire.Command_UseServerGrant:
 		result.Err = s.useServerGrant(kind.UseServerGrant)
+	case *wire.Command_JoinGateway:
+		result.Err = s.joinGateway(kind.JoinGateway)
+	case *wire.Command_ChangeGateway:
+		result.Err = s.changeGateway(kind.ChangeGateway)
+	case *wire.Command_PutSecret:
+		result.Secret, result.Err = s.putSecret(kind.PutSecret)
+	case *wire.Command_DeleteSecret:
+		result.Err = s.deleteSecret(kind.DeleteSecret)
 	case *wire.Command_RaiseLogVersion:
 		s.raiseLogVersion(kind.RaiseLogVersion.GetVersion())
 	}

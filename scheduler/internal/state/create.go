@@ -43,6 +43,9 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 	if err := s.admit(specs); err != nil {
 		return nil, err
 	}
+	if err := s.checkFirstSecrets(command); err != nil {
+		return nil, err
+	}
 
 	if command.GetKey() != "" {
 		s.addCreateKey(&wire.CreateKey{Key: command.GetKey(), Digest: command.GetDigest(), Sessions: ids})
@@ -51,6 +54,9 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
 		s.addSession(session)
 		s.touchSession(session)
+	}
+	for _, secret := range command.GetSecrets() {
+		s.storeSecret(secret)
 	}
 	return ids, nil
 }

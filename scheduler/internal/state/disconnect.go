@@ -34,11 +34,15 @@ func (s *State) announceOnDisconnect(was *fleet.Compiled) {
 	}
 }
 
-// assignmentOf gives the node the pool as it was placed, but with today's on_disconnect.
+// assignmentOf gives the node the pool as it was placed, but with today's on_disconnect and grants.
 func (s *State) assignmentOf(session *Session) *wire.Assignment {
 	assignment := session.assignment()
 	if pool := s.fleet.Pools[session.Spec.GetPool()]; pool != nil {
 		assignment.Pool = session.Pool.WithKeepRunning(pool.KeepRunning).Spec
+		assignment.Grants, assignment.WorkloadApi = s.grants[pool.Name], pool.Spec.GetWorkloadApi()
+	}
+	if id, err := s.IdentityOf(session); err == nil {
+		assignment.SpiffeId = id.String()
 	}
 	return assignment
 }

@@ -30,9 +30,11 @@ func (s *State) setFleet(command *wire.SetFleet) error {
 	if err := s.CheckFleet(next); err != nil {
 		return err
 	}
-	was := s.fleet
+	was, granted := s.fleet, s.grants
 	s.installFleet(next)
 	s.announceOnDisconnect(was)
+	s.announceGrants(was, granted)
+	s.dropOrphanedSecrets(was)
 	s.trimTokens()
 	s.fleetRevision++
 	return nil
@@ -45,7 +47,7 @@ func (s *State) installFleet(next *fleet.Compiled) {
 	for name, tenant := range next.Tenants {
 		s.placer.SetQuota(name, tenant.Quota)
 	}
-	s.fleet = next
+	s.fleet, s.grants = next, grantsOf(next)
 }
 
 // CheckFleet refuses a fleet that would pull the ground from under a session or a node.

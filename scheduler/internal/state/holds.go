@@ -120,12 +120,14 @@ func byAge(a, b *wire.HoldRecord) int { return cmp.Compare(a.GetSequence(), b.Ge
 
 func (s *State) keepHold(record *wire.HoldRecord) {
 	scope := fleet.ScopeOf(record.GetHold().GetScope())
+	s.noteHolds(scope, record)
 	if s.holds[scope] = append(s.holds[scope], record); isRamp(record) {
 		s.ramping[scope] = true
 	}
 }
 
 func (s *State) dropHolds(scope fleet.Scope, records ...*wire.HoldRecord) {
+	s.noteHolds(scope, records...)
 	kept := slices.DeleteFunc(slices.Clone(s.holds[scope]), func(record *wire.HoldRecord) bool { return slices.Contains(records, record) })
 	if s.holds[scope] = kept; len(kept) == 0 {
 		delete(s.holds, scope)

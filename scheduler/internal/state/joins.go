@@ -28,8 +28,12 @@ const (
 // Identity is what the node's certificates say. It follows from the join alone, so a new key needs no
 // entry in the log, and is known to any backup that knows the node.
 func (n *Node) Identity() pki.Node {
-	sum := sha256.Sum256(append(binary.BigEndian.AppendUint64(nil, uint64(n.Joined)), n.KeyHash...))
-	return pki.Node{Name: n.Name, Enrolment: hex.EncodeToString(sum[:16])}
+	return pki.Node{Name: n.Name, Enrolment: enrolment(n.Joined, n.KeyHash)}
+}
+
+func enrolment(joined int64, keyHash []byte) string {
+	sum := sha256.Sum256(append(binary.BigEndian.AppendUint64(nil, uint64(joined)), keyHash...))
+	return hex.EncodeToString(sum[:16])
 }
 
 // JoinGrant returns what the join token with this hash still allows, or nil.
@@ -51,7 +55,7 @@ func DescribeJoinToken(grant *wire.JoinGrant) *pb.JoinToken {
 	return &pb.JoinToken{
 		Id: JoinTokenID(grant), Partition: grant.GetPartition(), ExpiresAt: timestamp(grant.GetExpiresUnixNano()),
 		Nodes: max(grant.GetNodes(), 1), Joined: grant.GetJoined(), MaxCpus: grant.GetMaxCpus(), MaxMemoryMib: grant.GetMaxMemoryMib(),
-		CreatedBy: grant.GetCreatedBy(),
+		CreatedBy: grant.GetCreatedBy(), Gateway: grant.GetGateway(),
 	}
 }
 
@@ -78,6 +82,9 @@ func (s *State) CheckJoin(join *wire.JoinNode, now int64) (repeat bool, err erro
 	}
 	if grant := s.JoinGrant(join.GetTokenHash()); grant == nil || grant.GetExpiresUnixNano() <= now {
 		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is revoked, unknown, used or expired; make another with `bulkhead node token`")
+	}
+	if s.JoinGrant(join.GetTokenHash()).GetGateway() {
+		return false, transport.Errorf(connect.CodeUnauthenticated, "the join token is a gateway's; make one for a node with `bulkhead node token`")
 	}
 	if existing != nil {
 		return false, transport.Errorf(connect.CodeAlreadyExists, "a node named %s has already joined; choose another name, or run `bulkhead node remove %[1]s`", join.GetName())

@@ -183,6 +183,7 @@ func (s *State) closeSession(session *Session, phase wire.Phase, reason string) 
 		s.leaveQueue(session)
 	}
 	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
+	s.dropSecrets(Owner{Session: session.ID})
 	s.touchSession(session)
 
 	// These may be private and large, and nothing reads them again.

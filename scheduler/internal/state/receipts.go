@@ -22,7 +22,10 @@ func (s *State) Receipt(id string) *wire.ReceiptRecord { return s.receipts.byID[
 // Receipts yields every receipt that is kept, in no order.
 func (s *State) Receipts() iter.Seq[*wire.ReceiptRecord] { return maps.Values(s.receipts.byID) }
 
-// Owed yields, in no order, the receipts that a node has yet to confirm.
+// Owes reports whether any receipt waits for the party with this key.
+func (s *State) Owes(party string) bool { return len(s.receipts.owed[party]) > 0 }
+
+// Owed yields, in no order, the receipts that a node or gateway has yet to confirm.
 func (s *State) Owed(node string) iter.Seq[*wire.ReceiptRecord] {
 	return func(yield func(*wire.ReceiptRecord) bool) {
 		for id := range s.receipts.owed[node] {
@@ -82,11 +85,14 @@ func (s *State) newReceipt(ticket *wire.Ticket, action string, scope fleet.Scope
 		record.Home = &pb.Scope{Kind: api.ScopePool, Name: s.sessions[scope.Name].Spec.GetPool()}
 	}
 	for _, name := range slices.Sorted(maps.Keys(stop.Nodes)) {
-		party := &pb.Party{Kind: api.ScopeNode, Name: name, Sessions: uint32(stop.Nodes[name])}
+		party := &pb.Party{Kind: api.PartyNode, Name: name, Sessions: uint32(stop.Nodes[name])}
 		if action != api.ActionResume {
 			party.KeepRunning = s.nodes[name].keptRunning(scope)
 		}
 		record.Parties = append(record.Parties, party)
+	}
+	for _, gateway := range s.Gateways() {
+		record.Parties = append(record.Parties, &pb.Party{Kind: api.PartyGateway, Name: gateway.GetName()})
 	}
 	return record
 }

@@ -82,6 +82,7 @@ func (d *decoder) finish(r *summingReader, checksumMatches bool) error {
 		return errors.New("it does not match its checksum")
 	}
 	slices.SortFunc(d.state.ended, func(a, b *Session) int { return cmp.Compare(a.endedSequence, b.endedSequence) })
+	d.state.feed.index, d.state.changes = d.state.index, changes{}
 	return nil
 }
 
@@ -106,6 +107,10 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.recoveries[kind.Recovery.GetNode()] = kind.Recovery
 	case *wire.SnapshotRecord_ServerGrant:
 		s.serverGrants[string(kind.ServerGrant.GetTokenHash())] = kind.ServerGrant
+	case *wire.SnapshotRecord_Gateway:
+		s.gateways[kind.Gateway.GetName()] = kind.Gateway
+	case *wire.SnapshotRecord_Secret:
+		s.vault.put(kind.Secret)
 	case *wire.SnapshotRecord_Pool:
 		pool, err := fleet.CompilePool(kind.Pool)
 		d.pools = append(d.pools, pool)

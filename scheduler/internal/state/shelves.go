@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -18,7 +19,7 @@ import (
 type receiptShelves struct {
 	byID    map[string]*wire.ReceiptRecord
 	shelves map[shelfLabel]*shelf
-	// owed holds, for each node, the ids of the receipts that it can still confirm.
+	// owed holds, for each party's key, the ids of the receipts that it can still confirm.
 	owed map[string]map[string]bool
 }
 
@@ -77,10 +78,10 @@ func (r *receiptShelves) add(record *wire.ReceiptRecord) *shelf {
 		if party.GetConfirmed() || party.GetRemoved() {
 			continue
 		}
-		if r.owed[party.GetName()] == nil {
-			r.owed[party.GetName()] = map[string]bool{}
+		if r.owed[PartyKey(party)] == nil {
+			r.owed[PartyKey(party)] = map[string]bool{}
 		}
-		r.owed[party.GetName()][head.GetId()] = true
+		r.owed[PartyKey(party)][head.GetId()] = true
 	}
 	return on
 }
@@ -121,7 +122,7 @@ func (r *receiptShelves) dropOldest(on *shelf, owner string) {
 	}
 	delete(r.byID, id)
 	for _, party := range record.GetParties() {
-		r.forgive(party.GetName(), id)
+		r.forgive(PartyKey(party), id)
 	}
 }
 
@@ -143,11 +144,16 @@ func (r *receiptShelves) revise(record *wire.ReceiptRecord) *wire.ReceiptRecord 
 
 // settle ends a node's debt and returns its line to be filled in, or nil if it has no unconfirmed one.
 func (r *receiptShelves) settle(revised *wire.ReceiptRecord, node string) *pb.Party {
-	at, found := slices.BinarySearchFunc(revised.GetParties(), node, func(party *pb.Party, name string) int { return strings.Compare(party.GetName(), name) })
+	at, found := slices.BinarySearchFunc(revised.GetParties(), node, func(party *pb.Party, name string) int { return compareParties(PartyKey(party), name) })
 	if !found || revised.Parties[at].GetConfirmed() {
 		return nil
 	}
 	r.forgive(node, revised.GetHead().GetId())
 	revised.Parties[at] = proto.CloneOf(revised.Parties[at])
 	return revised.Parties[at]
+}
+
+// compareParties orders keys as a receipt lists them: nodes, then gateways.
+func compareParties(a, b string) int {
+	return cmp.Or(cmp.Compare(strings.Count(a, "/"), strings.Count(b, "/")), strings.Compare(a, b))
 }

@@ -24,6 +24,7 @@ type Snapshot struct {
 	keys     map[string]*createKey
 	sessions []Session
 	holds    []*wire.HoldRecord
+	secrets  map[Owner][]*wire.SealedSecret
 }
 
 // Snapshot copies the state, and leaves encoding it until the lock is released.
@@ -65,6 +66,10 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, hash := range slices.Sorted(maps.Keys(s.serverGrants)) {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_ServerGrant{ServerGrant: s.serverGrants[hash]}})
 	}
+	for _, gateway := range s.Gateways() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Gateway{Gateway: gateway}})
+	}
+	snapshot.secrets = maps.Clone(s.vault.byOwner)
 	for session := range s.Sessions(0) {
 		snapshot.sessions = append(snapshot.sessions, *session)
 	}
@@ -86,6 +91,9 @@ func (sn *Snapshot) Encode(w io.Writer) error {
 	}
 	for _, hold := range sn.holds {
 		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Hold{Hold: hold}})
+	}
+	for _, secret := range sortedSecrets(sn.secrets) {
+		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Secret{Secret: secret}})
 	}
 	e.flush()
 	e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Checksum{Checksum: checksum.Sum(nil)}})

@@ -44,6 +44,8 @@ type State struct {
 	receipts     receiptShelves
 	recoveries   map[string]*wire.RecoveryRecord // by node
 	serverGrants map[string]*wire.ServerGrant    // by hash
+	gateways     map[string]*wire.GatewayRecord
+	vault        vault
 
 	// The rest is derived, and rebuilt on restore.
 	all, pending  sessionList
@@ -53,6 +55,8 @@ type State struct {
 	livePerPool   map[string]int
 	ramping       map[fleet.Scope]bool // the scopes that have a ramp
 	placer        *placement.Cluster
+	grants        map[string][]*wire.Grant // by pool
+	feed          *egressFeed
 
 	// now is the time of the batch being applied, and changes is what it has touched.
 	now     int64
@@ -79,6 +83,9 @@ func newState() *State {
 		receipts:      newReceiptShelves(),
 		ramping:       map[fleet.Scope]bool{},
 		placer:        placement.NewCluster(),
+		gateways:      map[string]*wire.GatewayRecord{},
+		vault:         newVault(),
+		feed:          &egressFeed{},
 	}
 }
 

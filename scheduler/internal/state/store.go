@@ -18,6 +18,9 @@ type changes struct {
 	// holds is set when the derived state of any number of sessions may have changed.
 	holds  bool
 	tokens bool
+	// The rest is for gateways.
+	secrets                    []Owner
+	wideHolds, ramps, gateways bool
 }
 
 // Store guards a State, and wakes those who wait for it to change.
@@ -65,6 +68,7 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 		results[i] = s.apply(command)
 	}
 	s.pruneEnded()
+	s.feedGateways()
 	st.announce(s.changes)
 	s.changes = changes{}
 	return results, nil
