@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rs/zerolog"
+
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -19,6 +21,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
 
 const (
@@ -105,6 +108,10 @@ func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, r
 	freezing, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
 	frozen, err := freezeScope(freezing, tree, scope, reconcile.SessionsByVM(l.sessions()))
+	for _, machine := range frozen {
+		// The agent would within a second, unless it hangs. A VM that is booting may have no gate yet.
+		_ = vm.CutEgress(l.vmConfig(nil, zerolog.Nop()), machine.VM)
+	}
 	switch {
 	case placeErr != nil:
 		return nil, errors.Join(err, fmt.Errorf("%w; the node agent may thaw what was frozen, so kill it and run this again", placeErr))

@@ -31,6 +31,11 @@ func (s Scrape) Gauge(name, help string, value float64) {
 	s.out <- prometheus.MustNewConstMetric(describe(name, help), prometheus.GaugeValue, value)
 }
 
+// Counter adds a total that only grows.
+func (s Scrape) Counter(name, help string, value float64) {
+	s.out <- prometheus.MustNewConstMetric(describe(name, help), prometheus.CounterValue, value)
+}
+
 // Flag adds 1 or 0.
 func (s Scrape) Flag(name, help string, set bool) {
 	var value float64

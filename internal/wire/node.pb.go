@@ -201,7 +201,10 @@ type Run struct {
 	// Set before the VM is destroyed.
 	Outcome *Outcome `protobuf:"bytes,10,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	// How far the node had followed. After a restart it still ignores anything older.
-	Position      *Position `protobuf:"bytes,11,opt,name=position,proto3" json:"position,omitempty"`
+	Position *Position `protobuf:"bytes,11,opt,name=position,proto3" json:"position,omitempty"`
+	// The authority that this one guest trusts: DER, and PKCS#8. The key never leaves the node.
+	CaCertificate []byte `protobuf:"bytes,12,opt,name=ca_certificate,json=caCertificate,proto3" json:"ca_certificate,omitempty"`
+	CaKey         []byte `protobuf:"bytes,13,opt,name=ca_key,json=caKey,proto3" json:"ca_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -309,6 +312,20 @@ func (x *Run) GetOutcome() *Outcome {
 func (x *Run) GetPosition() *Position {
 	if x != nil {
 		return x.Position
+	}
+	return nil
+}
+
+func (x *Run) GetCaCertificate() []byte {
+	if x != nil {
+		return x.CaCertificate
+	}
+	return nil
+}
+
+func (x *Run) GetCaKey() []byte {
+	if x != nil {
+		return x.CaKey
 	}
 	return nil
 }
@@ -437,7 +454,7 @@ const file_node_proto_rawDesc = "" +
 	"\aservers\x18\b \x03(\tR\aservers\"9\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
-	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x81\x03\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\xbf\x03\n" +
 	"\x03Run\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12<\n" +
 	"\n" +
@@ -452,7 +469,9 @@ const file_node_proto_rawDesc = "" +
 	"\aelapsed\x18\t \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x123\n" +
 	"\aoutcome\x18\n" +
 	" \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\x126\n" +
-	"\bposition\x18\v \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"\\\n" +
+	"\bposition\x18\v \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12%\n" +
+	"\x0eca_certificate\x18\f \x01(\fR\rcaCertificate\x12\x15\n" +
+	"\x06ca_key\x18\r \x01(\fR\x05caKey\"\\\n" +
 	"\bFollowed\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"L\n" +

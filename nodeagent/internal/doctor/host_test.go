@@ -120,17 +120,17 @@ func TestSwap(t *testing.T) {
 func TestModules(t *testing.T) {
 	var options bytes.Buffer
 	packer := gzip.NewWriter(&options)
-	const config = "#\nCONFIG_NF_TABLES=y\nCONFIG_NFT_REJECT_IPV4=y\nCONFIG_NETFILTER_NETLINK=y\nCONFIG_TUN=y\nCONFIG_VETH=m\n"
+	const config = "#\nCONFIG_NFT_LIMIT=y\nCONFIG_NF_TABLES=y\nCONFIG_NFT_REJECT_IPV4=y\nCONFIG_NETFILTER_NETLINK=y\nCONFIG_TUN=y\nCONFIG_VETH=m\n"
 	fmt.Fprint(packer, config)
 	check(t, packer.Close())
 	release := files{"proc/sys/kernel/osrelease": "6.1\n"}
 	usual := release.with(files{
-		"lib/modules/6.1/modules.builtin": "kernel/net/netfilter/nfnetlink.ko\n",
+		"lib/modules/6.1/modules.builtin": "kernel/net/netfilter/nfnetlink.ko\nkernel/net/netfilter/nft_limit.ko\n",
 		"lib/modules/6.1/modules.dep":     "kernel/net/nft_reject_ipv4.ko.xz: kernel/net/veth.ko.xz\nkernel/drivers/net/tun.ko.zst:\n",
 		"sys/module/nf_tables/refcnt":     "1",
 	})
 	runCases(t, Config.modules, []hostCase{
-		{"built in, loaded and loadable", runtimeMicroVM, usual, OK, "2 built in or loaded, and loadable: nft_reject_ipv4 tun"},
+		{"built in, loaded and loadable", runtimeMicroVM, usual, OK, "3 built in or loaded, and loadable: nft_reject_ipv4 tun"},
 		{"loading is off", runtimeMicroVM, usual.with(files{"proc/sys/kernel/modules_disabled": "1"}), Fail, "is set: nft_reject_ipv4 tun;"},
 		{"runc needs more", runtimeRunc, usual, Fail, "loadable: loop overlay veth;"},
 		{"Kata needs more still", runtimeKata, usual, Fail, "vhost_vsock vhost_net xfrm_user sch_ingress cls_u32 act_mirred"},

@@ -17,7 +17,7 @@ const maxKernelConfigBytes = 4 << 20
 type module struct{ name, option string }
 
 var (
-	gateModules      = []module{{"nf_tables", "NF_TABLES"}, {"nft_reject_ipv4", "NFT_REJECT_IPV4"}, {"nfnetlink", "NETFILTER_NETLINK"}}
+	gateModules      = []module{{"nf_tables", "NF_TABLES"}, {"nft_limit", "NFT_LIMIT"}, {"nft_reject_ipv4", "NFT_REJECT_IPV4"}, {"nfnetlink", "NETFILTER_NETLINK"}}
 	tapModules       = []module{{"tun", "TUN"}}
 	containerModules = []module{{"loop", "BLK_DEV_LOOP"}, {"overlay", "OVERLAY_FS"}, {"veth", "VETH"}}
 	kataModules      = []module{

@@ -31,24 +31,31 @@ const (
 	icmpPortUnreachable = 3
 )
 
+// The guest may try this many connections each second. Any more are refused.
+const connectRate, connectBurst = 100, 500
+
 // installFirewall judges packets before routing, so that every destination gets an answer. It keeps
 // no state, neither connections nor fragments, that a guest could exhaust.
 func installFirewall() error {
-	const ip, udp = expr.PayloadBaseNetworkHeader, expr.PayloadBaseTransportHeader
+	const ip, transport = expr.PayloadBaseNetworkHeader, expr.PayloadBaseTransportHeader
 	var (
 		notFromGuest = compare(ip, ipSource, nil, expr.CmpOpNeq, guestproto.GuestAddr.AsSlice())
 		toGate       = compare(ip, ipDestination, nil, expr.CmpOpEq, guestproto.GateAddr.AsSlice())
 		whole        = compare(ip, ipFragment, bigEndian(fragmentBits), expr.CmpOpEq, bigEndian(0))
 		isTCP        = compare(ip, ipProtocol, nil, expr.CmpOpEq, []byte{unix.IPPROTO_TCP})
+		opening      = compare(transport, tcpFlags, []byte{flagSYN | flagACK}, expr.CmpOpEq, []byte{flagSYN})
+		tooOften     = []expr.Any{&expr.Limit{Type: expr.LimitTypePkts, Over: true, Rate: connectRate, Unit: expr.LimitTimeSecond, Burst: connectBurst}}
 		isUDP        = compare(ip, ipProtocol, nil, expr.CmpOpEq, []byte{unix.IPPROTO_UDP})
-		toDNS        = compare(udp, udpDestinationPort, nil, expr.CmpOpEq, bigEndian(DNSAddr.Port()))
+		toDNS        = compare(transport, udpDestinationPort, nil, expr.CmpOpEq, bigEndian(DNSAddr.Port()))
 
 		drop        = []expr.Any{&expr.Verdict{Kind: expr.VerdictDrop}}
 		accept      = []expr.Any{&expr.Verdict{Kind: expr.VerdictAccept}}
+		reset       = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}
 		unreachable = []expr.Any{&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: icmpPortUnreachable}}
 	)
 	rules := [][]expr.Any{
 		slices.Concat(notFromGuest, drop),
+		slices.Concat(whole, isTCP, opening, tooOften, reset),
 		// What passes and finds no socket of ours is refused by TCP or UDP itself, even with no agent.
 		slices.Concat(whole, isTCP, accept),
 		slices.Concat(toGate, whole, isUDP, toDNS, accept),
@@ -74,7 +81,7 @@ func installFirewall() error {
 	if err := conn.Flush(); err != nil {
 		// Not %w: the kernel says ENOENT for a missing module, which is not a missing gate.
 		return fmt.Errorf("cannot install the firewall: %s; it needs Linux 5.11 or later, "+
-			"with the modules nf_tables and nft_reject_ipv4", err.Error())
+			"with the modules nf_tables, nft_limit and nft_reject_ipv4", err.Error())
 	}
 	return nil
 }

@@ -44,11 +44,10 @@ var (
 		{"ipv4/icmp_ratemask", "0"},
 		// The kernel's maximum: data sent to a paused guest waits for a little over eight hours.
 		{"ipv4/tcp_retries2", "255"},
-		// What the guest can make the kernel keep: for each listener, for each connection, and after one.
+		// What the guest can make the kernel keep: for each listener, and after a connection.
 		{"core/somaxconn", "128"},
-		{"ipv4/tcp_syncookies", "1"},
-		{"ipv4/tcp_rmem", "4096 65536 524288"},
-		{"ipv4/tcp_wmem", "4096 16384 524288"},
+		// With a cookie, a guest could open connections without the SYNs that the firewall counts.
+		{"ipv4/tcp_syncookies", "0"},
 		{"ipv4/tcp_max_tw_buckets", "1024"},
 	}
 	ipv6Settings = []setting{
@@ -190,7 +189,7 @@ func cutLink() error {
 	if err := apply(farewellSettings); err != nil {
 		return err
 	}
-	abortConnections()
+	abortConnections(func(*netlink.Socket) bool { return true })
 	if err := netlink.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
 		return fmt.Errorf("cannot delete the link: %w", err)
 	}
@@ -199,11 +198,11 @@ func cutLink() error {
 
 // abortConnections wakes whoever waits on the guest. On a kernel that cannot do this (it takes
 // CONFIG_INET_DIAG_DESTROY), connections stay silent until their owners close them.
-func abortConnections() {
+func abortConnections(chosen func(*netlink.Socket) bool) {
 	sockets, _ := netlink.SocketDiagTCP(unix.AF_INET)
 	for _, socket := range sockets {
 		// One that is already closed has no inode. It expires, but before Linux 6.11 not if it is aborted.
-		if id := socket.ID; socket.INode != 0 {
+		if id := socket.ID; socket.INode != 0 && chosen(socket) {
 			_ = netlink.SocketDestroy(
 				&net.TCPAddr{IP: id.Source, Port: int(id.SourcePort)},
 				&net.TCPAddr{IP: id.Destination, Port: int(id.DestinationPort)},

@@ -57,6 +57,8 @@ type Binding struct {
 	// Workdir is created if it is missing; "/" if empty.
 	Workdir string `json:"workdir,omitzero"`
 	Files   []File `json:"files,omitzero"`
+	// CA is a certificate, in PEM, that the guest's tools must trust.
+	CA []byte `json:"ca,omitzero"`
 }
 
 // File is written, with any missing parents, as the property of the binding's user.

@@ -78,6 +78,8 @@ type node struct {
 	tree    *cgroup.Tree
 	guard   *watchdog.Client
 	seen    *wire.Position
+	// listeners are those of the next restart.
+	listeners []Listener
 
 	// listed and position are the servers' state.
 	listed   map[string]*wire.Assignment
@@ -173,7 +175,7 @@ func (n *node) restart() {
 		CPUs: []placement.CPU{{ID: n.cpus[0], Core: n.cpus[0]}, {ID: n.cpus[1], Core: n.cpus[1]}},
 	}
 	n.Reconciler, n.seen, err = New(n.t.Context(), Config{
-		Dir: filepath.Join(dir, "sessions"), Node: shape, Host: machines, Logs: logs, Watchdog: n.guard,
+		Dir: filepath.Join(dir, "sessions"), Node: shape, Host: machines, Logs: logs, Watchdog: n.guard, Listeners: n.listeners,
 		Local: local.Store{DataDir: dir, RunDir: filepath.Join(dir, "run"), Name: "n"}, Log: zerolog.New(zerolog.NewTestWriter(n.t)),
 	})
 	must(n.t, err)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
@@ -115,7 +116,7 @@ func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
 	return &wire.Run{
 		Version: record.Version, Assignment: w.assignment, Vm: w.vmID, Isolation: string(machine.Isolation()),
 		Argv: argv, User: image.Config.User, Workdir: image.Config.Workdir,
-		Env: slices.Concat(image.Config.Env, Environ(w.pool.Spec.GetEnv()), Environ(spec.GetEnv())),
+		Env: slices.Concat(image.Config.Env, guestproto.TrustEnv(), Environ(w.pool.Spec.GetEnv()), Environ(spec.GetEnv())),
 	}, nil
 }
 

@@ -3,6 +3,7 @@ package reconcile
 import (
 	"cmp"
 	"context"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"sync"
@@ -93,6 +94,9 @@ func (w *worker) callGuest(ctx context.Context, action string, call func(context
 
 func (w *worker) binding() guestclient.Binding {
 	binding := guestclient.Binding{Hostname: w.assignment.GetSession(), Env: w.run.GetEnv(), User: w.run.GetUser(), Workdir: w.run.GetWorkdir()}
+	if ca := w.run.GetCaCertificate(); ca != nil {
+		binding.CA = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca})
+	}
 	for _, file := range w.assignment.GetSpec().GetFiles() {
 		binding.Files = append(binding.Files, guestclient.File{Path: file.GetPath(), Content: file.GetContent(), Mode: cmp.Or(file.GetMode(), 0o644)})
 	}

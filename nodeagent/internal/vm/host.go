@@ -282,6 +282,9 @@ func Wipe(ctx context.Context, config Config) error {
 	return errors.Join(append(errs, h.Close())...)
 }
 
+// CutEgress breaks a VM's open connections to its destinations. It needs no Host, and no help from the process that has one.
+func CutEgress(config Config, id string) error { return gate.Cut((&Host{config: config}).netns(id)) }
+
 func (h *Host) forget(v *VM) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -53,6 +53,9 @@ func (s *service) bind(spec guestproto.Binding) error {
 	if err := s.setHostname(spec.Hostname); err != nil {
 		return err
 	}
+	if err := trust(s.etc, spec.CA); err != nil {
+		return invalid("cannot add the session's CA to the image's roots: %v", err)
+	}
 	if err := b.makeDirs(b.workdir); err != nil {
 		return invalid("cannot create the working directory %q: %v", b.workdir, err)
 	}

@@ -1,0 +1,62 @@
+package service
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
+)
+
+func TestTrustOnEachKindOfImage(t *testing.T) {
+	const ca, own = "the session's CA\n", "the image's roots"
+	const debian, redHat = "ssl/certs/ca-certificates.crt", "pki/ca-trust/extracted/pem/tls-ca-bundle.pem"
+	for name, image := range map[string]struct {
+		bundle, anchors string
+		links           map[string]string
+	}{
+		"Debian":          {bundle: debian, anchors: "../usr/local/share/ca-certificates"},
+		"Alpine":          {bundle: debian, links: map[string]string{"ssl/cert.pem": debian}},
+		"Red Hat":         {bundle: redHat, anchors: "pki/ca-trust/source/anchors", links: map[string]string{"pki/tls/certs/ca-bundle.crt": redHat, "pki/tls/cert.pem": redHat}},
+		"bare":            {},
+		"a dangling link": {links: map[string]string{debian: "gone"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			etc := filepath.Join(t.TempDir(), "etc")
+			must(t, os.MkdirAll(filepath.Join(etc, image.anchors), 0o755))
+			want, stores := ca, []string{debian}
+			if image.bundle != "" {
+				must(t, writePublic(filepath.Join(etc, image.bundle), []byte(own)))
+				want, stores = own+"\n"+ca, append(stores, image.bundle)
+			}
+			for link, target := range image.links {
+				must(t, os.MkdirAll(filepath.Dir(filepath.Join(etc, link)), 0o755))
+				must(t, os.Symlink(filepath.Join(etc, target), filepath.Join(etc, link)))
+				stores = append(stores, link)
+			}
+			must(t, trust(etc, []byte(ca)))
+			must(t, trust(etc, []byte(ca)))
+
+			holds := func(path, want string) {
+				t.Helper()
+				if got, err := os.ReadFile(path); string(got) != want {
+					t.Errorf("%s has %q (%v), want %q", path, got, err, want)
+				}
+			}
+			for _, store := range stores {
+				holds(filepath.Join(etc, store), want)
+			}
+			if image.anchors != "" {
+				holds(filepath.Join(etc, image.anchors, "bulkhead-session.crt"), ca)
+			}
+			paths := map[string]string{}
+			for _, entry := range guestproto.TrustEnv() {
+				name, path, _ := strings.Cut(entry, "=")
+				paths[name] = filepath.Join(etc, "..", path)
+			}
+			holds(paths["SSL_CERT_FILE"], want)
+			holds(paths["NODE_EXTRA_CA_CERTS"], ca)
+		})
+	}
+}
