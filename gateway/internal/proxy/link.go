@@ -171,11 +171,19 @@ func (s *socket) Close() (err error) {
 }
 
 // CloseWrite ends one direction.
-func (s *socket) CloseWrite() error { return closeWrite(s.Conn) }
+func (s *socket) CloseWrite() error { return closeWrite(s.bare()) }
+
+// bare looks through a listener's own wrapper.
+func (s *socket) bare() net.Conn {
+	if wrapper, ok := s.Conn.(interface{ NetConn() net.Conn }); ok {
+		return wrapper.NetConn()
+	}
+	return s.Conn
+}
 
 // discardOnClose makes Close reset the connection, and drop what the kernel has yet to send.
 func (s *socket) discardOnClose() {
-	if tcp, ok := s.Conn.(interface{ SetLinger(int) error }); ok {
+	if tcp, ok := s.bare().(*net.TCPConn); ok {
 		_ = tcp.SetLinger(0) // It fails only if the socket is closed already.
 	}
 }

@@ -10,11 +10,13 @@ import (
 	"time"
 )
 
+const maxStatus = 999
+
 var copyBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
 
 // reply passes the origin's answer on as it comes.
 func (x *exchange) reply(response *http.Response) error {
-	if response.StatusCode < http.StatusOK {
+	if response.StatusCode < http.StatusOK || response.StatusCode > maxStatus {
 		return refuse(RuleOrigin, "%s answered with the status %d", x.target.Host, response.StatusCode)
 	}
 	if x.scrubber != nil {
@@ -23,31 +25,27 @@ func (x *exchange) reply(response *http.Response) error {
 	if why := x.checkRedirect(response); why != nil {
 		return why
 	}
-	var body io.Reader
-	if x.r.Method != http.MethodHead && response.ContentLength != 0 && response.Body != http.NoBody {
-		if !x.received.allows(response.ContentLength) {
-			return x.received.tooMuch
-		}
-		var err error
-		if body, err = x.searchable(response); err != nil {
-			return err
-		}
+	if x.r.Method == http.MethodHead || response.StatusCode == http.StatusNoContent || response.StatusCode == http.StatusNotModified {
+		x.sendHead(response)
+		return nil
+	}
+	if !x.received.allows(response.ContentLength) {
+		return x.received.tooMuch
+	}
+	body, err := x.searchable(response)
+	if err != nil {
+		return err
 	}
 
 	x.sendHead(response)
-	// Without a body the head is not flushed, so that it ends the stream, as gRPC needs of an error.
-	if body != nil {
-		out := flusher{x.w, http.NewResponseController(x.w)}
-		if response.ContentLength < 0 {
-			if err := out.controller.Flush(); err != nil {
-				return err
-			}
-		}
-		if err := x.copyBody(out, x.received.reader(body), response); err != nil {
+	out := flusher{x.w, http.NewResponseController(x.w)}
+	// Only a stream's head goes ahead. That of an empty reply must end it, as gRPC needs of an error.
+	if response.ContentLength < 0 {
+		if err := out.controller.Flush(); err != nil {
 			return err
 		}
-	} else if _, err := io.CopyN(io.Discard, response.Body, 1); err != nil && err != io.EOF { //nolint:errorlint // CopyN returns it bare.
-		// Trailers come only with the end of the body, even an empty one.
+	}
+	if err := x.copyBody(out, x.received.reader(body), response); err != nil {
 		return err
 	}
 	if x.scrubber != nil {
@@ -61,7 +59,7 @@ func (x *exchange) reply(response *http.Response) error {
 
 // searchable returns the body in a form in which a secret would show, if there is one to look for.
 func (x *exchange) searchable(response *http.Response) (io.Reader, error) {
-	if x.scrubber == nil {
+	if x.scrubber == nil || response.ContentLength == 0 {
 		return response.Body, nil
 	}
 	if response.StatusCode == http.StatusPartialContent {

@@ -21,7 +21,8 @@ const (
 )
 
 // Serve accepts nodes' TCP connections until ctx ends, and then closes the listener and all that is
-// open. Every handshake calls own. A proxy serves once.
+// open. Every handshake calls own. A proxy serves once. If the listener wraps its connections, they
+// need a NetConn method, as tls.Conn has.
 func (p *Proxy) Serve(ctx context.Context, listener net.Listener, own func() *tls.Certificate) error {
 	config := &tls.Config{
 		MinVersion: tls.VersionTLS13,

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,7 +13,9 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -27,7 +30,7 @@ type state struct {
 	tools    map[string]map[string][]string
 	sessions map[string]*session
 	secrets  map[owner]map[string]secret
-	held     map[scope]bool
+	held     map[fleet.Scope]bool
 
 	// changed is closed, and replaced, by each update.
 	changed chan struct{}
@@ -36,8 +39,6 @@ type state struct {
 	// lapsed says that the links were cut when the lease ended.
 	lapsed bool
 }
-
-type scope struct{ kind, name string }
 
 // An owner of secrets is a tenant, or one session of it.
 type owner struct{ tenant, session string }
@@ -120,13 +121,13 @@ func (s *state) setRoots(update *wire.EgressUpdate, snapshot bool) (err error) {
 }
 
 func (s *state) setHeld(scopes []*pb.Scope) (changed bool) {
-	held := make(map[scope]bool, len(scopes))
+	held := make(map[fleet.Scope]bool, len(scopes))
 	for _, one := range scopes {
 		switch one.GetKind() {
-		case "session", "pool", "tenant", "node":
-			held[scope{one.GetKind(), one.GetName()}] = true
+		case api.ScopeSession, api.ScopePool, api.ScopeTenant, api.ScopeNode:
+			held[fleet.ScopeOf(one)] = true
 		default: // A kind that this release does not know could cover anything.
-			held[scope{kind: "fleet"}] = true
+			held[fleet.Scope{Kind: api.ScopeFleet}] = true
 		}
 	}
 	changed = !maps.Equal(held, s.held)
@@ -136,8 +137,8 @@ func (s *state) setHeld(scopes []*pb.Scope) (changed bool) {
 
 func (s *state) holds(session *session) bool {
 	spec := session.spec
-	return spec.GetHeld() || s.held[scope{kind: "fleet"}] || s.held[scope{"tenant", session.tenant}] ||
-		s.held[scope{"pool", spec.GetPool()}] || s.held[scope{"node", spec.GetNode()}] || s.held[scope{"session", spec.GetId()}]
+	scopes := fleet.ScopesOver(spec.GetId(), spec.GetPool(), spec.GetNode())
+	return spec.GetHeld() || slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return s.held[scope] })
 }
 
 func (s *state) setPolicy(next *wire.EgressPolicy) (problems error) {
@@ -188,8 +189,7 @@ func (s *state) setSessions(update *wire.EgressUpdate, snapshot bool) {
 			continue
 		}
 		s.end(spec.GetId())
-		tenant, _, _ := strings.Cut(spec.GetPool(), "/")
-		s.sessions[spec.GetId()] = &session{spec: spec, tenant: tenant}
+		s.sessions[spec.GetId()] = &session{spec: spec, tenant: fleet.TenantOf(spec.GetPool())}
 	}
 	for _, id := range update.GetRemovedSessions() {
 		s.end(id)
