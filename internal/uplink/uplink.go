@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -33,8 +34,9 @@ type Config struct {
 
 // Link is safe for concurrent use. It implements wireconnect.BeckonServiceHandler.
 type Link struct {
-	// Sync reaches whichever server answers.
-	Sync wireconnect.SyncServiceClient
+	// Sync and Identity reach whichever server answers.
+	Sync     wireconnect.SyncServiceClient
+	Identity bulkheadv1connect.IdentityServiceClient
 
 	config Config
 	root   *x509.Certificate
@@ -63,6 +65,7 @@ func New(config Config) (*Link, error) {
 	dialer.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return l.own.Load(), nil }
 	l.client = transport.NewClient(l.addrs(), dialer)
 	l.Sync = wireconnect.NewSyncServiceClient(l.client, transport.BaseURL)
+	l.Identity = bulkheadv1connect.NewIdentityServiceClient(l.client, transport.BaseURL)
 	return l, nil
 }
 
