@@ -35,17 +35,30 @@ linters:
           deny:
             - pkg: github.com/bulkhead-fleet/bulkhead/nodeagent
               desc: the daemons never import each other
+            - pkg: github.com/bulkhead-fleet/bulkhead/gateway
+              desc: the daemons never import each other
         nodeagent:
           files: ["**/nodeagent/**"]
           deny:
             - pkg: github.com/bulkhead-fleet/bulkhead/scheduler
               desc: the daemons never import each other
+            - pkg: github.com/bulkhead-fleet/bulkhead/gateway
+              desc: the daemons never import each other
+        gateway:
+          files: ["**/gateway/**"]
+          deny:
+            - pkg: github.com/bulkhead-fleet/bulkhead/scheduler
+              desc: the daemons never import each other
+            - pkg: github.com/bulkhead-fleet/bulkhead/nodeagent
+              desc: the daemons never import each other
         shared:
-          files: ["**/api/**", "**/identity/**", "**/internal/fleet/**", "**/internal/lease/**", "**/internal/pki/**"]
+          files: ["**/api/**", "**/identity/**", "**/internal/fleet/**", "**/internal/lease/**", "**/internal/pki/**", "**/internal/policy/**", "**/internal/tunnel/**", "**/internal/uplink/**"]
           deny:
             - pkg: github.com/bulkhead-fleet/bulkhead/scheduler
               desc: shared packages sit below the daemons
             - pkg: github.com/bulkhead-fleet/bulkhead/nodeagent
+              desc: shared packages sit below the daemons
+            - pkg: github.com/bulkhead-fleet/bulkhead/gateway
               desc: shared packages sit below the daemons
         placement:
           files: ["**/placement/**", "!$test"]

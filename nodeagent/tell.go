@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// callTimeout bounds one attempt to join, register or report.
+	// callTimeout bounds one attempt to register or report.
 	callTimeout = 10 * time.Second
 	// reofferPeriod is how often an offer that the servers did not accept is made again.
 	reofferPeriod = 30 * time.Second

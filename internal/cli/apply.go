@@ -91,6 +91,9 @@ func (a *app) printChanges(changes *pb.FleetChanges, err error) error {
 	if err != nil {
 		return err
 	}
+	for _, warning := range changes.Warnings {
+		a.notef("warning: %s", warning)
+	}
 	return a.print(changes, func(p *page) {
 		if len(changes.Changes) == 0 {
 			p.linef("No changes")

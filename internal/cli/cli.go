@@ -96,10 +96,10 @@ func (a *app) rootCommand() *cobra.Command {
 	flags.StringVar(&a.caFile, "cacert", "", "`file` that holds the fleet's CA certificate (default $BULKHEAD_CACERT)")
 
 	root.AddCommand(
-		a.validateCommand(), a.applyCommand(), a.runCommand(),
+		a.validateCommand(), a.applyCommand(), a.policyCommand(), a.runCommand(),
 		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
 		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
-		a.devCommand(), a.doctorCommand(), a.serverCommand(),
+		a.devCommand(), a.doctorCommand(), a.serverCommand(), a.gatewayCommand(), a.secretCommand(),
 	)
 	root.InitDefaultCompletionCmd()
 	refuseUnknownCommands(root)

@@ -71,7 +71,11 @@ func (a *app) joinTokenListCommand() *cobra.Command {
 			return a.print(&pb.ListJoinTokensResponse{Tokens: tokens, NextPageToken: next}, func(p *page) {
 				p.row("ID", "PARTITION", "JOINED", "EXPIRES", "CREATED BY")
 				for _, token := range tokens {
-					p.row(token.Id, wire.DecodePartition(token.Partition), fmt.Sprintf("%d of %d", token.Joined, token.Nodes), formatTime(token.ExpiresAt), token.CreatedBy)
+					var admits any = wire.DecodePartition(token.Partition)
+					if token.Gateway {
+						admits = "(a gateway)"
+					}
+					p.row(token.Id, admits, fmt.Sprintf("%d of %d", token.Joined, token.Nodes), formatTime(token.ExpiresAt), token.CreatedBy)
 				}
 			})
 		}),

@@ -75,7 +75,7 @@ func renderReceipts(p *page, receipts []*pb.Receipt) {
 	for _, receipt := range receipts {
 		status := "confirmed"
 		if !receipt.Confirmed {
-			status = "UNCONFIRMED by " + plural(receipt.Unconfirmed, "node")
+			status = fmt.Sprintf("UNCONFIRMED by %d", receipt.Unconfirmed)
 		}
 		p.row(receipt.Id, receipt.Action, formatScope(receipt.Scope), receipt.Sessions, status, receipt.Who, formatTime(receipt.AcknowledgedAt), receipt.Reason)
 	}
@@ -98,7 +98,7 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 		renderParties(p, receipt)
 		if !receipt.Confirmed {
 			p.gap()
-			p.lines(meaningOfUnconfirmed[receipt.Action])
+			explainUnconfirmed(p, receipt)
 		}
 		if spared := keptRunning(receipt); spared > 0 {
 			p.linef("EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
@@ -156,6 +156,24 @@ var meaningOfUnconfirmed = map[string]string{
 	api.ActionResume: "Sessions on an unconfirmed node stay frozen until it is back in contact.",
 }
 
+func explainUnconfirmed(p *page, receipt *pb.Receipt) {
+	owing := map[string]bool{}
+	for _, party := range receipt.Parties {
+		owing[party.Kind] = owing[party.Kind] || !party.Confirmed
+	}
+	if owing[api.PartyNode] || !owing[api.PartyGateway] {
+		p.lines(meaningOfUnconfirmed[receipt.Action])
+	}
+	switch {
+	case !owing[api.PartyGateway]:
+	case receipt.Action == api.ActionResume:
+		p.linef("An unconfirmed gateway may still refuse these sessions; `bulkhead gateway list` shows why.")
+	default:
+		p.linef("An unconfirmed gateway may forward until the deadline, when its lease has ended.")
+		p.linef("If it is gone for good, run `bulkhead gateway remove`.")
+	}
+}
+
 func headline(receipt *pb.Receipt) string {
 	subject := receipt.Action + " of " + formatScope(receipt.Scope)
 	switch {
@@ -165,7 +183,7 @@ func headline(receipt *pb.Receipt) string {
 		return nothingLifted(receipt)
 	case receipt.Rate > 0:
 		return "Under way: " + subject + "; `bulkhead hold list` shows its ramp until it is done"
-	case len(receipt.Parties) == 0:
+	case !slices.ContainsFunc(receipt.Parties, func(party *pb.Party) bool { return party.Kind == api.PartyNode }):
 		return "Confirmed: " + subject + " (no node had a session in scope)"
 	default:
 		return "Confirmed: " + subject
@@ -181,14 +199,22 @@ func renderParties(p *page, receipt *pb.Receipt) {
 	// The unconfirmed come last, where a long list leaves them on the screen.
 	for _, party := range receipt.Parties {
 		if party.Confirmed {
-			p.row(party.Kind+" "+party.Name, party.Sessions, "confirmed after "+party.ConfirmedAfter.AsDuration().Round(100*time.Microsecond).String())
+			p.row(party.Kind+" "+party.Name, sessionsOf(party), "confirmed after "+party.ConfirmedAfter.AsDuration().Round(100*time.Microsecond).String())
 		}
 	}
 	for _, party := range receipt.Parties {
 		if !party.Confirmed {
-			p.row(party.Kind+" "+party.Name, party.Sessions, formatUnconfirmed(receipt, party))
+			p.row(party.Kind+" "+party.Name, sessionsOf(party), formatUnconfirmed(receipt, party))
 		}
 	}
+}
+
+// sessionsOf is empty for a gateway, which any session may use.
+func sessionsOf(party *pb.Party) string {
+	if party.Kind == api.PartyGateway {
+		return ""
+	}
+	return fmt.Sprint(party.Sessions)
 }
 
 func formatUnconfirmed(receipt *pb.Receipt, party *pb.Party) string {

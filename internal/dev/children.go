@@ -24,7 +24,7 @@ import (
 // stopGrace is how long a daemon has between SIGTERM and SIGKILL.
 const stopGrace = 15 * time.Second
 
-var childName = regexp.MustCompile(`^(server|node|watchdog)-[0-9]+$`)
+var childName = regexp.MustCompile(`^(server|gateway|node|watchdog)-[0-9]+$`)
 
 // roleOf returns "node" for "node-2", and nothing for a name that is no child's.
 func roleOf(name string) string {

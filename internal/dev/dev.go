@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -37,6 +38,8 @@ type Config struct {
 	CPUs    []int
 	Lease   time.Duration
 	Runtime nodeagent.RuntimeConfig
+	// Hosts are the gateway's.
+	Hosts map[string][]netip.Addr
 	// Ready is called once the fleet takes sessions.
 	Ready func(Env, []*pb.Node)
 	// Notify tells the user of anything else.
@@ -75,7 +78,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	} else if ctx.Err() != nil {
 		err = nil
 	}
-	f.children.stop("node", "watchdog", "server")
+	f.children.stop("node", "watchdog", "gateway", "server")
 	if _, absent := os.Stat(f.path(dirtyFile)); err != nil && absent == nil {
 		f.Notify("any VMs of the run that was killed stay frozen until a start succeeds")
 		return err
@@ -116,6 +119,9 @@ func (f *fleet) start(ctx context.Context, shares []share) error {
 		return err
 	}
 	if err := f.seed(ctx); err != nil {
+		return err
+	}
+	if err := f.startGateway(ctx, env); err != nil {
 		return err
 	}
 	nodes, err := f.startNodes(ctx, env, shares)

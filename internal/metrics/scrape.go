@@ -36,6 +36,14 @@ func (s Scrape) Counter(name, help string, value float64) {
 	s.out <- prometheus.MustNewConstMetric(describe(name, help), prometheus.CounterValue, value)
 }
 
+// Counters adds a total for each word. The caller bounds the words.
+func (s Scrape) Counters(name, help, label string, totals map[string]uint64) {
+	desc := describe(name, help, label)
+	for word, total := range totals {
+		s.out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(total), word)
+	}
+}
+
 // Flag adds 1 or 0.
 func (s Scrape) Flag(name, help string, set bool) {
 	var value float64

@@ -29,12 +29,23 @@ const (
 // Certificate returns the node's latest, which the caller must not change.
 func (l *Link) Certificate() *x509.Certificate { return l.own.Load().Leaf }
 
+func (l *Link) kind() string {
+	if _, ok := pki.GatewayOf(l.Certificate()); ok {
+		return "gateway"
+	}
+	return "node"
+}
+
 // CheckExpired returns an error that says what to do, if failure shows that the node's certificate has
 // run out for good. That takes both the servers' clock and the node's, so a step of one ends nothing.
 func (l *Link) CheckExpired(failure error) error {
 	refused := connect.CodeOf(failure) == connect.CodeUnauthenticated || failure != nil && strings.Contains(failure.Error(), expiredAlert.Error())
 	if !refused || time.Now().Before(l.Certificate().NotAfter) {
 		return nil
+	}
+	if gateway, ok := pki.GatewayOf(l.Certificate()); ok {
+		return fmt.Errorf("the certificate of gateway %[1]s expired at %[2]s, and cannot be renewed any more; run `bulkhead gateway remove %[1]s`, "+
+			"empty its data directory, and start it with a new join token", gateway.Name, l.Certificate().NotAfter.Format(time.RFC3339))
 	}
 	return fmt.Errorf("the certificate of node %[1]s expired at %[2]s, and cannot be renewed any more; run `bulkhead node revoke %[1]s` and "+
 		"`bulkhead node remove %[1]s`, then `bulkhead node wipe --all` on this host, and start it with a new join token",
@@ -59,7 +70,7 @@ func (l *Link) keepRotating(ctx context.Context) error {
 		err = l.save(func(e *wire.Enrolment) { e.Key, e.Certificate = key, own.Leaf.Raw })
 		l.own.Store(own)
 		l.client.Close() // A connection keeps the certificate that it was opened with.
-		l.config.Log.Info().Time("expires", l.Certificate().NotAfter).Msg("renewed the node's certificate")
+		l.config.Log.Info().Time("expires", l.Certificate().NotAfter).Msgf("renewed the %s's certificate", l.kind())
 
 		// The floor keeps a clock that is ahead from renewing without end.
 		wait = pki.Lifetime(own.Leaf) / 10
@@ -88,7 +99,7 @@ func (l *Link) renew(ctx context.Context) (keyPEM []byte, own *tls.Certificate, 
 		return nil, nil, err
 	}
 	var expired error
-	err = lease.Retry(ctx, l.config.Log, "renew the node's certificate", func(ctx context.Context) error {
+	err = lease.Retry(ctx, l.config.Log, "renew the "+l.kind()+"'s certificate", func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, renewTimeout)
 		defer cancel()
 		response, err := l.Sync.RenewCertificate(ctx, &wire.RenewCertificateRequest{Csr: csr})

@@ -1,5 +1,5 @@
-// Package uplink keeps an enrolled node able to reach the servers: it follows their addresses as they
-// change, and replaces the node's key and certificate before they expire.
+// Package uplink enrols a node or a gateway, and keeps it able to reach the servers: it follows their
+// addresses as they change, and replaces its key and certificate before they expire.
 package uplink
 
 import (
@@ -71,6 +71,9 @@ func New(config Config) (*Link, error) {
 
 // Listener admits the servers only, and shows them the node's latest certificate.
 func (l *Link) Listener() *tls.Config { return pki.NodeListener(l.root, l.own.Load) }
+
+// Own returns the latest certificate with its key, which the caller must not change.
+func (l *Link) Own() *tls.Certificate { return l.own.Load() }
 
 // Close releases the connections.
 func (l *Link) Close() { l.client.Close() }

@@ -19,6 +19,9 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
+// drainRenewals of a gateway take longer than one of a node, so by then each has heard of the drain.
+const drainRenewals = 3
+
 func isGateway(ctx context.Context) bool { return authz.CallerOf(ctx).Role == authz.Gateway }
 
 func (v *Service) callingGateway(ctx context.Context) (*wire.GatewayRecord, error) {
@@ -111,10 +114,11 @@ func (v *Service) followGateway(ctx context.Context, send func(*wire.FollowRespo
 }
 
 func (v *Service) renewGateway(s *state.State, caller authz.Caller, request *wire.RenewRequest) (*wire.RenewResponse, error) {
-	if _, err := caller.Gateway(s); err != nil {
+	gateway, err := caller.Gateway(s)
+	if err != nil {
 		return nil, err
 	}
-	v.Presence.renewed(caller.Holder(), &wire.RenewRequest{Problem: request.GetProblem(), Tunnels: request.GetTunnels()})
+	v.Presence.gatewayRenewed(gateway, request)
 	return &wire.RenewResponse{Lease: durationpb.New(v.Presence.lease), Position: s.GatewayLeasePosition(), Servers: v.Servers(), Term: v.Presence.term}, nil
 }
 
@@ -147,6 +151,17 @@ func (p *Presence) openGateways(s *state.State) (open []*wire.GatewayAddress) {
 	return open
 }
 
+func (p *Presence) gatewayRenewed(gateway *wire.GatewayRecord, request *wire.RenewRequest) {
+	key := state.GatewayKey(gateway.GetName())
+	beat := heartbeat{at: time.Now(), problem: transport.Clip(request.GetProblem(), maxTextBytes), tunnels: request.GetTunnels()}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if gateway.GetDraining() {
+		beat.drainedFor = p.heard[key].drainedFor + 1
+	}
+	p.heard[key] = beat
+}
+
 func (p *Presence) lastHeard(holder string) heartbeat {
 	p.mu.RLock()
 	defer p.mu.RUnlock()
@@ -168,7 +183,7 @@ func (p *Presence) DescribeGateway(gateway *wire.GatewayRecord) *pb.Gateway {
 		described.State, described.Problem = api.NodeSuspended, "a recovery may have lost its revocation; see `bulkhead gateway confirm --help`"
 	case silent:
 		described.State = api.NodeUnreachable
-	case gateway.GetDraining() && last.tunnels > 0:
+	case gateway.GetDraining() && (last.tunnels > 0 || last.drainedFor < drainRenewals):
 		described.State = api.NodeDraining
 	case gateway.GetDraining():
 		described.State = api.NodeDrained

@@ -37,7 +37,9 @@ type heartbeat struct {
 	at        time.Time
 	problem   string
 	claimedBy string
-	tunnels   uint32
+	// For a gateway: its open tunnels, and how many times it has renewed since it was drained.
+	tunnels    uint32
+	drainedFor int
 }
 
 // NewPresence counts as unfit any node whose isolation is weaker than minIsolation.
@@ -65,7 +67,7 @@ func (p *Presence) renewed(node string, request *wire.RenewRequest) {
 		}
 	}
 	p.keepLocalHolds(node, request.GetLocalHolds())
-	p.heard[node] = heartbeat{time.Now(), problem, transport.Clip(request.GetClaimedBy(), maxWordBytes), request.GetTunnels()}
+	p.heard[node] = heartbeat{at: time.Now(), problem: problem, claimedBy: transport.Clip(request.GetClaimedBy(), maxWordBytes)}
 }
 
 // ClaimOf returns the tenant that a node says it has run, and whether it has been heard at all.

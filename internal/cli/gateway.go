@@ -1,0 +1,200 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/gateway"
+)
+
+const defaultGatewayDir = "/var/lib/bulkhead/gateway"
+
+func (a *app) gatewayCommand() *cobra.Command {
+	return noun("gateway", "Run, admit, list and retire the gateways, which are sessions' only way out",
+		a.gatewayListCommand(), a.gatewayTokenCommand(), a.gatewayRunCommand(), a.gatewayDrainCommand(),
+		a.gatewayConfirmCommand(), a.gatewayRevokeCommand(), a.gatewayRemoveCommand())
+}
+
+func (a *app) gatewayRunCommand() *cobra.Command {
+	var (
+		config             gateway.Config
+		address, tokenFile string
+		metadata           []string
+	)
+	cmd := a.daemon(&cobra.Command{
+		Use:     "run",
+		Short:   "Run a gateway; it needs no root, and belongs on a host that runs no sessions",
+		Example: "  bulkhead gateway run --addr https://bulkhead.example.test:7420 --cacert ca.pem --join-token-file join.token",
+	}, func(ctx context.Context, log zerolog.Logger) (err error) {
+		addr := cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR"))
+		if addr == "" {
+			return usagef("missing --addr")
+		}
+		if config.DrainTimeout < 0 {
+			return usagef("--drain-timeout cannot be negative; 0s closes open connections at once")
+		}
+		for _, text := range metadata {
+			prefix, err := netip.ParsePrefix(text)
+			if err != nil {
+				return usagef("cannot use --metadata-range %q: write a CIDR range, such as 192.0.2.7/32", text)
+			}
+			config.AlsoMetadata = append(config.AlsoMetadata, prefix)
+		}
+		token, err := readOptional(tokenFile)
+		if err != nil {
+			return fmt.Errorf("cannot read the join token: %w", err)
+		}
+		if config.CACert, err = readOptional(cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))); err != nil {
+			return fmt.Errorf("cannot read the CA certificate: %w", err)
+		}
+		if config.Listener, err = listen(address); err != nil {
+			return err
+		}
+		config.Servers, config.JoinToken, config.Log = strings.Split(addr, ","), strings.TrimSpace(string(token)), log
+		return gateway.Run(ctx, config)
+	})
+	withMetrics(cmd, &config.MetricsListener)
+	addHostFlag(cmd, &config.Hosts)
+	flags := cmd.Flags()
+	flags.StringVar(&config.DataDir, "data-dir", defaultGatewayDir, "the gateway's `directory`, which holds its key")
+	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
+	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead gateway token`; needed only to join")
+	flags.StringVar(&address, "listen", ":7422", "`HOST:PORT` for the nodes' tunnels")
+	flags.StringVar(&config.Advertise, "advertise", "", "`HOST:PORT` at which nodes and servers reach this gateway (default: the address that the servers see)")
+	flags.DurationVar(&config.DrainTimeout, "drain-timeout", 30*time.Second, "how long open connections have to finish after SIGTERM")
+	flags.StringSliceVar(&metadata, "metadata-range", nil, "further CIDR `ranges` to refuse always, as the well-known metadata addresses are")
+	return cmd
+}
+
+func (a *app) gatewayTokenCommand() *cobra.Command {
+	var ttl time.Duration
+	cmd := &cobra.Command{
+		Use:     "token",
+		Short:   "Make a token that lets one gateway join, and so be sent every secret",
+		Example: "  bulkhead gateway token > join.token",
+		Args:    takes(),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			token, err := a.client.Gateways.CreateGatewayToken(ctx, &pb.CreateGatewayTokenRequest{Ttl: durationpb.New(ttl)})
+			if err != nil {
+				return err
+			}
+			return a.print(token, func(p *page) { p.linef("%s", token.Token) })
+		}),
+	}
+	cmd.Flags().DurationVar(&ttl, "ttl", time.Hour, "how long the token can be used")
+	return cmd
+}
+
+func (a *app) gatewayListCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "list",
+		Aliases: []string{"ls"},
+		Short:   "List gateways",
+		Example: "  bulkhead gateway list",
+		Args:    takes(),
+		RunE: a.online(func(ctx context.Context, _ []string) error {
+			list, err := a.client.Gateways.ListGateways(ctx, &pb.ListGatewaysRequest{})
+			if err != nil {
+				return err
+			}
+			return a.print(list, func(p *page) {
+				p.row("GATEWAY", "STATE", "ADDRESS", "TUNNELS", "JOINED", "PROBLEM")
+				for _, g := range list.Gateways {
+					p.row(g.Name, g.State, g.Address, g.Tunnels, formatTime(g.JoinedAt), g.Problem)
+				}
+			})
+		}),
+	}
+}
+
+// changesGateway completes a command that changes one gateway, and prints the state that it leaves.
+func (a *app) changesGateway(cmd *cobra.Command, change func(ctx context.Context, name string) (*pb.Gateway, error)) *cobra.Command {
+	cmd.Args = takes("NAME")
+	cmd.RunE = a.online(func(ctx context.Context, args []string) error {
+		changed, err := change(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.print(changed, func(p *page) {
+			p.field("Gateway", changed.Name)
+			p.field("State", changed.State)
+			p.field("Tunnels", changed.Tunnels)
+			p.field("Problem", changed.Problem)
+		})
+	})
+	return cmd
+}
+
+func (a *app) gatewayDrainCommand() *cobra.Command {
+	var cancel bool
+	cmd := a.changesGateway(&cobra.Command{
+		Use:     "drain NAME",
+		Short:   "Have nodes open new connections through other gateways; open ones run on",
+		Example: "  bulkhead gateway drain gateway-1\n  bulkhead gateway drain gateway-1 --cancel",
+	}, func(ctx context.Context, name string) (*pb.Gateway, error) {
+		return a.client.Gateways.DrainGateway(ctx, &pb.DrainGatewayRequest{Name: name, Cancel: cancel})
+	})
+	cmd.Flags().BoolVar(&cancel, "cancel", false, "let it take new connections again")
+	return cmd
+}
+
+func (a *app) gatewayConfirmCommand() *cobra.Command {
+	return a.changesGateway(&cobra.Command{
+		Use:   "confirm NAME",
+		Short: "Let a gateway work again after a restore or recovery",
+		Long: "Let a gateway work again after a restore or recovery.\n" +
+			"It is then sent every secret. If it was revoked or removed since the backup, revoke it again instead.",
+		Example: "  bulkhead gateway confirm gateway-1",
+	}, func(ctx context.Context, name string) (*pb.Gateway, error) {
+		return a.client.Gateways.ConfirmGateway(ctx, &pb.ConfirmGatewayRequest{Name: name})
+	})
+}
+
+func (a *app) gatewayRevokeCommand() *cobra.Command {
+	var yes bool
+	cmd := a.changesGateway(&cobra.Command{
+		Use:   "revoke NAME",
+		Short: "Ban a gateway for good, and close its connections",
+		Long: "Ban a gateway for good, and close its connections.\n" +
+			"If its host was broken into, replace every secret: it has seen them all.",
+		Example: "  bulkhead gateway revoke gateway-1",
+	}, func(ctx context.Context, name string) (*pb.Gateway, error) {
+		if err := a.confirmDelete("the enrolment of gateway "+name, yes); err != nil {
+			return nil, err
+		}
+		return a.client.Gateways.RevokeGateway(ctx, &pb.RevokeGatewayRequest{Name: name})
+	})
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	return cmd
+}
+
+func (a *app) gatewayRemoveCommand() *cobra.Command {
+	var yes bool
+	cmd := &cobra.Command{
+		Use:     "remove NAME",
+		Short:   "Forget a gateway that is revoked or unreachable, so that receipts stop waiting for it",
+		Example: "  bulkhead gateway remove gateway-1",
+		Args:    takes("NAME"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			if err := a.confirmDelete("gateway "+args[0], yes); err != nil {
+				return err
+			}
+			response, err := a.client.Gateways.RemoveGateway(ctx, &pb.RemoveGatewayRequest{Name: args[0]})
+			if err != nil {
+				return err
+			}
+			return a.print(response, func(p *page) { p.linef("Removed gateway %s", args[0]) })
+		}),
+	}
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	return cmd
+}

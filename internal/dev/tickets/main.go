@@ -1,0 +1,56 @@
+// Command tickets is the demo's ticket service. It serves HTTPS on loopback to whoever has the token in
+// $TICKETS_TOKEN, and writes its CA and its port to a directory.
+package main
+
+import (
+	"crypto/tls"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
+)
+
+func main() {
+	if len(os.Args) != 3 {
+		log.Fatal("usage: tickets HOST DIRECTORY")
+	}
+	log.Fatal(serve(os.Args[1], os.Args[2], os.Getenv("TICKETS_TOKEN")))
+}
+
+func serve(host, dir, token string) error {
+	ca, err := tunnel.NewCA(host, time.Now())
+	if err != nil {
+		return err
+	}
+	leaf, err := ca.Leaf(host)
+	if err != nil {
+		return err
+	}
+	listener, err := tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{*leaf}})
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(
+		os.WriteFile(filepath.Join(dir, "tickets.pem"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.CertificateDER()}), 0o644),
+		os.WriteFile(filepath.Join(dir, "tickets.port"), fmt.Append(nil, listener.Addr().(*net.TCPAddr).Port), 0o644),
+	); err != nil {
+		return err
+	}
+	http.HandleFunc("GET /tickets/{id}", func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "Bearer "+token {
+			fmt.Println("GET", r.URL.Path, "without the token")
+			http.Error(w, "who are you?", http.StatusUnauthorized)
+			return
+		}
+		fmt.Println("GET", r.URL.Path, "with the token")
+		fmt.Fprintf(w, "Ticket %s: the printer is on fire\n", r.PathValue("id"))
+	})
+	return http.Serve(listener, nil)
+}
