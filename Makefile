@@ -5,10 +5,12 @@ LABFLAGS ?=
 SCALEFLAGS ?=
 CHAOS_RUNS ?= 6
 CHAOS_SEED ?=
+FUZZTIME ?= 30s
+FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-lab chaos lint generate bench scale install clean
+.PHONY: build setup demo test test-lab chaos fuzz lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -17,6 +19,7 @@ setup:
 	@scripts/setup run
 
 demo: setup build
+	CGO_ENABLED=0 $(GO) build -o .cache/demo/ ./internal/dev/tickets
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
 test:
@@ -35,6 +38,9 @@ chaos:
 	@scripts/as-root "run servers in network namespaces, and cut them apart" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true CHAOS_RUNS="$(CHAOS_RUNS)" CHAOS_SEED="$(CHAOS_SEED)" \
 		$(GO) test -race -v -count 1 -timeout 0 $(TESTFLAGS) ./internal/chaos
+
+fuzz:
+	GO="$(GO)" scripts/fuzz "$(FUZZTIME)" "$(FUZZ)"
 
 lint:
 	@scripts/setup lint

@@ -2,6 +2,8 @@
 #
 #   bulkhead validate -f examples/fleet.yaml
 #   bulkhead apply -f examples/fleet.yaml --dry-run
+#   bulkhead policy check -f examples/fleet.yaml --pool acme/support --param ticket=41 \
+#     GET https://tickets.example.test/tickets/41
 
 # Top-level keys that start with "x-" are ignored, which makes them a home for anchors.
 x-small: &small
@@ -17,20 +19,24 @@ tenants:
       memory: 512GiB
   - name: globex # no quota, so no limit
 
-# Sessions have no egress today. A destination and its tools decide only
-# which identities may be issued for a session.
+# A session reaches only the tools that its pool is granted.
 destinations:
   - name: tickets
     tenant: acme
     url: https://tickets.example.test
     owner: support-platform
     purpose: Read the ticket that the agent works on
-    # The name of a secret. Its value never goes in this file.
+    # The name of a secret. Its value is stored apart: bulkhead secret put acme/tickets-token
     credential: {secret: tickets-token, as: bearer}
     tools:
       - name: read-ticket
         method: GET
-        path: /tickets/{ticket}
+        path: /tickets/{ticket} # the session's own param, as in --param ticket=41
+    # validate and apply refuse the file if one of these comes out otherwise.
+    expect:
+      - {allow: GET /tickets/41, params: {ticket: 41}}
+      - {deny: GET /tickets/42, params: {ticket: 41}}
+      - {deny: GET /tickets, params: {ticket: 41}}
 
   - name: packages
     tenant: acme

@@ -5,10 +5,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
@@ -77,12 +79,17 @@ func (f flatFields) add(prefix string, m protoreflect.Message) {
 			}
 		case field.IsList():
 			f.addList(name, field, value.List())
+		case name == "ca":
+			f[name] = describeCA(value.String())
 		case field.Message() == nil:
 			f[name] = value.String()
 		default:
-			if d, ok := value.Message().Interface().(*durationpb.Duration); ok {
-				f[name] = formatDuration(d.AsDuration())
-			} else {
+			switch m := value.Message().Interface().(type) {
+			case *durationpb.Duration:
+				f[name] = formatDuration(m.AsDuration())
+			case *timestamppb.Timestamp:
+				f[name] = m.AsTime().Format(time.RFC3339Nano)
+			default:
 				f.add(name+".", value.Message())
 			}
 		}
@@ -93,14 +100,21 @@ func (f flatFields) addList(name string, field protoreflect.FieldDescriptor, lis
 	var words []string
 	for i := range list.Len() {
 		if field.Message() == nil {
-			words = append(words, list.Get(i).String())
+			word := list.Get(i).String()
+			if strings.ContainsAny(word, `,"`) {
+				word = strconv.Quote(word)
+			}
+			words = append(words, word)
 			continue
 		}
 		item, key := list.Get(i).Message(), strconv.Itoa(i)
 		if named, ok := item.Interface().(interface{ GetName() string }); ok {
 			key = named.GetName()
 		}
-		f.add(name+"."+key+".", item)
+		before := len(f)
+		if f.add(name+"."+key+".", item); len(f) == before {
+			f[name+"."+key] = "declared" // An uninspected destination's tool may have only a name.
+		}
 	}
 	f[name] = strings.Join(words, ", ")
 }

@@ -84,13 +84,15 @@ func finish(at site, f *pb.Fleet) (*pb.Fleet, error) {
 	slices.SortFunc(f.Pools, compareOwned)
 	for _, d := range f.Destinations {
 		slices.Sort(d.PrivateRanges)
-		slices.SortFunc(d.Tools, func(a, b *pb.Tool) int { return cmp.Compare(a.Name, b.Name) })
+		slices.SortFunc(d.Tools, compareTools)
 	}
 	for _, p := range f.Pools {
 		slices.Sort(p.Tools)
 	}
 	return f, nil
 }
+
+func compareTools(a, b *pb.Tool) int { return cmp.Compare(a.Name, b.Name) }
 
 func compareOwned[T owned](a, b T) int {
 	return cmp.Or(cmp.Compare(a.GetTenant(), b.GetTenant()), cmp.Compare(a.GetName(), b.GetName()))

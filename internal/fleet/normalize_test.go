@@ -142,7 +142,7 @@ func TestNormalizeReportsOneProblemForOneFault(t *testing.T) {
 		{func(f parts) { f.d.Url = "" }, "destinations.0.url", "is missing"},
 		{func(f parts) { f.d.Owner = " " }, "destinations.0.owner", "is missing"},
 		{func(f parts) { f.d.Purpose = "\x1b[2J" }, "destinations.0.purpose", "control character"},
-		{func(f parts) { f.d.Credential = &pb.Credential{Secret: "s"} }, "destinations.0.credential.as", "bearer or basic"},
+		{func(f parts) { f.d.Credential = &pb.Credential{Secret: "s"} }, "destinations.0.credential.as", "bearer, basic, header, jwt-svid or mtls"},
 		{func(f parts) { f.d.Credential = &pb.Credential{Secret: "globex/s", As: "basic"} }, "destinations.0.credential.secret", "not a valid name"},
 		{func(f parts) { f.d.PrivateRanges = []string{"10.0.0.1/8"} }, "destinations.0.private_ranges.0", "10.0.0.0/8 for the network or 10.0.0.1/32"},
 		{func(f parts) { f.d.PrivateRanges = []string{"0.0.0.0/0"} }, "destinations.0.private_ranges.0", "every address"},

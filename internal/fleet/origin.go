@@ -1,78 +1,109 @@
 package fleet
 
 import (
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
-	"net/netip"
-	"net/url"
-	"regexp"
-	"strconv"
 	"strings"
 
-	"golang.org/x/net/idna"
-
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet/spell"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 )
 
-const httpsPort = 443
+const maxCABytes = 32 << 10
 
-var (
-	hostProfile = idna.New(idna.MapForLookup(), idna.BidiRule(), idna.VerifyDNSLength(true))
-	// Resolvers read a host that ends in a number, such as 127.1 or 0x7f000001, as an IPv4 address.
-	endsInNumber = regexp.MustCompile(`(^|\.)(\d+|0x[0-9a-f]*)$`)
-)
-
-// canonicalOrigin returns the one spelling of an https origin, which is also its JWT audience.
-// Its errors repeat at most the host, as the rest of a URL may hold a secret.
-func canonicalOrigin(s string) (string, error) {
-	if len(s) > maxTextBytes {
-		return "", fmt.Errorf("is %d bytes long; use at most %d", len(s), maxTextBytes)
+// normalizeOrigin respells the URL, and sees that whatever weakens it was also asked for by name.
+// The origin is zero if the URL is unsound.
+func normalizeOrigin(at site, d *pb.Destination) policy.Origin {
+	url := at.field("url")
+	if !url.require(d.Url, "write an origin such as https://api.example.com, or name a preset") {
+		return policy.Origin{}
 	}
-	u, err := url.Parse(strings.TrimSpace(s))
-	switch {
-	case strings.Contains(s, "@"):
-		return "", errors.New("has a user or password; remove it, and name a secret under credential")
-	case err != nil || u.Hostname() == "":
-		return "", errors.New("is not an origin; write https://HOST or https://HOST:PORT")
-	case u.Scheme != "https":
-		return "", fmt.Errorf("has the scheme %s; only https is supported", spell.Quote(u.Scheme))
+	if len(d.Url) > maxTextBytes {
+		url.failf("is %d bytes long; use at most %d", len(d.Url), maxTextBytes)
+		return policy.Origin{}
 	}
-	host, err := canonicalHost(u.Hostname())
-	if err != nil {
-		return "", err
+	origin, err := policy.ParseOrigin(d.Url)
+	if !url.check(err) {
+		return policy.Origin{}
 	}
-	origin := "https://" + host
-	if u.Port() != "" {
-		port, err := strconv.ParseUint(u.Port(), 10, 16)
-		if err != nil || port == 0 {
-			return "", fmt.Errorf("has the port %s; write one from 1 to 65535", spell.Quote(u.Port()))
-		}
-		if port != httpsPort {
-			origin += ":" + strconv.FormatUint(port, 10)
+	d.Url = origin.String()
+	for _, choice := range []struct {
+		key             string
+		chosen, implied bool
+		cause, safer    string
+	}{
+		{"wildcard", d.Wildcard, origin.IsWildcard(), "is a wildcard, which grants hosts that nobody has listed", "name one host"},
+		{"plain_http", d.PlainHttp, origin.Scheme == policy.SchemeHTTP, "is plain HTTP, which anyone on the way can read and change", "use https"},
+		{"uninspected", d.Uninspected, origin.Scheme == policy.SchemeTCP, "is TCP, in which no request is checked", "use https"},
+	} {
+		switch {
+		case choice.implied && !choice.chosen:
+			url.failf(`%s %s; %s, or add "%s: true"`, origin, choice.cause, choice.safer, choice.key)
+		case choice.chosen && !choice.implied:
+			at.field(choice.key).failf("does not apply to %s; remove it, or write a url such as %s", origin, sampleURLs[choice.key])
 		}
 	}
-	if (u.Path != "" && u.Path != "/") || strings.ContainsAny(s, "?#") {
-		return "", fmt.Errorf("has a path, query or fragment; write %s, and put paths under tools", origin)
-	}
-	return origin, nil
+	return origin
 }
 
-func canonicalHost(host string) (string, error) {
-	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
-		if addr = addr.Unmap(); addr.Is6() {
-			return "[" + addr.String() + "]", nil
+var sampleURLs = map[string]string{
+	"wildcard":    "https://*.example.com",
+	"plain_http":  "http://mirror.example.com",
+	"uninspected": "tcp://db.example.com:5432",
+}
+
+// normalizeCA keeps the certificates and drops the text around them.
+func normalizeCA(at site, text string, origin policy.Origin) string {
+	if text == "" {
+		return ""
+	}
+	if origin.Scheme == policy.SchemeHTTP || origin.Scheme == policy.SchemeTCP {
+		at.failf("does not apply to %s, where the gateway checks no certificate; remove it, or use https", origin)
+		return text
+	}
+	certificates, err := parseCA(text)
+	if !at.check(err) {
+		return text
+	}
+	var canonical []byte
+	for _, certificate := range certificates {
+		canonical = append(canonical, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw})...)
+	}
+	if len(canonical) > maxCABytes {
+		at.failf("is %d bytes long; keep it within %d, with only the roots that this origin needs", len(canonical), maxCABytes)
+	}
+	return string(canonical)
+}
+
+// parseCA's errors show none of the text, which may be a key.
+func parseCA(text string) ([]*x509.Certificate, error) {
+	if strings.Contains(text, "PRIVATE KEY") {
+		return nil, errors.New("holds a private key; remove it, and give only the CA's certificate")
+	}
+	var certificates []*x509.Certificate
+	for block, rest := pem.Decode([]byte(text)); block != nil; block, rest = pem.Decode(rest) {
+		certificate, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, fmt.Errorf("block %d is not a certificate; give only the CA's certificates", len(certificates)+1)
 		}
-		return addr.String(), nil
+		certificates = append(certificates, certificate)
 	}
-	if strings.Contains(host, "*") {
-		return "", fmt.Errorf("has the wildcard host %s; declare one destination for each host", spell.Quote(host))
+	// pem.Decode skips a damaged block in silence.
+	if len(certificates) == 0 || len(certificates) != strings.Count(text, "-----BEGIN") {
+		return nil, errors.New(`is not whole PEM certificates; write "ca: |" and indent their text below it, not a file's name`)
 	}
-	ascii, err := hostProfile.ToASCII(strings.TrimSuffix(host, "."))
-	switch {
-	case err != nil || strings.HasSuffix(ascii, ".") || strings.ContainsRune(host, '\uFFFD'):
-		return "", fmt.Errorf("has the invalid host %s; write a DNS name such as api.example.com", spell.Quote(host))
-	case endsInNumber.MatchString(ascii):
-		return "", fmt.Errorf("has the ambiguous host %s; write a DNS name, or an address as four plain numbers", spell.Quote(host))
+	return certificates, nil
+}
+
+// describeCA names certificates in a diff.
+func describeCA(text string) string {
+	certificates, _ := parseCA(text) // It is normalised.
+	names := make([]string, len(certificates))
+	for i, certificate := range certificates {
+		names[i] = fmt.Sprintf("%q (sha256:%x)", certificate.Subject, sha256.Sum256(certificate.Raw))
 	}
-	return ascii, nil
+	return strings.Join(names, ", ")
 }

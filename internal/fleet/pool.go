@@ -98,7 +98,7 @@ func checkGrants(at site, grants []string) {
 		if _, _, ok := splitGrant(grant); ok {
 			seen.once(at.index(i), grant, spell.Quote(grant)+" is listed twice; remove one")
 		} else {
-			at.index(i).failf("%s is not a grant; write DESTINATION/TOOL, naming a destination of the pool's own tenant", spell.Quote(grant))
+			at.index(i).failf("%s is not a grant; write DESTINATION/TOOL or DESTINATION/*, naming a destination of the pool's own tenant", spell.Quote(grant))
 		}
 	}
 }

@@ -39,68 +39,6 @@ func TestFormattedSizesReadBack(t *testing.T) {
 	})
 }
 
-var origins = map[string]string{
-	"https://a.test": "https://a.test", "HTTPS://A.Test./": "https://a.test", "https://a.test:443": "https://a.test",
-	"https://a.test:08443": "https://a.test:8443", "https://faß.test": "https://xn--fa-hia.test",
-	"https://127.0.0.1:8443": "https://127.0.0.1:8443", "https://[FD00:0::1]:443": "https://[fd00::1]",
-	"https://[::ffff:10.0.0.1]": "https://10.0.0.1",
-}
-
-func TestCanonicalOrigin(t *testing.T) {
-	for s, want := range origins {
-		if got, err := canonicalOrigin(s); got != want || err != nil {
-			t.Errorf("canonicalOrigin(%q) = %q, %v; want %q", s, got, err, want)
-		}
-	}
-	for s, want := range map[string]string{
-		"a.test": "write https://HOST", "a.test:443": "write https://HOST", "https://": "write https://HOST",
-		"http://a.test": "only https", "https://u:hunter2@a.test": "user or password",
-		"https://a.test/v1": "write https://a.test,", "https://a.test?key=hunter2": "query", "https://a.test#": "fragment",
-		"https://a.test:0": "port", "https://a.test:65536": "port",
-		"https://*.a.test": "wildcard", "https://*.": "wildcard",
-		"https://a..test": "invalid host", "https://a.test..": "invalid host", "https://-a.test": "invalid host",
-		"https://[fe80::1%25eth0]": "invalid host", "https://" + strings.Repeat("a", 64) + ".test": "invalid host",
-		"https://127.1": "ambiguous", "https://0x7f000001": "ambiguous", "https://010.0.0.1": "ambiguous",
-	} {
-		_, err := canonicalOrigin(s)
-		assertError(t, err, want)
-		if strings.Contains(fmt.Sprint(err), "hunter2") {
-			t.Errorf("the error shows a secret: %v", err)
-		}
-	}
-}
-
-func FuzzCanonicalOrigin(f *testing.F) {
-	for s := range origins {
-		f.Add(s)
-	}
-	f.Fuzz(func(t *testing.T, s string) {
-		origin, err := canonicalOrigin(s)
-		if err != nil {
-			return
-		}
-		if again, err := canonicalOrigin(origin); again != origin {
-			t.Fatalf("%q became %q, then %q, %v", s, origin, again, err)
-		}
-	})
-}
-
-func TestValidatePath(t *testing.T) {
-	for _, path := range []string{"/", "/**", "/simple/", "/a/*/b", "/t/{ticket}/**", "/@scope/a.git", "/v1/m:generate", "/.well-known/x"} {
-		if err := validatePath(path); err != nil {
-			t.Errorf("%s: %v", path, err)
-		}
-	}
-	for path, want := range map[string]string{
-		"a": "absolute", "https://a.test/a": "absolute", "/a?b": "query", "/a#b": "fragment", "/a%2Fb": "percent", "/%2e%2e": "percent",
-		"//a": "empty segment", "/a/./b": "dot segment", "/..": "dot segment", "/**/a": "put it last", "/**/": "put it last",
-		"/a*": "malformed", "/***": "malformed", "/{}": "malformed", "/{a}.json": "malformed", "/{a": "malformed",
-		"/..;/a": "character", `/a\b`: "character", "/a b": "character", "/é": "character", "/a\n": "character",
-	} {
-		assertError(t, validatePath(path), want)
-	}
-}
-
 func TestValidateName(t *testing.T) {
 	for _, name := range []string{"a", "0", "node-1", "shared", strings.Repeat("a", 63)} {
 		if err := ValidateName(name); err != nil {

@@ -20,6 +20,9 @@ const extensionPrefix = "x-"
 // standardTags say nothing that we do not take from the schema anyway.
 var standardTags = []string{"!!str", "!!int", "!!float", "!!bool", nullTag, "!!map", "!!seq"}
 
+// restrictions are the keys, besides those of a quota, whose absence allows more.
+var restrictions = []protoreflect.Name{"expires", "users", "max_request_bytes", "max_response_bytes"}
+
 // A decoder fills messages from YAML nodes. It knows the schema only by reflection.
 type decoder struct {
 	found *faults
@@ -73,8 +76,8 @@ func (d *decoder) message(n *yaml.Node, m protoreflect.Message, at *position) {
 		}
 		switch {
 		case field == nil:
-		case isBlank(e.value) && field.HasOptionalKeyword():
-			// A template's unset variable must not lift a quota.
+		case isBlank(e.value) && (field.HasOptionalKeyword() || slices.Contains(restrictions, field.Name())):
+			// A template's unset variable must not lift a limit.
 			d.found.addf(e.line, "%s: has no value; write one, or remove the key", field.Name())
 		case !isNull(e.value):
 			d.field(e.value, m, field, at.child(string(field.Name()), e.line))
@@ -89,7 +92,11 @@ func (d *decoder) unknownKey(e entry, m protoreflect.Message, siblings []entry) 
 		return nil
 	}
 	keys := keysOf(m)
-	cause := fmt.Sprintf("unknown key %s in a %s", spell.Quote(e.key), strings.ToLower(string(m.Descriptor().Name())))
+	kind := "a " + strings.ToLower(string(m.Descriptor().Name()))
+	if _, ok := m.Interface().(*pb.Example); ok {
+		kind = "an example"
+	}
+	cause := fmt.Sprintf("unknown key %s in %s", spell.Quote(e.key), kind)
 	nearest, ok := spell.Nearest(e.key, keys)
 	switch before, _, glued := strings.Cut(e.key, ":"); {
 	case inCurlyQuotes(e.key):
@@ -144,7 +151,7 @@ func (d *decoder) textMap(n *yaml.Node, m protoreflect.Map, field protoreflect.F
 
 // value reads a field's value, or one element of it. It returns blank if it cannot.
 func (d *decoder) value(n *yaml.Node, blank protoreflect.Value, field protoreflect.FieldDescriptor, at *position) (protoreflect.Value, bool) {
-	if m, ok := blank.Interface().(protoreflect.Message); ok && !isDuration(m) {
+	if m, ok := blank.Interface().(protoreflect.Message); ok && !isWrittenAsScalar(m) {
 		if !d.expect(n, yaml.MappingNode, field, at) {
 			return blank, false
 		}

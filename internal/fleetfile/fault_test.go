@@ -166,6 +166,10 @@ func FuzzParse(f *testing.F) {
 	for _, mistake := range mistakes {
 		f.Add(mistake.text)
 	}
+	f.Add(egress)
+	for _, mistake := range egressMistakes {
+		f.Add(mistake.text)
+	}
 	located := regexp.MustCompile(`^f:[1-9]\d*: [^\x00-\x1f]+$`)
 	f.Fuzz(func(t *testing.T, text string) {
 		got, err := Parse("f", strings.NewReader(text))

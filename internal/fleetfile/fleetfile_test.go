@@ -189,7 +189,11 @@ func TestExampleMatchesTheDesign(t *testing.T) {
 	if _, err := os.Stat(design); err != nil {
 		testkit.Missing(t, "the design's example: %v", err)
 	}
-	assertEqual(t, loaded(t, design), loaded(t, testkit.RepoPath(t, "examples", "fleet.yaml")))
+	example := loaded(t, testkit.RepoPath(t, "examples", "fleet.yaml"))
+	for _, d := range example.Destinations {
+		d.Expect = nil // They grant nothing.
+	}
+	assertEqual(t, loaded(t, design), example)
 }
 
 func TestReferenceCoversEveryKeyAndItsExamplesLoad(t *testing.T) {

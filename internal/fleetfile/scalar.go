@@ -12,6 +12,7 @@ import (
 	"go.yaml.in/yaml/v4"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet/spell"
 )
@@ -20,13 +21,17 @@ var (
 	wholeNumber = regexp.MustCompile(`^(\d+)(\.0)?$`)
 	anyNumber   = regexp.MustCompile(`^\d{1,20}(\.\d{1,20})?$`)
 	// A capital M could mean months.
-	duration = regexp.MustCompile(`^(\d+(\.\d+)?\s*(ms|[hHmsS])\s*)+$`)
-	days     = regexp.MustCompile(`^(\d{1,4})\s*(?i:d|days?)$`)
+	duration  = regexp.MustCompile(`^(\d+(\.\d+)?\s*(ms|[hHmsS])\s*)+$`)
+	days      = regexp.MustCompile(`^(\d{1,4})\s*(?i:d|days?)$`)
+	byteCount = regexp.MustCompile(`^(0|[1-9]\d{0,17})\p{Zs}*(?:([KMGTkmgt])[Ii][Bb]?|[Bb])?$`)
 )
 
-func isDuration(m protoreflect.Message) bool {
-	_, ok := m.Interface().(*durationpb.Duration)
-	return ok
+func isWrittenAsScalar(m protoreflect.Message) bool {
+	switch m.Interface().(type) {
+	case *durationpb.Duration, *timestamppb.Timestamp:
+		return true
+	}
+	return false
 }
 
 // parseScalar reads n's text as the type of blank. What YAML makes of the text is ignored,
@@ -48,6 +53,9 @@ func parseScalar(n *yaml.Node, blank protoreflect.Value, field protoreflect.Fiel
 			err = errors.New("0 is out of range; write at least 1, or remove the key to get the default")
 		}
 		return protoreflect.ValueOfUint32(count), err
+	case uint64:
+		count, err := parseBytes(text)
+		return protoreflect.ValueOfUint64(count), err
 	case bool:
 		yes := strings.EqualFold(text, "true")
 		if !yes && !strings.EqualFold(text, "false") {
@@ -55,6 +63,10 @@ func parseScalar(n *yaml.Node, blank protoreflect.Value, field protoreflect.Fiel
 		}
 		return protoreflect.ValueOfBool(yes), nil
 	case protoreflect.Message:
+		if _, ok := blank.Message().Interface().(*timestamppb.Timestamp); ok {
+			t, err := parseTime(text)
+			return protoreflect.ValueOfMessage(timestamppb.New(t).ProtoReflect()), err
+		}
 		d, err := parseDuration(text)
 		return protoreflect.ValueOfMessage(durationpb.New(d).ProtoReflect()), err
 	}
@@ -74,6 +86,29 @@ func parseCount(text string) (uint32, error) {
 		return 0, fmt.Errorf("%s is ambiguous, as a leading zero may mean octal; write %d if you mean that", spell.Quote(text), n)
 	}
 	return uint32(n), nil
+}
+
+func parseBytes(text string) (uint64, error) {
+	match := byteCount.FindStringSubmatch(text)
+	if match == nil {
+		return 0, fmt.Errorf("%s is not a number of bytes; write it like 4096, 64KiB or 10MiB", spell.Quote(text))
+	}
+	n, _ := strconv.ParseUint(match[1], 10, 64) // The pattern admits only so many digits.
+	shift := 10 * strings.Index(" KMGT", strings.ToUpper(match[2]))
+	if n > math.MaxInt64>>shift {
+		return 0, fmt.Errorf("%s is too large; remove the key to have no limit", spell.Quote(text))
+	}
+	return n << shift, nil
+}
+
+// parseTime takes a bare date as the start of that day in UTC, the earlier of its two meanings.
+func parseTime(text string) (time.Time, error) {
+	for _, layout := range []string{time.DateOnly, time.RFC3339} {
+		if t, err := time.Parse(layout, text); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, fmt.Errorf("%s is not a date, or a time with its zone; write it like 2030-01-31 or 2030-01-31T18:00:00Z", spell.Quote(text))
 }
 
 func parseDuration(text string) (time.Duration, error) {

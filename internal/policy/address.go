@@ -26,6 +26,7 @@ var metadata = prefixes(
 	"192.0.0.192/32",         // Oracle
 	"fd00:ec2::/64",          // AWS
 	"fd20:ce::254/128",       // Google
+	"fd00:100::100:200/128",  // Alibaba
 	"fd00:42::42/128",        // Scaleway
 	"fd00:c1::a9fe:a9fe/128", // Oracle
 	"fd00:a9fe:a9fe::1/128",  // Akamai

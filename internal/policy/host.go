@@ -59,9 +59,10 @@ func NormalizeHost(host string) (string, error) {
 // As in a certificate, "*" is exactly one label.
 func HostMatches(pattern, host string) bool {
 	host, err := NormalizeHost(host)
-	if err != nil {
-		return false
-	}
+	return err == nil && covers(pattern, host)
+}
+
+func covers(pattern, host string) bool {
 	if parent, wild := strings.CutPrefix(pattern, wildcardPrefix); wild {
 		_, rest, found := strings.Cut(host, ".")
 		return found && rest == parent
@@ -166,6 +167,5 @@ func (o Origin) IsWildcard() bool { return strings.HasPrefix(o.Host, wildcardPre
 
 // Overlaps reports whether some host and port belongs to both origins.
 func (o Origin) Overlaps(other Origin) bool {
-	covers := func(a, b Origin) bool { return a.IsWildcard() && HostMatches(a.Host, b.Host) }
-	return o.Port == other.Port && (o.Host == other.Host || covers(o, other) || covers(other, o))
+	return o.Port == other.Port && (covers(o.Host, other.Host) || covers(other.Host, o.Host))
 }

@@ -74,11 +74,12 @@ type Destination struct {
 	origin  Origin
 	private []netip.Prefix
 	tools   []*tool
+	index   map[string]int // of each tool, by name
 }
 
 // Compile reads a normalised destination, which must not be changed afterwards.
 func Compile(spec *pb.Destination) (*Destination, error) {
-	d := &Destination{spec: spec}
+	d := &Destination{spec: spec, index: map[string]int{}}
 	if err := d.compile(); err != nil {
 		return nil, fmt.Errorf("cannot compile destination %s/%s: %w", spec.GetTenant(), spec.GetName(), err)
 	}
@@ -104,6 +105,7 @@ func (d *Destination) compile() (err error) {
 		if err != nil {
 			return fmt.Errorf("tool %s: %w", spec.GetName(), err)
 		}
+		d.index[spec.GetName()] = len(d.tools)
 		d.tools = append(d.tools, t)
 	}
 	return nil
@@ -123,7 +125,10 @@ func (d *Destination) Port() uint16 { return d.origin.Port }
 
 // CheckConnect decides whether s may open a connection. For uninspected TCP that is the only decision.
 func (d *Destination) CheckConnect(s Subject, host string, port uint16) *Denial {
-	granted := d.granted(s)
+	return d.checkConnect(s, d.granted(s), host, port)
+}
+
+func (d *Destination) checkConnect(s Subject, granted []*tool, host string, port uint16) *Denial {
 	switch {
 	case len(granted) == 0:
 		return deny(RuleTool, "this session was granted no tool at %s", spell.Quote(host))
@@ -146,20 +151,21 @@ func (d *Destination) Check(s Subject, r Request) (Allowance, *Denial) {
 	if err != nil {
 		return Allowance{}, deny(RuleHost, "the request %v", err)
 	}
-	if denial := d.CheckConnect(s, host, port); denial != nil {
+	granted := d.granted(s)
+	if denial := d.checkConnect(s, granted, host, port); denial != nil {
 		return Allowance{}, denial
 	}
 	if d.origin.Scheme == SchemeTCP {
 		return Allowance{}, deny(RuleTool, "destination %s takes TCP connections, not HTTP requests", d.spec.GetName())
 	}
-	allowance, denial := d.match(s, r)
+	allowance, denial := d.match(s, granted, r)
 	if denial != nil {
-		denial.Message += ". " + d.offer(s)
+		denial.Message += ". " + offer(s, granted)
 	}
 	return allowance, denial
 }
 
-func (d *Destination) match(s Subject, r Request) (Allowance, *Denial) {
+func (d *Destination) match(s Subject, granted []*tool, r Request) (Allowance, *Denial) {
 	target, err := parseTarget(r.Target)
 	if err != nil {
 		return Allowance{}, deny(RuleSpelling, "the request's %v", err)
@@ -168,7 +174,7 @@ func (d *Destination) match(s Subject, r Request) (Allowance, *Denial) {
 		return Allowance{}, deny(RuleHeader, "the header %s can change what a server takes the request for; leave it out", spell.Quote(name))
 	}
 	var nearest *Denial
-	for _, t := range d.granted(s) {
+	for _, t := range granted {
 		if !t.routes(s, r.Method, target) {
 			continue
 		}
@@ -186,12 +192,13 @@ func (d *Destination) match(s Subject, r Request) (Allowance, *Denial) {
 	return Allowance{}, nearest
 }
 
+// granted returns the session's tools in the destination's order, whatever the order of its grants.
 func (d *Destination) granted(s Subject) []*tool {
-	granted := make([]*tool, 0, len(s.Tools))
-	for _, t := range d.tools {
-		if slices.Contains(s.Tools, t.spec.GetName()) {
-			granted = append(granted, t)
+	granted := make([]*tool, len(d.tools))
+	for _, name := range s.Tools {
+		if i, ok := d.index[name]; ok {
+			granted[i] = d.tools[i]
 		}
 	}
-	return granted
+	return slices.DeleteFunc(granted, func(t *tool) bool { return t == nil })
 }

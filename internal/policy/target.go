@@ -103,7 +103,7 @@ func checkName(raw string) (found extras, err error) {
 		}
 	}
 	// Windows drops trailing dots and spaces, and what follows a colon; some servers read "+" as a
-	// space; and those that fold to ASCII drop what has no likeness there.
+	// space, and some strip accents.
 	stem, _, _ := strings.Cut(text, ":")
 	stem = strings.TrimLeftFunc(stem, func(r rune) bool { return strings.ContainsRune(". +", r) || unicode.IsMark(r) })
 	switch {

@@ -143,18 +143,19 @@ func describeUser(user string) string {
 }
 
 // offer says what s may do here. It leaves out the tools that s lacks or cannot use.
-func (d *Destination) offer(s Subject) string {
+func offer(s Subject, granted []*tool) string {
 	var usable []string
-	for _, t := range d.granted(s) {
-		if t.checkSubject(s) == nil {
+	for _, t := range granted {
+		switch {
+		case t.checkSubject(s) != nil:
+		case len(usable) == maxOffered:
+			return "This session may send, among others: " + strings.Join(usable, ", ")
+		default:
 			usable = append(usable, t.spec.GetMethod()+" "+t.path.describe(s.Params)+t.query.describe(s.Params))
 		}
 	}
-	switch {
-	case len(usable) == 0:
+	if len(usable) == 0 {
 		return "This session may send nothing here"
-	case len(usable) > maxOffered:
-		usable = append(usable[:maxOffered], fmt.Sprintf("and %d more", len(usable)-maxOffered))
 	}
 	return "This session may send: " + strings.Join(usable, ", ")
 }

@@ -1,10 +1,12 @@
 package rpc
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
@@ -152,7 +154,7 @@ func checkReach(own, next *pb.Fleet) error {
 			return operatorOnly("give the tenant a disk of more than " + fleet.FormatSize(largestDisk))
 		}
 	}
-	return nil
+	return checkExceptions(own, next)
 }
 
 func diskMiB(pool *pb.Pool) int {
@@ -161,7 +163,7 @@ func diskMiB(pool *pb.Pool) int {
 }
 
 // privileges returns what a tenant's part of the fleet has that reaches past the tenant: onto
-// guarded nodes, into their files, registry logins and networks, or through a stop.
+// guarded nodes, into their files and registry logins, or through a stop.
 func privileges(f *pb.Fleet) map[string]bool {
 	has := map[string]bool{}
 	for _, pool := range f.GetPools() {
@@ -179,12 +181,59 @@ func privileges(f *pb.Fleet) map[string]bool {
 			has["give the tenant its first image from "+registry] = true
 		}
 	}
-	for _, destination := range f.GetDestinations() {
-		for _, cidr := range destination.GetPrivateRanges() {
-			has["let "+destination.GetUrl()+" resolve to "+cidr] = true
+	return has
+}
+
+// checkExceptions is checkReach for destinations. What an operator allowed until some time stays
+// allowed only until then.
+func checkExceptions(own, next *pb.Fleet) error {
+	given := map[string]time.Time{}
+	for _, destination := range own.GetDestinations() {
+		for _, exception := range exceptions(destination) {
+			if until, ok := given[exception]; !ok || expiry(destination).After(until) {
+				given[exception] = expiry(destination)
+			}
 		}
 	}
-	return has
+	for _, destination := range next.GetDestinations() {
+		for _, exception := range exceptions(destination) {
+			switch until, ok := given[exception]; {
+			case !ok:
+				return operatorOnly(exception)
+			case expiry(destination).After(until):
+				return operatorOnly(exception + " after " + until.Format(time.RFC3339))
+			}
+		}
+	}
+	return nil
+}
+
+// exceptions returns the ways in which a destination is more than one public host, verified and inspected.
+func exceptions(d *pb.Destination) []string {
+	var found []string
+	for _, cidr := range d.GetPrivateRanges() {
+		found = append(found, "let "+d.GetUrl()+" resolve to "+cidr)
+	}
+	if d.GetWildcard() {
+		found = append(found, "allow every host of "+d.GetUrl())
+	}
+	if d.GetPlainHttp() {
+		found = append(found, "allow plain HTTP to "+d.GetUrl())
+	}
+	if d.GetUninspected() {
+		found = append(found, "allow uninspected TCP to "+d.GetUrl())
+	}
+	if d.GetCa() != "" {
+		found = append(found, fmt.Sprintf("trust this private CA (%x) for %s", sha256.Sum256([]byte(d.GetCa())), d.GetUrl()))
+	}
+	return found
+}
+
+func expiry(d *pb.Destination) time.Time {
+	if d.GetExpires() == nil {
+		return time.Date(10000, time.January, 1, 0, 0, 0, 0, time.UTC) // after every valid timestamp
+	}
+	return d.GetExpires().AsTime()
 }
 
 func operatorOnly(action string) error {
