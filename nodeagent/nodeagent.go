@@ -20,11 +20,14 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/egress"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestapi"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/svid"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/workloadapi"
 )
 
 const maxRequestBytes = 1 << 20
@@ -71,6 +74,7 @@ type agent struct {
 	offer      atomic.Pointer[wire.RegisterRequest]
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
+	egress     *egress.Service
 	monitor    monitor
 	// checkRuntime says why the runtime cannot start a VM just now.
 	checkRuntime func(context.Context) error
@@ -153,10 +157,15 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	}
 	guard := watchdog.NewClient(a.layout.watchdogSocket())
 	defer guard.Close()
+	identities := svid.New(a.uplink.Identity)
+	if err := a.openEgress(identities); err != nil {
+		return err
+	}
 	var seen *wire.Position
 	a.reconciler, seen, err = reconcile.New(ctx, reconcile.Config{
 		Dir: a.layout.sessions(), Node: a.shape(),
 		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Log: a.Log,
+		Listeners: []reconcile.Listener{a.egress, workloadapi.Service{Identities: identities}},
 	})
 	if err != nil {
 		return err
@@ -183,7 +192,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 		}
 		group.Go(func() error { return teller.run(running) })
 		group.Go(func() error { return every(running, healthPeriod, func() { a.checkHealth(running) }) })
-		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Learn: a.uplink.Learn, Seen: seen, Log: a.Log})
+		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Learn: a.learn, Seen: seen, Log: a.Log})
 	})
 	if err = group.Wait(); lease.Revoked(err) {
 		a.Log.Error().Msg("this node was revoked; destroying its VMs")

@@ -59,6 +59,7 @@ func (a *app) devCommand() *cobra.Command {
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")
 	runtimeFlags(flags, &config.Runtime)
+	addHostFlag(cmd, &config.Hosts)
 	return cmd
 }
 

@@ -147,6 +147,8 @@ func (o *origin) resolve(ctx context.Context, g *grant, host string) ([]netip.Ad
 	literal, err := netip.ParseAddr(host)
 	if err == nil {
 		found = append(found, literal)
+	} else if fixed, ok := config.Hosts[host]; ok {
+		found = fixed
 	} else if found, err = config.Resolver.LookupNetIP(ctx, "ip", host); err != nil {
 		return nil, refuse(RuleOrigin, "cannot resolve %s", host).because(err)
 	}

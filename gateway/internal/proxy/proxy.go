@@ -34,6 +34,8 @@ type Config struct {
 	Identities Identities
 	// AlsoMetadata is refused as the clouds' metadata addresses are.
 	AlsoMetadata []netip.Prefix
+	// Hosts are not looked up. Their addresses are checked like any others.
+	Hosts map[string][]netip.Addr
 	// Resolver is the host's own by default.
 	Resolver Resolver
 	Limits   Limits

@@ -1,0 +1,20 @@
+package nodeagent
+
+import (
+	"crypto/x509"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/egress"
+)
+
+func (a *agent) openEgress(identities egress.Identities) error {
+	root, err := x509.ParseCertificate(a.enrolment.GetRoot())
+	a.egress = egress.New(egress.Config{Root: root, Identities: identities, Record: egress.LogTo(a.Log)})
+	return err
+}
+
+// learn takes from a renewal where the servers and the gateways are.
+func (a *agent) learn(grant *wire.RenewResponse) {
+	a.uplink.Learn(grant)
+	a.egress.Learn(grant)
+}
