@@ -83,7 +83,7 @@ groups:
         expr: max by (fleet) (bulkhead_fleet_overdue_receipts) > 0
         labels: {severity: critical}
         annotations:
-          summary: A pause or revocation is past its deadline, and a node has not confirmed it.
+          summary: A pause or revocation is past its deadline, and a node or gateway has not confirmed it.
           runbook: docs/operations.md#a-stop-is-unconfirmed
 
       - alert: BulkheadNodesUnreachable
@@ -160,4 +160,41 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Node {{ $labels.instance }} has not renewed its certificate."
+          runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire
+
+  - name: bulkhead-gateways
+    rules:
+      - alert: BulkheadNoGateway
+        # A fleet that has no gateway at all is taken to want none.
+        expr: max by (fleet) (bulkhead_fleet_gateways{state="ready"}) == 0 and max by (fleet) (bulkhead_fleet_gateways) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway is ready, so sessions reach nothing.
+          runbook: docs/operations.md#a-gateway-is-out-of-service
+
+      - alert: BulkheadGatewaysOutOfService
+        expr: max by (fleet, state) (bulkhead_fleet_gateways{state=~"unreachable|suspended|revoked"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateways that are {{ $labels.state }}, and keep receipts from confirming: {{ $value }}."
+          runbook: docs/operations.md#a-gateway-is-out-of-service
+
+      - alert: BulkheadGatewayDown
+        expr: up{job="bulkhead-gateway"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateway {{ $labels.instance }} is down, or hangs."
+          runbook: docs/operations.md#a-gateway-is-out-of-service
+
+      - alert: BulkheadGatewayCertificateExpires
+        expr: |
+          bulkhead_gateway_certificate_expiry_timestamp_seconds - time()
+          < (bulkhead_gateway_certificate_expiry_timestamp_seconds - bulkhead_gateway_certificate_start_timestamp_seconds) / 4
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateway {{ $labels.instance }} has not renewed its certificate."
           runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire

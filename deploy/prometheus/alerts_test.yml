@@ -157,3 +157,23 @@ tests:
         eval_time: 6h5m
         exp_samples:
           - {labels: '{alertname="BulkheadUpgradeUnfinished"}', value: 1}
+
+  - name: one fleet has lost its gateway, one is draining one of two, and one has none
+    interval: 1m
+    input_series:
+      - {series: 'bulkhead_fleet_gateways{fleet="x", state="ready"}', values: 0x10}
+      - {series: 'bulkhead_fleet_gateways{fleet="x", state="unreachable"}', values: 1x10}
+      - {series: 'up{fleet="x", job="bulkhead-gateway", instance="g"}', values: 0x10}
+      - {series: 'bulkhead_fleet_gateways{fleet="y", state="ready"}', values: 1x10}
+      - {series: 'bulkhead_fleet_gateways{fleet="y", state="draining"}', values: 1x10}
+      - {series: 'bulkhead_gateway_certificate_start_timestamp_seconds{fleet="y", instance="h"}', values: -9000x10}
+      - {series: 'bulkhead_gateway_certificate_expiry_timestamp_seconds{fleet="y", instance="h"}', values: 1000x10}
+      - {series: 'bulkhead_fleet_gateways{fleet="z", state="ready"}', values: 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="BulkheadNoGateway", fleet="x"}', value: 1}
+          - {labels: '{alertname="BulkheadGatewaysOutOfService", fleet="x"}', value: 1}
+          - {labels: '{alertname="BulkheadGatewayDown", fleet="x", instance="g"}', value: 1}
+          - {labels: '{alertname="BulkheadGatewayCertificateExpires", fleet="y", instance="h"}', value: 1}

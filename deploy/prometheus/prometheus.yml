@@ -1,4 +1,4 @@
-# An example. The rules rely on these two job names. With several fleets, give each target a fleet label.
+# An example. The rules rely on these three job names. With several fleets, give each target a fleet label.
 # The units listen on loopback, so first set --metrics-listen to an address that Prometheus can reach.
 global:
   scrape_interval: 15s
@@ -14,3 +14,6 @@ scrape_configs:
   - job_name: bulkhead-node
     static_configs:
       - targets: [node-1.example.test:7431]
+  - job_name: bulkhead-gateway
+    static_configs:
+      - targets: [gateway-1.example.test:7432, gateway-2.example.test:7432]

@@ -45,8 +45,8 @@ func TestAReceiptSaysWhatTheDeadlineDoesNotFreeze(t *testing.T) {
 func TestReceiptList(t *testing.T) {
 	f := newFakeFleet(t)
 	f.keepUnconfirmedReceipt(func(_, _ *pb.Party) {})
-	f.command("receipt list").exits(0).prints(`RECEIPT  ACTION  SCOPE      SESSIONS  STATUS                 BY   AT                    REASON
-r1       pause   the fleet  3         UNCONFIRMED by 1 node  ana  2020-01-02T03:04:05Z  cut-off
+	f.command("receipt list").exits(0).prints(`RECEIPT  ACTION  SCOPE      SESSIONS  STATUS            BY   AT                    REASON
+r1       pause   the fleet  3         UNCONFIRMED by 1  ana  2020-01-02T03:04:05Z  cut-off
 `)
 	f.command("receipt list pool acme/web --limit 5").exits(0)
 	equal(t, awaitRequest[*pb.ListReceiptsRequest](f), &pb.ListReceiptsRequest{Scope: &pb.Scope{Kind: "pool", Name: "acme/web"}, PageSize: 5}, protocmp.Transform())

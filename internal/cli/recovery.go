@@ -81,7 +81,7 @@ func (a *app) restoreCommand() *cobra.Command {
 		Short: "Make the first server of a fleet from a backup, in an empty directory",
 		Long: `Make the first server of a fleet from a backup, in an empty directory.
 Writes after the backup are lost, so the fleet comes up with every pool held, and with its tokens and
-claimable nodes suspended. No server of the old fleet may run again.`,
+claimable nodes and gateways suspended. No server of the old fleet may run again.`,
 		Example: "  bulkhead server restore fleet.backup --keyring keyring.json",
 		Args:    takes("FILE"),
 		PreRunE: requires("keyring", "data-dir"),
@@ -112,7 +112,7 @@ func (a *app) recoverCommand() *cobra.Command {
 		Short: "Make a stopped server the fleet's only one, after a quorum is lost for good",
 		Long: `Make a stopped server the fleet's only one, after a quorum is lost for good.
 It may lack the last writes, so the fleet comes up with every pool held, and with its tokens and claimable
-nodes suspended. No other server of the old fleet may run again. If several survive, compare them with
+nodes and gateways suspended. No other server of the old fleet may run again. If several survive, compare them with
 --dry-run, and choose the highest epoch, then term, then index.`,
 		Example: "  bulkhead server recover --dry-run",
 		Args:    takes(),
