@@ -32,6 +32,7 @@ func TestConformance(t *testing.T) {
 		f.run("isolation and size", func(t *testing.T, f *fleet) { f.checkMachine(t, subject) })
 		f.run("every host thread is inside the session's own whole core", func(t *testing.T, f *fleet) { f.checkCores(t, subject, stranger) })
 		f.workInGuest(subject.GetId())
+		f.run("it reaches what is granted, and nothing else", func(t *testing.T, f *fleet) { f.checkEgress(t, subject.GetId()) })
 		f.run("a pause keeps the processes, and the clock is right after it", func(t *testing.T, f *fleet) { f.checkPause(t, subject, stranger) })
 		f.run("a restart of the agent keeps sessions, cores, holds and clients", func(t *testing.T, f *fleet) { f.checkRestart(t, subject, stranger) })
 		f.run("a cpuset that is changed from outside is restored", func(t *testing.T, f *fleet) { f.checkDrift(t, subject, stranger) })

@@ -32,7 +32,7 @@ time.sleep(3600)
 
 func pushDebian(t *testing.T) (reference string, digest v1.Hash) {
 	t.Helper()
-	root, err := os.ReadFile(testkit.RepoPath(t, ".cache", "debian.tar"))
+	root, err := os.ReadFile(testkit.RepoPath(t, ".cache", "debian-tools.tar"))
 	if err != nil {
 		testkit.Missing(t, "the Debian image; `make test` makes it")
 	}

@@ -67,7 +67,7 @@ func kata(t *testing.T, installed containerdtest.Kata) runtime {
 // on nested KVM is slow, so it comes along with Kata, when $KATA_DIR is set.
 func onEachRuntime(t *testing.T, test func(*testing.T, *fleet)) {
 	on := func(name string, open func(*testing.T) runtime) {
-		t.Run(name, func(t *testing.T) { test(t, startFleetOn(t, open(t))) })
+		t.Run(name, func(t *testing.T) { test(t, startFleetOn(t, open(t), originHosts...)) })
 	}
 	katas := containerdtest.Katas(t)
 	on("runc", runc)
