@@ -31,29 +31,32 @@ var admitted = func() map[string][]string {
 	const (
 		anyToken = " GetBundle GetOwnToken GetReceipt "
 		read     = " GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts "
-		readAll  = read + "ListTokens GetNode ListNodes ListJoinTokens ListServers "
-		run      = " CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward "
+		readAll  = read + "ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
+		run      = " CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
-		admin    = anyToken + read + run + identity + "Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
+		admin    = anyToken + read + run + identity + "Introspect WatchRevocations Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
 	)
 	callers := map[string][]string{}
 	for caller, methods := range map[string]string{
 		"no token": "GetBundle Join Admit",
 		"an operator": admin + readAll + "DeleteTenant ConfirmToken CreateJoinToken RevokeJoinToken RemoveNode DrainNode CancelDrain ReleaseNode " +
-			"CreateServerToken RemoveServer TransferLeadership Backup ConfirmNode",
+			"CreateServerToken RemoveServer TransferLeadership Backup ConfirmNode RotateKeys CreateGatewayToken DrainGateway ConfirmGateway RevokeGateway RemoveGateway",
 		"on-call":              anyToken + readAll + "Pause Resume",
 		"a stopper":            anyToken + "Pause",
-		"an auditor":           anyToken + readAll,
+		"an auditor":           anyToken + readAll + "ListSecrets",
 		"the tenant's admin":   admin,
 		"the tenant's harness": anyToken + read + run + "Pause Resume",
 		"the tenant's stopper": anyToken + "Pause",
-		"the tenant's auditor": anyToken + read + "ListTokens",
+		"the tenant's auditor": anyToken + read + "ListTokens ListSecrets",
+		"the tenant's verifier": "GetBundle GetOwnToken Introspect WatchRevocations",
+		"another tenant's verifier": "GetBundle GetOwnToken",
 		// These name nothing, and so are answered from the caller's own part of the fleet.
 		"another tenant's admin": "GetBundle GetOwnToken GetFleet ListTokens ListHolds ListReceipts",
 		"another pool's harness": "GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
 		"a suspended operator":   anyToken + "Pause",
 		"a suspended auditor":    anyToken,
 		"a node":                 identity + "GetBundle RenewCertificate Register Follow Renew Report ConfirmErasure",
+		"a gateway":              identity + "GetBundle RenewCertificate Register Follow Renew Report",
 	} {
 		callers[caller] = strings.Fields(methods)
 	}
@@ -92,6 +95,14 @@ func (at target) request(t *testing.T, method string) proto.Message {
 		return &pb.IssueX509SVIDRequest{Session: at.session, Destination: at.destination, Csr: string(get(pki.NewCSR(get(pki.NewKey())(t)))(t))}
 	case "IssueJWTSVID":
 		return &pb.IssueJWTSVIDRequest{Session: at.session, Destination: at.destination}
+	case "PutSecret", "DeleteSecret":
+		return &pb.DeleteSecretRequest{Name: at.tenant + "/key", Session: at.session}
+	case "ListSecrets":
+		return &pb.ListSecretsRequest{Tenant: at.tenant, Session: at.session}
+	case "Introspect":
+		return &pb.IntrospectRequest{Destination: at.tenant + "/" + at.destination, Token: "none"}
+	case "WatchRevocations":
+		return &pb.WatchRevocationsRequest{Destination: at.tenant + "/" + at.destination}
 	case "CreateToken":
 		return &pb.CreateTokenRequest{Name: "spare", Role: api.RoleAuditor, Tenant: at.tenant}
 	case "RevokeToken":
@@ -163,6 +174,7 @@ func TestEveryProcedureAdmitsOnlyWhomItShould(t *testing.T) {
 		{name: "a suspended operator", token: suspendedOperator, conn: plain, refusal: codes.PermissionDenied, says: "bulkhead token confirm operator"},
 		{name: "a suspended auditor", token: suspendedAuditor, conn: plain, refusal: codes.PermissionDenied},
 		{name: "a node", conn: s.dialGRPC(t, node.tls), refusal: codes.PermissionDenied},
+		{name: "a gateway", conn: s.dialGRPC(t, s.enrolGateway(t, "out")), refusal: codes.PermissionDenied},
 		bearer("an operator", s.token),
 		bearer("on-call", s.newToken(t, "on-call", api.RoleOnCall)),
 		bearer("a stopper", s.newToken(t, "stopper", api.RoleStopper)),
@@ -172,6 +184,8 @@ func TestEveryProcedureAdmitsOnlyWhomItShould(t *testing.T) {
 		bearer("the tenant's stopper", s.newToken(t, "acme/stopper", api.RoleStopper)),
 		bearer("the tenant's auditor", s.newToken(t, "acme/auditor", api.RoleAuditor)),
 		bearer("another tenant's admin", s.newToken(t, "globex/admin", api.RoleTenantAdmin)),
+		bearer("the tenant's verifier", s.newToken(t, "acme/verifier", api.RoleVerifier)),
+		bearer("another tenant's verifier", s.newToken(t, "globex/verifier", api.RoleVerifier)),
 		bearer("another pool's harness", s.newToken(t, "other", api.RoleHarness, "acme/other")),
 	}
 

@@ -37,7 +37,7 @@ func CertificateLifetime(configured time.Duration) (time.Duration, error) {
 // Join checks the token before it proposes, so that a stranger cannot grow the log.
 func (v *Service) Join(ctx context.Context, request *wire.JoinRequest) (*wire.JoinResponse, error) {
 	if err := fleet.ValidateName(request.GetName()); err != nil {
-		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that name: %w", err)
+		return nil, transport.Errorf(connect.CodeInvalidArgument, "cannot use that gateway or node name: %w", err)
 	}
 	key, err := pki.ParseCSR(request.GetCsr())
 	if err != nil {
