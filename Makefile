@@ -19,7 +19,7 @@ setup:
 	@scripts/setup run
 
 demo: setup build
-	CGO_ENABLED=0 $(GO) build -o .cache/demo/ ./internal/dev/tickets
+	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o .cache/demo/ ./internal/dev/tickets
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
 test:

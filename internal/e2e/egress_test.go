@@ -3,6 +3,8 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -153,14 +155,16 @@ func TestEgress(t *testing.T) {
 	})
 }
 
-// checkEgress needs no more than busybox, whose wget checks no certificate.
+// checkEgress uses plain HTTP, since the TLS of busybox's wget is too old for a gateway.
 func (f *fleet) checkEgress(t *testing.T, id string) {
-	tickets, _ := startTickets(t)
-	destination := fmt.Sprintf("destinations: [{%s, credential: {secret: token, as: bearer}, tools: [{name: read, method: GET, path: /tickets/41}]}]\n", tickets.destination("tickets"))
-	f.start(originSecret, "secret", "put", "demo/token").exits(0)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprintln(w, "got", r.URL.Path) }))
+	defer server.Close()
+	url := strings.Replace(server.URL, "127.0.0.1", "tickets.test", 1)
+	destination := "destinations: [{name: tickets, tenant: demo, url: '" + url + "', plain_http: true, private_ranges: [127.0.0.1], " +
+		"owner: test, purpose: test, tools: [{name: read, method: GET, path: /41}]}]"
 	f.ok("apply", "-f", f.write("fleet.yaml", destination+strings.Replace(conformanceFleet, "disk:", "tools: [tickets/read], disk:", 1)))
-	f.until("the guest reads its ticket", func() bool { return f.exec(id, "wget -qO- "+tickets.url+"/tickets/41 || true") == "ticket 41\n" })
+	f.until("the guest reads its ticket", func() bool { return f.exec(id, "wget -qO- "+url+"/41 || true") == "got /41\n" })
 	equal(t, "the guest's CA", f.exec(id, "head -1 $SSL_CERT_FILE"), "-----BEGIN CERTIFICATE-----\n")
-	equal(t, "another address", f.exec(id, "nc 192.0.2.9 80 2>&1 | grep -o refused"), "refused\n")
+	f.start("", "session", "exec", id, "--", "nc", "192.0.2.9", "80").exits(1).says("refused")
 	f.awaitRefusal(map[string]any{"rule": "address", "address": "192.0.2.9", "session": id})
 }

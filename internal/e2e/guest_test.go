@@ -81,7 +81,7 @@ func (f *fleet) workInGuest(id string) {
 		forward.exits(0)
 	})
 
-	f.run("the gate refuses everything", func(_ *testing.T, f *fleet) {
+	f.run("the gate refuses what is not granted", func(_ *testing.T, f *fleet) {
 		// Both addresses exist only inside the session's own namespace.
 		for _, address := range []string{"198.18.0.1", "198.19.0.9"} {
 			f.start("", "session", "exec", id, "--", "nc", address, "443").exits(1).says("refused")

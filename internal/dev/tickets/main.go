@@ -1,5 +1,7 @@
-// Command tickets is the demo's ticket service. It serves HTTPS on loopback to whoever has the token in
-// $TICKETS_TOKEN, and writes its CA and its port to a directory.
+// Command tickets is the demo's ticket service, and a client for a guest that has none.
+//
+// The service answers HTTPS on loopback to whoever has the token in $TICKETS_TOKEN, and writes its CA
+// and its port to a directory. The client knows of no token, proxy or CA.
 package main
 
 import (
@@ -7,6 +9,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"net"
 	"net/http"
@@ -18,10 +21,29 @@ import (
 )
 
 func main() {
-	if len(os.Args) != 3 {
-		log.Fatal("usage: tickets HOST DIRECTORY")
+	log.SetFlags(0)
+	err := errors.New("usage: tickets serve HOST DIRECTORY, or tickets get URL")
+	switch args := os.Args[1:]; {
+	case len(args) == 3 && args[0] == "serve":
+		err = serve(args[1], args[2], os.Getenv("TICKETS_TOKEN"))
+	case len(args) == 2 && args[0] == "get":
+		err = get(args[1])
 	}
-	log.Fatal(serve(os.Args[1], os.Args[2], os.Getenv("TICKETS_TOKEN")))
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func get(url string) error {
+	response, err := http.Get(url)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if _, err = io.Copy(os.Stdout, response.Body); err == nil && response.StatusCode != http.StatusOK {
+		err = errors.New(response.Status)
+	}
+	return err
 }
 
 func serve(host, dir, token string) error {
