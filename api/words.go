@@ -85,6 +85,7 @@ const (
 	RoleHarness     = "harness"
 	RoleStopper     = "stopper"
 	RoleAuditor     = "auditor"
+	RoleVerifier    = "verifier"
 )
 
 // The states of a token.

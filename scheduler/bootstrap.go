@@ -1,14 +1,11 @@
 package scheduler
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"time"
 
-	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
@@ -17,6 +14,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -29,8 +27,8 @@ const (
 // What a key is sealed for, so that one cannot be swapped for another in the log.
 const (
 	purposeCA   = "cluster CA"
-	purposeX509 = "X.509-SVID root"
-	purposeJWT  = "JWT-SVID key"
+	purposeX509 = signing.PurposeX509
+	purposeJWT  = signing.PurposeJWT
 )
 
 func defaultLimits() *wire.Limits {
@@ -38,11 +36,6 @@ func defaultLimits() *wire.Limits {
 		Pending: 100_000, PendingPerTenant: 20_000, PendingBytesPerTenant: 64 << 20,
 		EndedSessions: 10_000, HoldsPerScope: 16, Receipts: 10_000, ReceiptLines: 100_000,
 	}
-}
-
-type signingKeys struct {
-	ca     *pki.CA
-	issuer *issuer.Issuer
 }
 
 func (s *server) settings() (settings *wire.Cluster) {
@@ -76,20 +69,11 @@ func (s *server) unsealCA() (err error) {
 	return nil
 }
 
-func (s *server) unsealIssuer() (*issuer.Issuer, error) {
-	keys, err := unsealKeys(s.ring, s.settings())
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the fleet's keys with %s: %w", s.path(keyringFile), err)
-	}
-	return keys.issuer, nil
-}
-
 // bootstrap writes the first command of a new fleet.
 func (s *server) bootstrap(ctx context.Context) error {
 	domain := s.ca.TrustDomain()
-	x509Key, x509Err := issuer.NewX509Key(domain, time.Now())
-	jwtKey, jwtErr := issuer.NewJWTKey()
-	if err := errors.Join(x509Err, jwtErr); err != nil {
+	x509Key, jwtKey, err := s.keys.Generate(ctx)
+	if err != nil {
 		return err
 	}
 
@@ -99,35 +83,17 @@ func (s *server) bootstrap(ctx context.Context) error {
 	if err := durable.WriteFile(tokenPath, []byte(token+"\n"), 0o600); err != nil {
 		return err
 	}
-	_, err := s.raft.Propose(ctx, &wire.Command{Kind: &wire.Command_Bootstrap{Bootstrap: &wire.Bootstrap{
+	_, err = s.raft.Propose(ctx, &wire.Command{Kind: &wire.Command_Bootstrap{Bootstrap: &wire.Bootstrap{
 		Operator: &wire.Token{Hash: hash, Name: "operator", Role: string(authz.Operator)},
 		Cluster: &wire.Cluster{
 			TrustDomain: domain.Name(), Epoch: 1, Lease: durationpb.New(s.Lease), Limits: defaultLimits(),
 			Ca: s.membership.GetCa(), LogVersion: state.LogVersion,
-			X509Keys: []*wire.SigningKey{seal(s.ring, purposeX509, x509Key)},
-			JwtKeys:  []*wire.SigningKey{seal(s.ring, purposeJWT, jwtKey)},
+			X509Keys: []*wire.SigningKey{x509Key},
+			JwtKeys:  []*wire.SigningKey{jwtKey},
 		},
 	}}})
 	if err == nil {
 		s.Log.Info().Str("trust_domain", domain.Name()).Str("token_file", tokenPath).Msg("set up a new fleet")
 	}
 	return err
-}
-
-func unsealKeys(ring *keyring.Keyring, cluster *wire.Cluster) (keys signingKeys, err error) {
-	unseal := func(purpose string, key *wire.SigningKey) issuer.Key {
-		private, failure := ring.Unseal(purpose, key.GetSealedBy(), key.GetSealed())
-		err = cmp.Or(err, failure)
-		return issuer.Key{ID: key.GetId(), Certificate: key.GetCertificate(), Private: private}
-	}
-	ca := unseal(purposeCA, cluster.GetCa())
-	x509Key, jwtKey := unseal(purposeX509, cluster.GetX509Keys()[0]), unseal(purposeJWT, cluster.GetJwtKeys()[0])
-	if err != nil {
-		return keys, err
-	}
-	if keys.ca, err = pki.LoadCA(ca.Certificate, ca.Private); err != nil {
-		return keys, err
-	}
-	keys.issuer, err = issuer.New(spiffeid.RequireTrustDomainFromString(cluster.GetTrustDomain()), x509Key, jwtKey)
-	return keys, err
 }

@@ -31,6 +31,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/relay"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -75,8 +76,12 @@ type Config struct {
 	// MinIsolation is the weakest isolation that is given sessions: "kvm" if empty.
 	MinIsolation string
 	TenantLimits TenantLimits
+	Signing      Signing
 	Log          zerolog.Logger
 }
+
+// Signing says how the keys that sign sessions' identities are made, replaced and published.
+type Signing = signing.Config
 
 // complete fills in the defaults, and refuses what is wrong before anything is written.
 func (c *Config) complete() error {
@@ -92,7 +97,7 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
-	if err := cmp.Or(c.completeAddresses(), c.TenantLimits.Complete(maxRequestBytes)); err != nil {
+	if err := cmp.Or(c.completeAddresses(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete()); err != nil {
 		return err
 	}
 	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
@@ -125,6 +130,7 @@ type server struct {
 	ring        *keyring.Keyring
 	ca          *pki.CA
 	certificate *certificate
+	keys        *signing.Keys
 
 	state   *state.Store
 	cluster *cluster.Cluster
@@ -177,6 +183,7 @@ func (s *server) open(ctx context.Context) (err error) {
 	if s.certificate, err = newCertificate(s.ca, s.hosts()); err != nil {
 		return err
 	}
+	s.keys = signing.NewKeys(s.Signing, s.state, s.ring, s.ca.TrustDomain())
 	s.options = connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes),
 		connect.WithInterceptors(authz.Observe(s.emit), authz.Veil(s.state), cluster.Interruptions()))
 	return s.openCluster()
@@ -196,7 +203,7 @@ func (s *server) run(ctx context.Context) error {
 
 	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
 	return s.cluster.Run(ctx, cluster.Work{
-		Local: s.guard(local), Lead: s.lead,
+		Local: s.guard(local), Documents: s.keys.Documents(), Lead: s.lead,
 		Serve: func(ctx context.Context, server transport.Server) error { return server.Serve(ctx, s.Listener) },
 	})
 }

@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"sync"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/ramp"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/rpc"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 )
 
 const retryPause = 100 * time.Millisecond
@@ -27,10 +29,10 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	if err := untilAnswered(term, s.prepare); err != nil {
 		return err
 	}
-	issuer, err := s.unsealIssuer()
-	if err != nil {
-		return err
+	if _, err := s.keys.Current(); err != nil {
+		return fmt.Errorf("cannot read the fleet's keys with %s: %w", s.path(keyringFile), err)
 	}
+	rotator := signing.NewRotator(s.keys, s.raft, s.Log)
 	presence, err := nodesync.NewPresence(s.Lease, s.MinIsolation)
 	if err != nil {
 		return err
@@ -41,7 +43,8 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	mux := http.NewServeMux()
 	s.cluster.Mount(mux, s.options)
 	rpc.Mount(mux, &rpc.Backend{
-		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Keyring: s.ring, Issuer: issuer,
+		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Keyring: s.ring,
+		Keys: s.keys, Rotator: rotator,
 	}, s.options)
 	nodes := &nodesync.Service{
 		State: s.state, Raft: s.raft, CA: s.ca, Presence: presence, Receipts: receipts, Servers: s.cluster.Addresses,
@@ -61,6 +64,7 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	loops.Go(func() {
 		absence.Watch(term, absence.Config{State: s.state, Raft: s.raft, Silence: presence.Silence, After: s.LostAfter, Log: s.Log})
 	})
+	loops.Go(func() { rotator.Run(term) })
 	loops.Go(func() { s.shortenLease(term) })
 	loops.Go(func() { nodes.Beckon(term, s.certificate.toNode, s.Log) })
 	loops.Wait()

@@ -35,6 +35,7 @@ type Issuer struct {
 	x509   *authority.Authority
 	jwt    jose.Signer
 	bundle *spiffebundle.Bundle
+	name   string
 }
 
 // New takes keys from [NewX509Key] and [NewJWTKey].
@@ -54,6 +55,13 @@ func New(td spiffeid.TrustDomain, x509Key, jwtKey Key) (*Issuer, error) {
 		return nil, fmt.Errorf("cannot load the JWT key: %w", err)
 	}
 	return &Issuer{x509: root, jwt: signer, bundle: bundle}, nil
+}
+
+// Named returns an issuer whose tokens have this URL as their "iss", as OpenID Connect requires.
+func (i *Issuer) Named(url string) *Issuer {
+	named := *i
+	named.name = url
+	return &named
 }
 
 // publishJWTKey adds a key to the bundle, and returns a signer that uses it.
@@ -94,6 +102,7 @@ func (i *Issuer) SignJWT(id identity.ID, audience string, now time.Time) (token 
 		err = errors.New("the audience is empty")
 	default:
 		token, err = jwt.Signed(i.jwt).Claims(jwt.Claims{
+			Issuer:   i.name,
 			Subject:  id.String(),
 			Audience: jwt.Audience{audience},
 			IssuedAt: jwt.NewNumericDate(start),

@@ -19,7 +19,7 @@ import (
 
 func (a *app) identityCommand() *cobra.Command {
 	return noun("identity", "Issue and verify the identities of sessions",
-		a.jwtCommand(), a.x509Command(), a.socketCommand(), a.bundleCommand(), a.verifyCommand())
+		a.jwtCommand(), a.x509Command(), a.socketCommand(), a.bundleCommand(), a.verifyCommand(), a.introspectCommand(), a.rotateCommand())
 }
 
 func (a *app) jwtCommand() *cobra.Command {

@@ -50,6 +50,7 @@ func (a *app) serverCommand() *cobra.Command {
 	flags.DurationVar(&config.NodeCertificateLifetime, "node-certificate-lifetime", 0, "how long a node's certificate lasts; a node renews it by half way (default 720h)")
 	flags.StringVar(&config.MinIsolation, "min-isolation", api.IsolationKVM, "the weakest isolation that is given sessions: kvm, emulated or process")
 	addTenantLimitFlags(run, &config.TenantLimits)
+	signingFlags(flags, &config.Signing)
 	return noun("server", "Run, add, remove and back up the servers", run, a.serverMembersCommand(), a.serverTokenCommand(),
 		a.serverRemoveCommand(), a.serverTransferCommand(), a.backupCommand(), a.restoreCommand(), a.recoverCommand(), a.rescueCommand())
 }

@@ -33,7 +33,8 @@ func (a *app) tokenCreateCommand() *cobra.Command {
   tenant-admin  runs one tenant; needs --tenant
   harness       runs sessions in the pools named by --pool
   stopper       only pauses; --tenant or --pool may confine it
-  auditor       only reads; --tenant may confine it`,
+  auditor       only reads; --tenant may confine it
+  verifier      asks whether to accept identities, for a destination; needs --tenant`,
 		Example: `  bulkhead token create ci --role harness --pool acme/triage --ttl 7d
   bulkhead token create monitor --role stopper > monitor.token`,
 		Args: takes("NAME"),
@@ -62,7 +63,7 @@ func (a *app) tokenCreateCommand() *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&request.Role, "role", "", "operator, on-call, tenant-admin, harness, stopper or auditor")
+	flags.StringVar(&request.Role, "role", "", "operator, on-call, tenant-admin, harness, stopper, auditor or verifier")
 	flags.StringVar(&request.Tenant, "tenant", "", "the `tenant` that it is confined to (default: that of its pools, or your own)")
 	flags.StringSliceVar(&request.Pools, "pool", nil, "a `TENANT/POOL` that it is confined to; may be repeated")
 	flags.Var(&ttl, "ttl", "how long it works, such as 12h or 90d (default 30d, at most 366d)")

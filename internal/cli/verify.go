@@ -23,7 +23,8 @@ func (a *app) verifyCommand() *cobra.Command {
 		Long: `Check an SVID as a destination would, and print its SPIFFE ID.
 
 FILE, or else stdin, holds a PEM chain with --dest and a JWT with --audience. An SVID passes
-until it expires, even if its session has been paused or revoked since it was signed.`,
+until it expires, even if its session has been paused or revoked since it was signed; 'identity
+introspect' knows of that.`,
 		Example: `  bulkhead identity verify --tenant acme --dest tickets svid.pem
   bulkhead identity jwt "$ID" --dest tickets | bulkhead identity verify --tenant acme --audience https://tickets.example.test`,
 		Args:    takes("[FILE]"),
@@ -32,13 +33,11 @@ until it expires, even if its session has been paused or revoked since it was si
 			if (f.destination == "") == (f.audience == "") {
 				return usagef("give either --dest, for a PEM chain, or --audience, for a JWT")
 			}
-			file := "-"
-			if len(args) > 0 {
-				file = args[0]
-			} else if a.stdinIsTerminal() {
-				return usagef("missing FILE")
+			svid, err := a.readSVID(args)
+			if err != nil {
+				return err
 			}
-			return a.verify(cmd.Context(), file, f)
+			return a.verify(cmd.Context(), svid, f)
 		},
 	}
 	flags := cmd.Flags()
@@ -49,22 +48,28 @@ until it expires, even if its session has been paused or revoked since it was si
 	return cmd
 }
 
-func (a *app) verify(ctx context.Context, file string, f verifyFlags) error {
-	var svid []byte
-	var err error
-	if file == "-" {
+// readSVID reads the file in args, or else stdin.
+func (a *app) readSVID(args []string) (svid []byte, err error) {
+	switch {
+	case len(args) > 0 && args[0] != "-":
+		svid, err = readFile(args[0], maxCredentialBytes)
+	case len(args) == 0 && a.stdinIsTerminal():
+		return nil, usagef("missing FILE")
+	default:
 		svid, err = readAll(a.stdin, maxCredentialBytes)
-	} else {
-		svid, err = readFile(file, maxCredentialBytes)
 	}
 	if err != nil {
-		return fmt.Errorf("cannot read the SVID: %w", err)
+		return nil, fmt.Errorf("cannot read the SVID: %w", err)
 	}
+	return bytes.TrimSpace(svid), nil
+}
+
+func (a *app) verify(ctx context.Context, svid []byte, f verifyFlags) error {
 	bundle, err := a.loadBundle(ctx, f.bundleFile)
 	if err != nil {
 		return fmt.Errorf("cannot load the bundle: %w", err)
 	}
-	id, err := f.check(bytes.TrimSpace(svid), bundle)
+	id, err := f.check(svid, bundle)
 	if err != nil {
 		return err
 	}

@@ -125,6 +125,7 @@ type Command struct {
 	//	*Command_ChangeGateway
 	//	*Command_PutSecret
 	//	*Command_DeleteSecret
+	//	*Command_SetSigningKeys
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -491,6 +492,15 @@ func (x *Command) GetDeleteSecret() *DeleteSecret {
 	return nil
 }
 
+func (x *Command) GetSetSigningKeys() *SetSigningKeys {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_SetSigningKeys); ok {
+			return x.SetSigningKeys
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -639,6 +649,10 @@ type Command_DeleteSecret struct {
 	DeleteSecret *DeleteSecret `protobuf:"bytes,43,opt,name=delete_secret,json=deleteSecret,proto3,oneof"`
 }
 
+type Command_SetSigningKeys struct {
+	SetSigningKeys *SetSigningKeys `protobuf:"bytes,50,opt,name=set_signing_keys,json=setSigningKeys,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -711,6 +725,8 @@ func (*Command_PutSecret) isCommand_Kind() {}
 
 func (*Command_DeleteSecret) isCommand_Kind() {}
 
+func (*Command_SetSigningKeys) isCommand_Kind() {}
+
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Cluster       *Cluster               `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
@@ -772,11 +788,13 @@ type Cluster struct {
 	Limits *Limits              `protobuf:"bytes,4,opt,name=limits,proto3" json:"limits,omitempty"`
 	// Signs the certificates of servers and nodes.
 	Ca *SigningKey `protobuf:"bytes,5,opt,name=ca,proto3" json:"ca,omitempty"`
-	// The first of each list signs SVIDs.
+	// The two lists go in pairs. The first pair signs SVIDs, and all are published.
 	X509Keys []*SigningKey `protobuf:"bytes,6,rep,name=x509_keys,json=x509Keys,proto3" json:"x509_keys,omitempty"`
 	JwtKeys  []*SigningKey `protobuf:"bytes,7,rep,name=jwt_keys,json=jwtKeys,proto3" json:"jwt_keys,omitempty"`
 	// The version of the log that every member can apply. No newer command is written.
-	LogVersion    uint32 `protobuf:"varint,8,opt,name=log_version,json=logVersion,proto3" json:"log_version,omitempty"`
+	LogVersion uint32 `protobuf:"varint,8,opt,name=log_version,json=logVersion,proto3" json:"log_version,omitempty"`
+	// Rises with each change of those keys.
+	KeysSequence  uint64 `protobuf:"varint,9,opt,name=keys_sequence,json=keysSequence,proto3" json:"keys_sequence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -863,6 +881,13 @@ func (x *Cluster) GetJwtKeys() []*SigningKey {
 func (x *Cluster) GetLogVersion() uint32 {
 	if x != nil {
 		return x.LogVersion
+	}
+	return 0
+}
+
+func (x *Cluster) GetKeysSequence() uint64 {
+	if x != nil {
+		return x.KeysSequence
 	}
 	return 0
 }
@@ -967,8 +992,14 @@ type SigningKey struct {
 	// DER.
 	Certificate []byte `protobuf:"bytes,2,opt,name=certificate,proto3" json:"certificate,omitempty"`
 	// The key of the keyring that sealed the private key.
-	SealedBy      string `protobuf:"bytes,3,opt,name=sealed_by,json=sealedBy,proto3" json:"sealed_by,omitempty"`
-	Sealed        []byte `protobuf:"bytes,4,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	SealedBy string `protobuf:"bytes,3,opt,name=sealed_by,json=sealedBy,proto3" json:"sealed_by,omitempty"`
+	Sealed   []byte `protobuf:"bytes,4,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	// If an upstream CA signed the certificate: what lies between it and a root, and the roots. All DER.
+	Intermediates   [][]byte `protobuf:"bytes,5,rep,name=intermediates,proto3" json:"intermediates,omitempty"`
+	Roots           [][]byte `protobuf:"bytes,6,rep,name=roots,proto3" json:"roots,omitempty"`
+	CreatedUnixNano int64    `protobuf:"varint,7,opt,name=created_unix_nano,json=createdUnixNano,proto3" json:"created_unix_nano,omitempty"`
+	// It has yet to sign. A key that is neither this nor the first has signed for the last time.
+	Next          bool `protobuf:"varint,8,opt,name=next,proto3" json:"next,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1031,6 +1062,95 @@ func (x *SigningKey) GetSealed() []byte {
 	return nil
 }
 
+func (x *SigningKey) GetIntermediates() [][]byte {
+	if x != nil {
+		return x.Intermediates
+	}
+	return nil
+}
+
+func (x *SigningKey) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
+func (x *SigningKey) GetCreatedUnixNano() int64 {
+	if x != nil {
+		return x.CreatedUnixNano
+	}
+	return 0
+}
+
+func (x *SigningKey) GetNext() bool {
+	if x != nil {
+		return x.Next
+	}
+	return false
+}
+
+type SetSigningKeys struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	X509Keys []*SigningKey          `protobuf:"bytes,1,rep,name=x509_keys,json=x509Keys,proto3" json:"x509_keys,omitempty"`
+	JwtKeys  []*SigningKey          `protobuf:"bytes,2,rep,name=jwt_keys,json=jwtKeys,proto3" json:"jwt_keys,omitempty"`
+	// The keys_sequence that they were derived from.
+	BaseSequence  uint64 `protobuf:"varint,3,opt,name=base_sequence,json=baseSequence,proto3" json:"base_sequence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSigningKeys) Reset() {
+	*x = SetSigningKeys{}
+	mi := &file_log_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSigningKeys) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSigningKeys) ProtoMessage() {}
+
+func (x *SetSigningKeys) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSigningKeys.ProtoReflect.Descriptor instead.
+func (*SetSigningKeys) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *SetSigningKeys) GetX509Keys() []*SigningKey {
+	if x != nil {
+		return x.X509Keys
+	}
+	return nil
+}
+
+func (x *SetSigningKeys) GetJwtKeys() []*SigningKey {
+	if x != nil {
+		return x.JwtKeys
+	}
+	return nil
+}
+
+func (x *SetSigningKeys) GetBaseSequence() uint64 {
+	if x != nil {
+		return x.BaseSequence
+	}
+	return 0
+}
+
 type SetLease struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Lease         *durationpb.Duration   `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
@@ -1040,7 +1160,7 @@ type SetLease struct {
 
 func (x *SetLease) Reset() {
 	*x = SetLease{}
-	mi := &file_log_proto_msgTypes[6]
+	mi := &file_log_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1052,7 +1172,7 @@ func (x *SetLease) String() string {
 func (*SetLease) ProtoMessage() {}
 
 func (x *SetLease) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[6]
+	mi := &file_log_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1065,7 +1185,7 @@ func (x *SetLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetLease.ProtoReflect.Descriptor instead.
 func (*SetLease) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{6}
+	return file_log_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SetLease) GetLease() *durationpb.Duration {
@@ -1085,7 +1205,7 @@ type RaiseLogVersion struct {
 
 func (x *RaiseLogVersion) Reset() {
 	*x = RaiseLogVersion{}
-	mi := &file_log_proto_msgTypes[7]
+	mi := &file_log_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1097,7 +1217,7 @@ func (x *RaiseLogVersion) String() string {
 func (*RaiseLogVersion) ProtoMessage() {}
 
 func (x *RaiseLogVersion) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[7]
+	mi := &file_log_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1110,7 +1230,7 @@ func (x *RaiseLogVersion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RaiseLogVersion.ProtoReflect.Descriptor instead.
 func (*RaiseLogVersion) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{7}
+	return file_log_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RaiseLogVersion) GetVersion() uint32 {
@@ -1133,7 +1253,7 @@ type ServerGrant struct {
 
 func (x *ServerGrant) Reset() {
 	*x = ServerGrant{}
-	mi := &file_log_proto_msgTypes[8]
+	mi := &file_log_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1265,7 @@ func (x *ServerGrant) String() string {
 func (*ServerGrant) ProtoMessage() {}
 
 func (x *ServerGrant) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[8]
+	mi := &file_log_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1278,7 @@ func (x *ServerGrant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServerGrant.ProtoReflect.Descriptor instead.
 func (*ServerGrant) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{8}
+	return file_log_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ServerGrant) GetTokenHash() []byte {
@@ -1192,7 +1312,7 @@ type UseServerGrant struct {
 
 func (x *UseServerGrant) Reset() {
 	*x = UseServerGrant{}
-	mi := &file_log_proto_msgTypes[9]
+	mi := &file_log_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1204,7 +1324,7 @@ func (x *UseServerGrant) String() string {
 func (*UseServerGrant) ProtoMessage() {}
 
 func (x *UseServerGrant) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[9]
+	mi := &file_log_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1217,7 +1337,7 @@ func (x *UseServerGrant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UseServerGrant.ProtoReflect.Descriptor instead.
 func (*UseServerGrant) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{9}
+	return file_log_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *UseServerGrant) GetTokenHash() []byte {
@@ -1246,7 +1366,7 @@ type SetFleet struct {
 
 func (x *SetFleet) Reset() {
 	*x = SetFleet{}
-	mi := &file_log_proto_msgTypes[10]
+	mi := &file_log_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1378,7 @@ func (x *SetFleet) String() string {
 func (*SetFleet) ProtoMessage() {}
 
 func (x *SetFleet) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[10]
+	mi := &file_log_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1391,7 @@ func (x *SetFleet) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetFleet.ProtoReflect.Descriptor instead.
 func (*SetFleet) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{10}
+	return file_log_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SetFleet) GetFleet() *v1.Fleet {
@@ -1298,7 +1418,7 @@ type RegisterNode struct {
 
 func (x *RegisterNode) Reset() {
 	*x = RegisterNode{}
-	mi := &file_log_proto_msgTypes[11]
+	mi := &file_log_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1310,7 +1430,7 @@ func (x *RegisterNode) String() string {
 func (*RegisterNode) ProtoMessage() {}
 
 func (x *RegisterNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[11]
+	mi := &file_log_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1323,7 +1443,7 @@ func (x *RegisterNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegisterNode.ProtoReflect.Descriptor instead.
 func (*RegisterNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{11}
+	return file_log_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RegisterNode) GetName() string {
@@ -1351,7 +1471,7 @@ type RemoveNode struct {
 
 func (x *RemoveNode) Reset() {
 	*x = RemoveNode{}
-	mi := &file_log_proto_msgTypes[12]
+	mi := &file_log_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1363,7 +1483,7 @@ func (x *RemoveNode) String() string {
 func (*RemoveNode) ProtoMessage() {}
 
 func (x *RemoveNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[12]
+	mi := &file_log_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1376,7 +1496,7 @@ func (x *RemoveNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveNode.ProtoReflect.Descriptor instead.
 func (*RemoveNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{12}
+	return file_log_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RemoveNode) GetName() string {
@@ -1408,7 +1528,7 @@ type CreateSessions struct {
 
 func (x *CreateSessions) Reset() {
 	*x = CreateSessions{}
-	mi := &file_log_proto_msgTypes[13]
+	mi := &file_log_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1420,7 +1540,7 @@ func (x *CreateSessions) String() string {
 func (*CreateSessions) ProtoMessage() {}
 
 func (x *CreateSessions) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[13]
+	mi := &file_log_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1433,7 +1553,7 @@ func (x *CreateSessions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessions.ProtoReflect.Descriptor instead.
 func (*CreateSessions) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{13}
+	return file_log_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CreateSessions) GetIds() []string {
@@ -1480,7 +1600,7 @@ type PlaceSessions struct {
 
 func (x *PlaceSessions) Reset() {
 	*x = PlaceSessions{}
-	mi := &file_log_proto_msgTypes[14]
+	mi := &file_log_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1492,7 +1612,7 @@ func (x *PlaceSessions) String() string {
 func (*PlaceSessions) ProtoMessage() {}
 
 func (x *PlaceSessions) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[14]
+	mi := &file_log_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1505,7 +1625,7 @@ func (x *PlaceSessions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlaceSessions.ProtoReflect.Descriptor instead.
 func (*PlaceSessions) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{14}
+	return file_log_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PlaceSessions) GetSessions() []*PlacedSession {
@@ -1525,7 +1645,7 @@ type PlacedSession struct {
 
 func (x *PlacedSession) Reset() {
 	*x = PlacedSession{}
-	mi := &file_log_proto_msgTypes[15]
+	mi := &file_log_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1657,7 @@ func (x *PlacedSession) String() string {
 func (*PlacedSession) ProtoMessage() {}
 
 func (x *PlacedSession) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[15]
+	mi := &file_log_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1670,7 @@ func (x *PlacedSession) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacedSession.ProtoReflect.Descriptor instead.
 func (*PlacedSession) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{15}
+	return file_log_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PlacedSession) GetSession() string {
@@ -1577,7 +1697,7 @@ type ReportSessions struct {
 
 func (x *ReportSessions) Reset() {
 	*x = ReportSessions{}
-	mi := &file_log_proto_msgTypes[16]
+	mi := &file_log_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1589,7 +1709,7 @@ func (x *ReportSessions) String() string {
 func (*ReportSessions) ProtoMessage() {}
 
 func (x *ReportSessions) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[16]
+	mi := &file_log_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1602,7 +1722,7 @@ func (x *ReportSessions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportSessions.ProtoReflect.Descriptor instead.
 func (*ReportSessions) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{16}
+	return file_log_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ReportSessions) GetNode() string {
@@ -1630,7 +1750,7 @@ type StopSession struct {
 
 func (x *StopSession) Reset() {
 	*x = StopSession{}
-	mi := &file_log_proto_msgTypes[17]
+	mi := &file_log_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1642,7 +1762,7 @@ func (x *StopSession) String() string {
 func (*StopSession) ProtoMessage() {}
 
 func (x *StopSession) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[17]
+	mi := &file_log_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1655,7 +1775,7 @@ func (x *StopSession) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopSession.ProtoReflect.Descriptor instead.
 func (*StopSession) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{17}
+	return file_log_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StopSession) GetSession() string {
@@ -1692,7 +1812,7 @@ type DrainNode struct {
 
 func (x *DrainNode) Reset() {
 	*x = DrainNode{}
-	mi := &file_log_proto_msgTypes[18]
+	mi := &file_log_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1704,7 +1824,7 @@ func (x *DrainNode) String() string {
 func (*DrainNode) ProtoMessage() {}
 
 func (x *DrainNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[18]
+	mi := &file_log_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1717,7 +1837,7 @@ func (x *DrainNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainNode.ProtoReflect.Descriptor instead.
 func (*DrainNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{18}
+	return file_log_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DrainNode) GetName() string {
@@ -1757,7 +1877,7 @@ type CancelDrain struct {
 
 func (x *CancelDrain) Reset() {
 	*x = CancelDrain{}
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1769,7 +1889,7 @@ func (x *CancelDrain) String() string {
 func (*CancelDrain) ProtoMessage() {}
 
 func (x *CancelDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1782,7 +1902,7 @@ func (x *CancelDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelDrain.ProtoReflect.Descriptor instead.
 func (*CancelDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{19}
+	return file_log_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CancelDrain) GetName() string {
@@ -1804,7 +1924,7 @@ type ExpireDrain struct {
 
 func (x *ExpireDrain) Reset() {
 	*x = ExpireDrain{}
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1816,7 +1936,7 @@ func (x *ExpireDrain) String() string {
 func (*ExpireDrain) ProtoMessage() {}
 
 func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1829,7 +1949,7 @@ func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpireDrain.ProtoReflect.Descriptor instead.
 func (*ExpireDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{20}
+	return file_log_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ExpireDrain) GetName() string {
@@ -1855,7 +1975,7 @@ type ReleaseNode struct {
 
 func (x *ReleaseNode) Reset() {
 	*x = ReleaseNode{}
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +1987,7 @@ func (x *ReleaseNode) String() string {
 func (*ReleaseNode) ProtoMessage() {}
 
 func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +2000,7 @@ func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNode.ProtoReflect.Descriptor instead.
 func (*ReleaseNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{21}
+	return file_log_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ReleaseNode) GetName() string {
@@ -1900,7 +2020,7 @@ type RecordErasure struct {
 
 func (x *RecordErasure) Reset() {
 	*x = RecordErasure{}
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1912,7 +2032,7 @@ func (x *RecordErasure) String() string {
 func (*RecordErasure) ProtoMessage() {}
 
 func (x *RecordErasure) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1925,7 +2045,7 @@ func (x *RecordErasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordErasure.ProtoReflect.Descriptor instead.
 func (*RecordErasure) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{22}
+	return file_log_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RecordErasure) GetName() string {
@@ -1952,7 +2072,7 @@ const file_log_proto_rawDesc = "" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x9f\x13\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xed\x13\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -1995,11 +2115,12 @@ const file_log_proto_rawDesc = "" +
 	"\x0echange_gateway\x18) \x01(\v2\x1f.bulkhead.wire.v1.ChangeGatewayH\x00R\rchangeGateway\x12?\n" +
 	"\n" +
 	"put_secret\x18* \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\tputSecret\x12E\n" +
-	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecretB\x06\n" +
+	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecret\x12L\n" +
+	"\x10set_signing_keys\x182 \x01(\v2 .bulkhead.wire.v1.SetSigningKeysH\x00R\x0esetSigningKeysB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
-	"\boperator\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\"\xe8\x02\n" +
+	"\boperator\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenR\boperator\"\x8d\x03\n" +
 	"\aCluster\x12!\n" +
 	"\ftrust_domain\x18\x01 \x01(\tR\vtrustDomain\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12/\n" +
@@ -2009,7 +2130,8 @@ const file_log_proto_rawDesc = "" +
 	"\tx509_keys\x18\x06 \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\bx509Keys\x127\n" +
 	"\bjwt_keys\x18\a \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\x12\x1f\n" +
 	"\vlog_version\x18\b \x01(\rR\n" +
-	"logVersion\"\x99\x02\n" +
+	"logVersion\x12#\n" +
+	"\rkeys_sequence\x18\t \x01(\x04R\fkeysSequence\"\x99\x02\n" +
 	"\x06Limits\x12\x18\n" +
 	"\apending\x18\x01 \x01(\rR\apending\x12,\n" +
 	"\x12pending_per_tenant\x18\x02 \x01(\rR\x10pendingPerTenant\x127\n" +
@@ -2017,13 +2139,21 @@ const file_log_proto_rawDesc = "" +
 	"\x0eended_sessions\x18\x04 \x01(\rR\rendedSessions\x12&\n" +
 	"\x0fholds_per_scope\x18\x05 \x01(\rR\rholdsPerScope\x12\x1a\n" +
 	"\breceipts\x18\x06 \x01(\rR\breceipts\x12#\n" +
-	"\rreceipt_lines\x18\a \x01(\rR\freceiptLines\"s\n" +
+	"\rreceipt_lines\x18\a \x01(\rR\freceiptLines\"\xef\x01\n" +
 	"\n" +
 	"SigningKey\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12 \n" +
 	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1b\n" +
 	"\tsealed_by\x18\x03 \x01(\tR\bsealedBy\x12\x16\n" +
-	"\x06sealed\x18\x04 \x01(\fR\x06sealed\";\n" +
+	"\x06sealed\x18\x04 \x01(\fR\x06sealed\x12$\n" +
+	"\rintermediates\x18\x05 \x03(\fR\rintermediates\x12\x14\n" +
+	"\x05roots\x18\x06 \x03(\fR\x05roots\x12*\n" +
+	"\x11created_unix_nano\x18\a \x01(\x03R\x0fcreatedUnixNano\x12\x12\n" +
+	"\x04next\x18\b \x01(\bR\x04next\"\xa9\x01\n" +
+	"\x0eSetSigningKeys\x129\n" +
+	"\tx509_keys\x18\x01 \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\bx509Keys\x127\n" +
+	"\bjwt_keys\x18\x02 \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\x12#\n" +
+	"\rbase_sequence\x18\x03 \x01(\x04R\fbaseSequence\";\n" +
 	"\bSetLease\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\"+\n" +
 	"\x0fRaiseLogVersion\x12\x18\n" +
@@ -2093,7 +2223,7 @@ func file_log_proto_rawDescGZIP() []byte {
 	return file_log_proto_rawDescData
 }
 
-var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_log_proto_goTypes = []any{
 	(*Batch)(nil),               // 0: bulkhead.wire.v1.Batch
 	(*Command)(nil),             // 1: bulkhead.wire.v1.Command
@@ -2101,108 +2231,112 @@ var file_log_proto_goTypes = []any{
 	(*Cluster)(nil),             // 3: bulkhead.wire.v1.Cluster
 	(*Limits)(nil),              // 4: bulkhead.wire.v1.Limits
 	(*SigningKey)(nil),          // 5: bulkhead.wire.v1.SigningKey
-	(*SetLease)(nil),            // 6: bulkhead.wire.v1.SetLease
-	(*RaiseLogVersion)(nil),     // 7: bulkhead.wire.v1.RaiseLogVersion
-	(*ServerGrant)(nil),         // 8: bulkhead.wire.v1.ServerGrant
-	(*UseServerGrant)(nil),      // 9: bulkhead.wire.v1.UseServerGrant
-	(*SetFleet)(nil),            // 10: bulkhead.wire.v1.SetFleet
-	(*RegisterNode)(nil),        // 11: bulkhead.wire.v1.RegisterNode
-	(*RemoveNode)(nil),          // 12: bulkhead.wire.v1.RemoveNode
-	(*CreateSessions)(nil),      // 13: bulkhead.wire.v1.CreateSessions
-	(*PlaceSessions)(nil),       // 14: bulkhead.wire.v1.PlaceSessions
-	(*PlacedSession)(nil),       // 15: bulkhead.wire.v1.PlacedSession
-	(*ReportSessions)(nil),      // 16: bulkhead.wire.v1.ReportSessions
-	(*StopSession)(nil),         // 17: bulkhead.wire.v1.StopSession
-	(*DrainNode)(nil),           // 18: bulkhead.wire.v1.DrainNode
-	(*CancelDrain)(nil),         // 19: bulkhead.wire.v1.CancelDrain
-	(*ExpireDrain)(nil),         // 20: bulkhead.wire.v1.ExpireDrain
-	(*ReleaseNode)(nil),         // 21: bulkhead.wire.v1.ReleaseNode
-	(*RecordErasure)(nil),       // 22: bulkhead.wire.v1.RecordErasure
-	(*JoinGrant)(nil),           // 23: bulkhead.wire.v1.JoinGrant
-	(*JoinNode)(nil),            // 24: bulkhead.wire.v1.JoinNode
-	(*AddHold)(nil),             // 25: bulkhead.wire.v1.AddHold
-	(*LiftHolds)(nil),           // 26: bulkhead.wire.v1.LiftHolds
-	(*Token)(nil),               // 27: bulkhead.wire.v1.Token
-	(*RevokeToken)(nil),         // 28: bulkhead.wire.v1.RevokeToken
-	(*ConfirmToken)(nil),        // 29: bulkhead.wire.v1.ConfirmToken
-	(*RevokeJoinGrant)(nil),     // 30: bulkhead.wire.v1.RevokeJoinGrant
-	(*AdvanceRamp)(nil),         // 31: bulkhead.wire.v1.AdvanceRamp
-	(*ConfirmReceipts)(nil),     // 32: bulkhead.wire.v1.ConfirmReceipts
-	(*LoseNode)(nil),            // 33: bulkhead.wire.v1.LoseNode
-	(*Recover)(nil),             // 34: bulkhead.wire.v1.Recover
-	(*RaiseEpoch)(nil),          // 35: bulkhead.wire.v1.RaiseEpoch
-	(*ConfirmNode)(nil),         // 36: bulkhead.wire.v1.ConfirmNode
-	(*ChangeGateway)(nil),       // 37: bulkhead.wire.v1.ChangeGateway
-	(*SealedSecret)(nil),        // 38: bulkhead.wire.v1.SealedSecret
-	(*DeleteSecret)(nil),        // 39: bulkhead.wire.v1.DeleteSecret
-	(*durationpb.Duration)(nil), // 40: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 41: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 42: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 43: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 44: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 45: bulkhead.wire.v1.SessionStatus
+	(*SetSigningKeys)(nil),      // 6: bulkhead.wire.v1.SetSigningKeys
+	(*SetLease)(nil),            // 7: bulkhead.wire.v1.SetLease
+	(*RaiseLogVersion)(nil),     // 8: bulkhead.wire.v1.RaiseLogVersion
+	(*ServerGrant)(nil),         // 9: bulkhead.wire.v1.ServerGrant
+	(*UseServerGrant)(nil),      // 10: bulkhead.wire.v1.UseServerGrant
+	(*SetFleet)(nil),            // 11: bulkhead.wire.v1.SetFleet
+	(*RegisterNode)(nil),        // 12: bulkhead.wire.v1.RegisterNode
+	(*RemoveNode)(nil),          // 13: bulkhead.wire.v1.RemoveNode
+	(*CreateSessions)(nil),      // 14: bulkhead.wire.v1.CreateSessions
+	(*PlaceSessions)(nil),       // 15: bulkhead.wire.v1.PlaceSessions
+	(*PlacedSession)(nil),       // 16: bulkhead.wire.v1.PlacedSession
+	(*ReportSessions)(nil),      // 17: bulkhead.wire.v1.ReportSessions
+	(*StopSession)(nil),         // 18: bulkhead.wire.v1.StopSession
+	(*DrainNode)(nil),           // 19: bulkhead.wire.v1.DrainNode
+	(*CancelDrain)(nil),         // 20: bulkhead.wire.v1.CancelDrain
+	(*ExpireDrain)(nil),         // 21: bulkhead.wire.v1.ExpireDrain
+	(*ReleaseNode)(nil),         // 22: bulkhead.wire.v1.ReleaseNode
+	(*RecordErasure)(nil),       // 23: bulkhead.wire.v1.RecordErasure
+	(*JoinGrant)(nil),           // 24: bulkhead.wire.v1.JoinGrant
+	(*JoinNode)(nil),            // 25: bulkhead.wire.v1.JoinNode
+	(*AddHold)(nil),             // 26: bulkhead.wire.v1.AddHold
+	(*LiftHolds)(nil),           // 27: bulkhead.wire.v1.LiftHolds
+	(*Token)(nil),               // 28: bulkhead.wire.v1.Token
+	(*RevokeToken)(nil),         // 29: bulkhead.wire.v1.RevokeToken
+	(*ConfirmToken)(nil),        // 30: bulkhead.wire.v1.ConfirmToken
+	(*RevokeJoinGrant)(nil),     // 31: bulkhead.wire.v1.RevokeJoinGrant
+	(*AdvanceRamp)(nil),         // 32: bulkhead.wire.v1.AdvanceRamp
+	(*ConfirmReceipts)(nil),     // 33: bulkhead.wire.v1.ConfirmReceipts
+	(*LoseNode)(nil),            // 34: bulkhead.wire.v1.LoseNode
+	(*Recover)(nil),             // 35: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),          // 36: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),         // 37: bulkhead.wire.v1.ConfirmNode
+	(*ChangeGateway)(nil),       // 38: bulkhead.wire.v1.ChangeGateway
+	(*SealedSecret)(nil),        // 39: bulkhead.wire.v1.SealedSecret
+	(*DeleteSecret)(nil),        // 40: bulkhead.wire.v1.DeleteSecret
+	(*durationpb.Duration)(nil), // 41: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 42: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 43: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 44: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 45: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 46: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
 	2,  // 1: bulkhead.wire.v1.Command.bootstrap:type_name -> bulkhead.wire.v1.Bootstrap
-	6,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
-	10, // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
-	23, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
-	24, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
-	11, // 6: bulkhead.wire.v1.Command.register_node:type_name -> bulkhead.wire.v1.RegisterNode
-	12, // 7: bulkhead.wire.v1.Command.remove_node:type_name -> bulkhead.wire.v1.RemoveNode
-	13, // 8: bulkhead.wire.v1.Command.create_sessions:type_name -> bulkhead.wire.v1.CreateSessions
-	14, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
-	16, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
-	17, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
-	25, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
-	26, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
-	18, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
-	19, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
-	20, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
-	21, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
-	22, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
-	27, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
-	28, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
-	29, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
-	30, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
-	31, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
-	32, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
-	33, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
-	34, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
-	35, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
-	36, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
-	8,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
-	9,  // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
-	7,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
-	27, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
-	24, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
-	37, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
-	38, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
-	39, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
-	3,  // 37: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	27, // 38: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	40, // 39: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 40: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 41: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 42: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 43: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	40, // 44: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	41, // 45: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	42, // 46: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	43, // 47: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	38, // 48: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	15, // 49: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	44, // 50: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	45, // 51: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	40, // 52: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	40, // 53: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	40, // 54: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	55, // [55:55] is the sub-list for method output_type
-	55, // [55:55] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	7,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
+	11, // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
+	24, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	25, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
+	12, // 6: bulkhead.wire.v1.Command.register_node:type_name -> bulkhead.wire.v1.RegisterNode
+	13, // 7: bulkhead.wire.v1.Command.remove_node:type_name -> bulkhead.wire.v1.RemoveNode
+	14, // 8: bulkhead.wire.v1.Command.create_sessions:type_name -> bulkhead.wire.v1.CreateSessions
+	15, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
+	17, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
+	18, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
+	26, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
+	27, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
+	19, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
+	20, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
+	21, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
+	22, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
+	23, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
+	28, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
+	29, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
+	30, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
+	31, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
+	32, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
+	33, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
+	34, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
+	35, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
+	36, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
+	37, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
+	9,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
+	10, // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
+	8,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
+	28, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
+	25, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
+	38, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
+	39, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
+	40, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
+	6,  // 37: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
+	3,  // 38: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	28, // 39: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	41, // 40: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 41: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 42: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 43: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 44: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 45: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 46: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	41, // 47: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	42, // 48: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	43, // 49: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	44, // 50: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	39, // 51: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	16, // 52: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	45, // 53: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	46, // 54: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	41, // 55: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	41, // 56: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	41, // 57: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	58, // [58:58] is the sub-list for method output_type
+	58, // [58:58] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2253,6 +2387,7 @@ func file_log_proto_init() {
 		(*Command_ChangeGateway)(nil),
 		(*Command_PutSecret)(nil),
 		(*Command_DeleteSecret)(nil),
+		(*Command_SetSigningKeys)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2260,7 +2395,7 @@ func file_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_log_proto_rawDesc), len(file_log_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -9,6 +9,7 @@ package bulkheadv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -365,11 +366,396 @@ func (x *Bundle) GetSpiffeBundle() string {
 	return ""
 }
 
+type IntrospectRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "tenant/name".
+	Destination string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
+	// A compact JWT-SVID. Give this or the chain.
+	Token string `protobuf:"bytes,2,opt,name=token,proto3" json:"token,omitempty"`
+	// PEM, the leaf first, as the caller's peer presented it in a TLS handshake.
+	Chain         string `protobuf:"bytes,3,opt,name=chain,proto3" json:"chain,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IntrospectRequest) Reset() {
+	*x = IntrospectRequest{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IntrospectRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IntrospectRequest) ProtoMessage() {}
+
+func (x *IntrospectRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IntrospectRequest.ProtoReflect.Descriptor instead.
+func (*IntrospectRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *IntrospectRequest) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+func (x *IntrospectRequest) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *IntrospectRequest) GetChain() string {
+	if x != nil {
+		return x.Chain
+	}
+	return ""
+}
+
+type IntrospectResponse struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Active bool                   `protobuf:"varint,1,opt,name=active,proto3" json:"active,omitempty"`
+	// Why it is not active. The rest is set only if it is.
+	Reason   string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	SpiffeId string `protobuf:"bytes,3,opt,name=spiffe_id,json=spiffeId,proto3" json:"spiffe_id,omitempty"`
+	Session  string `protobuf:"bytes,4,opt,name=session,proto3" json:"session,omitempty"`
+	// "tenant/name".
+	Pool string `protobuf:"bytes,5,opt,name=pool,proto3" json:"pool,omitempty"`
+	// Whom the session acts for.
+	User          string            `protobuf:"bytes,6,opt,name=user,proto3" json:"user,omitempty"`
+	Params        map[string]string `protobuf:"bytes,7,rep,name=params,proto3" json:"params,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IntrospectResponse) Reset() {
+	*x = IntrospectResponse{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IntrospectResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IntrospectResponse) ProtoMessage() {}
+
+func (x *IntrospectResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IntrospectResponse.ProtoReflect.Descriptor instead.
+func (*IntrospectResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *IntrospectResponse) GetActive() bool {
+	if x != nil {
+		return x.Active
+	}
+	return false
+}
+
+func (x *IntrospectResponse) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *IntrospectResponse) GetSpiffeId() string {
+	if x != nil {
+		return x.SpiffeId
+	}
+	return ""
+}
+
+func (x *IntrospectResponse) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *IntrospectResponse) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+func (x *IntrospectResponse) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *IntrospectResponse) GetParams() map[string]string {
+	if x != nil {
+		return x.Params
+	}
+	return nil
+}
+
+type WatchRevocationsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "tenant/name".
+	Destination   string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchRevocationsRequest) Reset() {
+	*x = WatchRevocationsRequest{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchRevocationsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchRevocationsRequest) ProtoMessage() {}
+
+func (x *WatchRevocationsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchRevocationsRequest.ProtoReflect.Descriptor instead.
+func (*WatchRevocationsRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *WatchRevocationsRequest) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+// WatchRevocationsResponse changes the set of accepted sessions, which is empty when a stream begins.
+type WatchRevocationsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The ids of sessions that have started, been resumed or been granted the destination.
+	Accepted []string `protobuf:"bytes,1,rep,name=accepted,proto3" json:"accepted,omitempty"`
+	// The ids of sessions that are held, have ended or have lost the grant.
+	Revoked []string `protobuf:"bytes,2,rep,name=revoked,proto3" json:"revoked,omitempty"`
+	// With this message, the caller knows of everything acknowledged until this long after it sent its
+	// request. It is absent if more messages must follow first.
+	CurrentAt *durationpb.Duration `protobuf:"bytes,3,opt,name=current_at,json=currentAt,proto3" json:"current_at,omitempty"`
+	// Set at first, and whenever either changes.
+	Bundle *Bundle `protobuf:"bytes,4,opt,name=bundle,proto3" json:"bundle,omitempty"`
+	// The audience of the destination's JWT-SVIDs.
+	Origin        string `protobuf:"bytes,5,opt,name=origin,proto3" json:"origin,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchRevocationsResponse) Reset() {
+	*x = WatchRevocationsResponse{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchRevocationsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchRevocationsResponse) ProtoMessage() {}
+
+func (x *WatchRevocationsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchRevocationsResponse.ProtoReflect.Descriptor instead.
+func (*WatchRevocationsResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *WatchRevocationsResponse) GetAccepted() []string {
+	if x != nil {
+		return x.Accepted
+	}
+	return nil
+}
+
+func (x *WatchRevocationsResponse) GetRevoked() []string {
+	if x != nil {
+		return x.Revoked
+	}
+	return nil
+}
+
+func (x *WatchRevocationsResponse) GetCurrentAt() *durationpb.Duration {
+	if x != nil {
+		return x.CurrentAt
+	}
+	return nil
+}
+
+func (x *WatchRevocationsResponse) GetBundle() *Bundle {
+	if x != nil {
+		return x.Bundle
+	}
+	return nil
+}
+
+func (x *WatchRevocationsResponse) GetOrigin() string {
+	if x != nil {
+		return x.Origin
+	}
+	return ""
+}
+
+type RotateKeysRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Sign with the new keys at once, and withdraw all others. Every SVID that is out stops working.
+	Compromised   bool `protobuf:"varint,1,opt,name=compromised,proto3" json:"compromised,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateKeysRequest) Reset() {
+	*x = RotateKeysRequest{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateKeysRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateKeysRequest) ProtoMessage() {}
+
+func (x *RotateKeysRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateKeysRequest.ProtoReflect.Descriptor instead.
+func (*RotateKeysRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *RotateKeysRequest) GetCompromised() bool {
+	if x != nil {
+		return x.Compromised
+	}
+	return false
+}
+
+type RotateKeysResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The "kid" of the new JWT key.
+	KeyId string `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// How long until the new keys sign, at most, if the leader stays the same.
+	SignsIn       *durationpb.Duration `protobuf:"bytes,2,opt,name=signs_in,json=signsIn,proto3" json:"signs_in,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RotateKeysResponse) Reset() {
+	*x = RotateKeysResponse{}
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RotateKeysResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RotateKeysResponse) ProtoMessage() {}
+
+func (x *RotateKeysResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_identity_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RotateKeysResponse.ProtoReflect.Descriptor instead.
+func (*RotateKeysResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *RotateKeysResponse) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *RotateKeysResponse) GetSignsIn() *durationpb.Duration {
+	if x != nil {
+		return x.SignsIn
+	}
+	return nil
+}
+
 var File_bulkhead_v1_identity_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_identity_proto_rawDesc = "" +
 	"\n" +
-	"\x1abulkhead/v1/identity.proto\x12\vbulkhead.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"d\n" +
+	"\x1abulkhead/v1/identity.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"d\n" +
 	"\x14IssueX509SVIDRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12 \n" +
 	"\vdestination\x18\x02 \x01(\tR\vdestination\x12\x10\n" +
@@ -393,11 +779,45 @@ const file_bulkhead_v1_identity_proto_rawDesc = "" +
 	"\ftrust_domain\x18\x01 \x01(\tR\vtrustDomain\x12\x1d\n" +
 	"\n" +
 	"x509_roots\x18\x02 \x01(\tR\tx509Roots\x12#\n" +
-	"\rspiffe_bundle\x18\x03 \x01(\tR\fspiffeBundle2\xf4\x01\n" +
+	"\rspiffe_bundle\x18\x03 \x01(\tR\fspiffeBundle\"a\n" +
+	"\x11IntrospectRequest\x12 \n" +
+	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x14\n" +
+	"\x05token\x18\x02 \x01(\tR\x05token\x12\x14\n" +
+	"\x05chain\x18\x03 \x01(\tR\x05chain\"\xa3\x02\n" +
+	"\x12IntrospectResponse\x12\x16\n" +
+	"\x06active\x18\x01 \x01(\bR\x06active\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x1b\n" +
+	"\tspiffe_id\x18\x03 \x01(\tR\bspiffeId\x12\x18\n" +
+	"\asession\x18\x04 \x01(\tR\asession\x12\x12\n" +
+	"\x04pool\x18\x05 \x01(\tR\x04pool\x12\x12\n" +
+	"\x04user\x18\x06 \x01(\tR\x04user\x12C\n" +
+	"\x06params\x18\a \x03(\v2+.bulkhead.v1.IntrospectResponse.ParamsEntryR\x06params\x1a9\n" +
+	"\vParamsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\";\n" +
+	"\x17WatchRevocationsRequest\x12 \n" +
+	"\vdestination\x18\x01 \x01(\tR\vdestination\"\xcf\x01\n" +
+	"\x18WatchRevocationsResponse\x12\x1a\n" +
+	"\baccepted\x18\x01 \x03(\tR\baccepted\x12\x18\n" +
+	"\arevoked\x18\x02 \x03(\tR\arevoked\x128\n" +
+	"\n" +
+	"current_at\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tcurrentAt\x12+\n" +
+	"\x06bundle\x18\x04 \x01(\v2\x13.bulkhead.v1.BundleR\x06bundle\x12\x16\n" +
+	"\x06origin\x18\x05 \x01(\tR\x06origin\"5\n" +
+	"\x11RotateKeysRequest\x12 \n" +
+	"\vcompromised\x18\x01 \x01(\bR\vcompromised\"a\n" +
+	"\x12RotateKeysResponse\x12\x15\n" +
+	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x124\n" +
+	"\bsigns_in\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\asignsIn2\xff\x03\n" +
 	"\x0fIdentityService\x12N\n" +
 	"\rIssueX509SVID\x12!.bulkhead.v1.IssueX509SVIDRequest\x1a\x15.bulkhead.v1.X509SVID\"\x03\x90\x02\x02\x12K\n" +
 	"\fIssueJWTSVID\x12 .bulkhead.v1.IssueJWTSVIDRequest\x1a\x14.bulkhead.v1.JWTSVID\"\x03\x90\x02\x02\x12D\n" +
-	"\tGetBundle\x12\x1d.bulkhead.v1.GetBundleRequest\x1a\x13.bulkhead.v1.Bundle\"\x03\x90\x02\x01B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"\tGetBundle\x12\x1d.bulkhead.v1.GetBundleRequest\x1a\x13.bulkhead.v1.Bundle\"\x03\x90\x02\x01\x12R\n" +
+	"\n" +
+	"Introspect\x12\x1e.bulkhead.v1.IntrospectRequest\x1a\x1f.bulkhead.v1.IntrospectResponse\"\x03\x90\x02\x01\x12f\n" +
+	"\x10WatchRevocations\x12$.bulkhead.v1.WatchRevocationsRequest\x1a%.bulkhead.v1.WatchRevocationsResponse\"\x03\x90\x02\x010\x01\x12M\n" +
+	"\n" +
+	"RotateKeys\x12\x1e.bulkhead.v1.RotateKeysRequest\x1a\x1f.bulkhead.v1.RotateKeysResponseB?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_identity_proto_rawDescOnce sync.Once
@@ -411,30 +831,48 @@ func file_bulkhead_v1_identity_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_identity_proto_rawDescData
 }
 
-var file_bulkhead_v1_identity_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_bulkhead_v1_identity_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_bulkhead_v1_identity_proto_goTypes = []any{
-	(*IssueX509SVIDRequest)(nil),  // 0: bulkhead.v1.IssueX509SVIDRequest
-	(*X509SVID)(nil),              // 1: bulkhead.v1.X509SVID
-	(*IssueJWTSVIDRequest)(nil),   // 2: bulkhead.v1.IssueJWTSVIDRequest
-	(*JWTSVID)(nil),               // 3: bulkhead.v1.JWTSVID
-	(*GetBundleRequest)(nil),      // 4: bulkhead.v1.GetBundleRequest
-	(*Bundle)(nil),                // 5: bulkhead.v1.Bundle
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
+	(*IssueX509SVIDRequest)(nil),     // 0: bulkhead.v1.IssueX509SVIDRequest
+	(*X509SVID)(nil),                 // 1: bulkhead.v1.X509SVID
+	(*IssueJWTSVIDRequest)(nil),      // 2: bulkhead.v1.IssueJWTSVIDRequest
+	(*JWTSVID)(nil),                  // 3: bulkhead.v1.JWTSVID
+	(*GetBundleRequest)(nil),         // 4: bulkhead.v1.GetBundleRequest
+	(*Bundle)(nil),                   // 5: bulkhead.v1.Bundle
+	(*IntrospectRequest)(nil),        // 6: bulkhead.v1.IntrospectRequest
+	(*IntrospectResponse)(nil),       // 7: bulkhead.v1.IntrospectResponse
+	(*WatchRevocationsRequest)(nil),  // 8: bulkhead.v1.WatchRevocationsRequest
+	(*WatchRevocationsResponse)(nil), // 9: bulkhead.v1.WatchRevocationsResponse
+	(*RotateKeysRequest)(nil),        // 10: bulkhead.v1.RotateKeysRequest
+	(*RotateKeysResponse)(nil),       // 11: bulkhead.v1.RotateKeysResponse
+	nil,                              // 12: bulkhead.v1.IntrospectResponse.ParamsEntry
+	(*timestamppb.Timestamp)(nil),    // 13: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 14: google.protobuf.Duration
 }
 var file_bulkhead_v1_identity_proto_depIdxs = []int32{
-	6, // 0: bulkhead.v1.X509SVID.expires_at:type_name -> google.protobuf.Timestamp
-	6, // 1: bulkhead.v1.JWTSVID.expires_at:type_name -> google.protobuf.Timestamp
-	0, // 2: bulkhead.v1.IdentityService.IssueX509SVID:input_type -> bulkhead.v1.IssueX509SVIDRequest
-	2, // 3: bulkhead.v1.IdentityService.IssueJWTSVID:input_type -> bulkhead.v1.IssueJWTSVIDRequest
-	4, // 4: bulkhead.v1.IdentityService.GetBundle:input_type -> bulkhead.v1.GetBundleRequest
-	1, // 5: bulkhead.v1.IdentityService.IssueX509SVID:output_type -> bulkhead.v1.X509SVID
-	3, // 6: bulkhead.v1.IdentityService.IssueJWTSVID:output_type -> bulkhead.v1.JWTSVID
-	5, // 7: bulkhead.v1.IdentityService.GetBundle:output_type -> bulkhead.v1.Bundle
-	5, // [5:8] is the sub-list for method output_type
-	2, // [2:5] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	13, // 0: bulkhead.v1.X509SVID.expires_at:type_name -> google.protobuf.Timestamp
+	13, // 1: bulkhead.v1.JWTSVID.expires_at:type_name -> google.protobuf.Timestamp
+	12, // 2: bulkhead.v1.IntrospectResponse.params:type_name -> bulkhead.v1.IntrospectResponse.ParamsEntry
+	14, // 3: bulkhead.v1.WatchRevocationsResponse.current_at:type_name -> google.protobuf.Duration
+	5,  // 4: bulkhead.v1.WatchRevocationsResponse.bundle:type_name -> bulkhead.v1.Bundle
+	14, // 5: bulkhead.v1.RotateKeysResponse.signs_in:type_name -> google.protobuf.Duration
+	0,  // 6: bulkhead.v1.IdentityService.IssueX509SVID:input_type -> bulkhead.v1.IssueX509SVIDRequest
+	2,  // 7: bulkhead.v1.IdentityService.IssueJWTSVID:input_type -> bulkhead.v1.IssueJWTSVIDRequest
+	4,  // 8: bulkhead.v1.IdentityService.GetBundle:input_type -> bulkhead.v1.GetBundleRequest
+	6,  // 9: bulkhead.v1.IdentityService.Introspect:input_type -> bulkhead.v1.IntrospectRequest
+	8,  // 10: bulkhead.v1.IdentityService.WatchRevocations:input_type -> bulkhead.v1.WatchRevocationsRequest
+	10, // 11: bulkhead.v1.IdentityService.RotateKeys:input_type -> bulkhead.v1.RotateKeysRequest
+	1,  // 12: bulkhead.v1.IdentityService.IssueX509SVID:output_type -> bulkhead.v1.X509SVID
+	3,  // 13: bulkhead.v1.IdentityService.IssueJWTSVID:output_type -> bulkhead.v1.JWTSVID
+	5,  // 14: bulkhead.v1.IdentityService.GetBundle:output_type -> bulkhead.v1.Bundle
+	7,  // 15: bulkhead.v1.IdentityService.Introspect:output_type -> bulkhead.v1.IntrospectResponse
+	9,  // 16: bulkhead.v1.IdentityService.WatchRevocations:output_type -> bulkhead.v1.WatchRevocationsResponse
+	11, // 17: bulkhead.v1.IdentityService.RotateKeys:output_type -> bulkhead.v1.RotateKeysResponse
+	12, // [12:18] is the sub-list for method output_type
+	6,  // [6:12] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_identity_proto_init() }
@@ -448,7 +886,7 @@ func file_bulkhead_v1_identity_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_identity_proto_rawDesc), len(file_bulkhead_v1_identity_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,7 +22,7 @@ import (
 const (
 	organization = "Bulkhead"
 
-	// A root lasts long because nothing rotates it yet.
+	// A root lasts long because nothing rotates the cluster's yet.
 	rootYears    = 10
 	rootBackdate = time.Hour
 

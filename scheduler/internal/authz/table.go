@@ -24,6 +24,8 @@ const (
 	Stopper Role = api.RoleStopper
 	// Auditor only reads.
 	Auditor Role = api.RoleAuditor
+	// Verifier is a destination, which asks whether to accept sessions' identities.
+	Verifier Role = api.RoleVerifier
 	// Node presented the certificate of a node in good standing.
 	Node Role = "node"
 	// Gateway presented the certificate of a gateway that is not revoked.
@@ -54,7 +56,7 @@ var (
 	fleetReaders = rule{roles: []Role{Operator, OnCall, Auditor}, fleetWide: true}
 	pausers      = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper}, whileSuspended: true}
 	anyToken     = rule{roles: []Role{Operator, OnCall, TenantAdmin, Harness, Stopper, Auditor}, whileSuspended: true}
-	everyone     = rule{roles: append([]Role{Anonymous, Node, Gateway}, anyToken.roles...), whileSuspended: true}
+	everyone     = rule{roles: append([]Role{Anonymous, Node, Gateway, Verifier}, anyToken.roles...), whileSuspended: true}
 	nodes        = only(Node)
 	holders      = only(Node, Gateway)
 )
@@ -111,15 +113,18 @@ var table = map[string]rule{
 	public.SecretServiceListSecretsProcedure:  only(Operator, TenantAdmin, Harness, Auditor),
 	public.SecretServiceDeleteSecretProcedure: runners,
 
-	public.IdentityServiceIssueX509SVIDProcedure: only(Operator, TenantAdmin, Node, Gateway),
-	public.IdentityServiceIssueJWTSVIDProcedure:  only(Operator, TenantAdmin, Node, Gateway),
-	public.IdentityServiceGetBundleProcedure:     everyone,
+	public.IdentityServiceIssueX509SVIDProcedure:    only(Operator, TenantAdmin, Node, Gateway),
+	public.IdentityServiceIssueJWTSVIDProcedure:     only(Operator, TenantAdmin, Node, Gateway),
+	public.IdentityServiceIntrospectProcedure:       only(Operator, TenantAdmin, Verifier),
+	public.IdentityServiceWatchRevocationsProcedure: only(Operator, TenantAdmin, Verifier),
+	public.IdentityServiceRotateKeysProcedure:       operators,
+	public.IdentityServiceGetBundleProcedure:        everyone,
 
 	public.TokenServiceCreateTokenProcedure:  admins,
 	public.TokenServiceListTokensProcedure:   only(Operator, OnCall, TenantAdmin, Auditor),
 	public.TokenServiceRevokeTokenProcedure:  admins,
 	public.TokenServiceConfirmTokenProcedure: operators,
-	public.TokenServiceGetOwnTokenProcedure:  anyToken,
+	public.TokenServiceGetOwnTokenProcedure:  {roles: append([]Role{Verifier}, anyToken.roles...), whileSuspended: true},
 
 	public.ServerServiceListServersProcedure:        fleetReaders,
 	public.ServerServiceCreateServerTokenProcedure:  operators,

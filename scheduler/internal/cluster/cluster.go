@@ -86,6 +86,8 @@ func Open(config Config, target *state.Store) (*Cluster, error) {
 type Work struct {
 	// Local answers the calls that need no leader's memory: those of the guest, server and peer services.
 	Local http.Handler
+	// Documents are public, and are served by path from this server's own state.
+	Documents map[string]http.Handler
 	// Lead is called for each term that this server leads, with a context that ends with the term.
 	// Until it calls serve, no call reaches the leader. An error stops the server.
 	Lead func(term context.Context, serve func(http.Handler)) error
@@ -109,7 +111,7 @@ func (c *Cluster) Run(ctx context.Context, work Work) error {
 	})
 	group.Go(func() error {
 		return work.Serve(running, transport.Server{
-			TLS: c.network.listenTLS(), Handler: c.router.handler(work.Local), Log: c.config.Log,
+			TLS: c.network.listenTLS(), Handler: c.router.handler(work), Log: c.config.Log,
 			Protocols: map[string]func(*tls.Conn){raftProtocol: c.network.serve}, Linger: linger,
 		})
 	})

@@ -186,12 +186,12 @@ func (r *router) catchUp(ctx context.Context) error {
 	return nil
 }
 
-func (r *router) handler(local http.Handler) http.Handler {
+func (r *router) handler(work Work) http.Handler {
 	refusals := connect.NewErrorWriter()
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		request, forwarded, err := unwrap(request)
 		if err == nil {
-			err = r.calls.run(request, func(request *http.Request) error { return r.dispatch(w, request, local, forwarded) })
+			err = r.calls.run(request, func(request *http.Request) error { return r.dispatch(w, request, work, forwarded) })
 		}
 		if err != nil {
 			_ = refusals.Write(w, request, err) // The caller has hung up if this fails.
@@ -200,9 +200,17 @@ func (r *router) handler(local http.Handler) http.Handler {
 }
 
 // dispatch returns an error only if it has written nothing.
-func (r *router) dispatch(w http.ResponseWriter, request *http.Request, local http.Handler, forwarded bool) error {
-	ctx, procedure := request.Context(), request.URL.Path
+func (r *router) dispatch(w http.ResponseWriter, request *http.Request, work Work, forwarded bool) error {
+	ctx, procedure, local := request.Context(), request.URL.Path, work.Local
 	switch {
+	case work.Documents[procedure] != nil:
+		if err := r.catchUp(ctx); err != nil {
+			http.Error(w, "this server has no leader, so its copy may be out of date; try another", http.StatusServiceUnavailable)
+		} else {
+			work.Documents[procedure].ServeHTTP(w, request)
+		}
+		return nil
+
 	case procedure == private.PeerServiceStatusProcedure || procedure == private.PeerServiceReadIndexProcedure:
 		local.ServeHTTP(w, request)
 		return nil

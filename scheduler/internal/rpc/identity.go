@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -71,11 +72,15 @@ func (v identityService) IssueX509SVID(ctx context.Context, request *pb.IssueX50
 	if err != nil {
 		return nil, err
 	}
-	leaf, err := v.Issuer.SignX509(id, key, now)
+	keys, err := v.Keys.Current()
 	if err != nil {
 		return nil, err
 	}
-	return &pb.X509SVID{SpiffeId: id.String(), Chain: string(pki.EncodeCertificate(leaf.Raw)), ExpiresAt: timestamppb.New(leaf.NotAfter)}, nil
+	leaf, err := keys.Issuer.SignX509(id, key, now)
+	if err != nil {
+		return nil, err
+	}
+	return &pb.X509SVID{SpiffeId: id.String(), Chain: string(pki.EncodeCertificate(leaf.Raw)) + keys.Chain, ExpiresAt: timestamppb.New(leaf.NotAfter)}, nil
 }
 
 func (v identityService) IssueJWTSVID(ctx context.Context, request *pb.IssueJWTSVIDRequest) (*pb.JWTSVID, error) {
@@ -84,7 +89,11 @@ func (v identityService) IssueJWTSVID(ctx context.Context, request *pb.IssueJWTS
 	if err != nil {
 		return nil, err
 	}
-	token, expires, err := v.Issuer.SignJWT(right.session, right.origin, now)
+	keys, err := v.Keys.Current()
+	if err != nil {
+		return nil, err
+	}
+	token, expires, err := keys.Issuer.SignJWT(right.session, right.origin, now)
 	if err != nil {
 		return nil, err
 	}
@@ -92,14 +101,14 @@ func (v identityService) IssueJWTSVID(ctx context.Context, request *pb.IssueJWTS
 }
 
 func (v identityService) GetBundle(context.Context, *pb.GetBundleRequest) (*pb.Bundle, error) {
-	bundle := v.Issuer.Bundle()
-	roots, err := bundle.X509Bundle().Marshal()
+	keys, err := v.Keys.Current()
 	if err != nil {
 		return nil, err
 	}
-	document, err := bundle.Marshal()
-	if err != nil {
-		return nil, err
-	}
-	return &pb.Bundle{TrustDomain: bundle.TrustDomain().Name(), X509Roots: string(roots), SpiffeBundle: string(document)}, nil
+	return keys.Published, nil
+}
+
+func (v identityService) RotateKeys(ctx context.Context, request *pb.RotateKeysRequest) (*pb.RotateKeysResponse, error) {
+	id, signsIn, err := v.Rotator.Rotate(ctx, request.GetCompromised())
+	return &pb.RotateKeysResponse{KeyId: id, SignsIn: durationpb.New(signsIn)}, err
 }

@@ -13,7 +13,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
@@ -21,6 +20,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -37,7 +37,8 @@ type Backend struct {
 	Presence   *nodesync.Presence
 	Receipts   *receipt.Book
 	Keyring    *keyring.Keyring
-	Issuer     *issuer.Issuer
+	Keys       *signing.Keys
+	Rotator    *signing.Rotator
 }
 
 // Mount adds every service but the guest's to mux.

@@ -24,7 +24,7 @@ const (
 	maxTokenPools   = 64
 )
 
-var tokenRoles = []string{api.RoleOperator, api.RoleOnCall, api.RoleTenantAdmin, api.RoleHarness, api.RoleStopper, api.RoleAuditor}
+var tokenRoles = []string{api.RoleOperator, api.RoleOnCall, api.RoleTenantAdmin, api.RoleHarness, api.RoleStopper, api.RoleAuditor, api.RoleVerifier}
 
 type tokenService struct{ *Backend }
 
@@ -96,8 +96,8 @@ func checkRole(caller authz.Caller, token *wire.Token) error {
 		return caller.Outside("the whole fleet, as the role " + role + " does")
 	case fleetWide && hasTenant:
 		return invalid("the role %s covers the whole fleet; leave out the tenant and pools, or use tenant-admin", role)
-	case role == api.RoleTenantAdmin && !hasTenant:
-		return invalid("the role tenant-admin needs a tenant; name one with --tenant")
+	case (role == api.RoleTenantAdmin || role == api.RoleVerifier) && !hasTenant:
+		return invalid("the role %s needs a tenant; name one with --tenant", role)
 	case role == api.RoleHarness && !hasPools:
 		return invalid("the role harness needs pools; name each with --pool TENANT/POOL")
 	case hasPools && role != api.RoleHarness && role != api.RoleStopper:

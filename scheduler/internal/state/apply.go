@@ -31,6 +31,8 @@ func (s *State) apply(command *wire.Command) Result {
 	switch kind := command.GetKind().(type) {
 	case *wire.Command_SetLease:
 		result.Err = s.setLease(kind.SetLease)
+	case *wire.Command_SetSigningKeys:
+		result.Err = s.setSigningKeys(kind.SetSigningKeys)
 	case *wire.Command_SetFleet:
 		result.Err = s.setFleet(kind.SetFleet)
 	case *wire.Command_AddJoinGrant:

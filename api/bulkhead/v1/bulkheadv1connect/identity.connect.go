@@ -42,6 +42,15 @@ const (
 	// IdentityServiceGetBundleProcedure is the fully-qualified name of the IdentityService's GetBundle
 	// RPC.
 	IdentityServiceGetBundleProcedure = "/bulkhead.v1.IdentityService/GetBundle"
+	// IdentityServiceIntrospectProcedure is the fully-qualified name of the IdentityService's
+	// Introspect RPC.
+	IdentityServiceIntrospectProcedure = "/bulkhead.v1.IdentityService/Introspect"
+	// IdentityServiceWatchRevocationsProcedure is the fully-qualified name of the IdentityService's
+	// WatchRevocations RPC.
+	IdentityServiceWatchRevocationsProcedure = "/bulkhead.v1.IdentityService/WatchRevocations"
+	// IdentityServiceRotateKeysProcedure is the fully-qualified name of the IdentityService's
+	// RotateKeys RPC.
+	IdentityServiceRotateKeysProcedure = "/bulkhead.v1.IdentityService/RotateKeys"
 )
 
 // IdentityServiceClient is a client for the bulkhead.v1.IdentityService service.
@@ -50,6 +59,13 @@ type IdentityServiceClient interface {
 	IssueJWTSVID(context.Context, *v1.IssueJWTSVIDRequest) (*v1.JWTSVID, error)
 	// GetBundle returns the public keys that verify SVIDs. It needs no token.
 	GetBundle(context.Context, *v1.GetBundleRequest) (*v1.Bundle, error)
+	// Introspect says whether a destination should accept an SVID just now.
+	Introspect(context.Context, *v1.IntrospectRequest) (*v1.IntrospectResponse, error)
+	// WatchRevocations sends the sessions that a destination may accept, and then each change. It
+	// sends a message at least every second, so that a caller can tell when it is out of date.
+	WatchRevocations(context.Context, *v1.WatchRevocationsRequest) (*connect.ServerStreamForClient[v1.WatchRevocationsResponse], error)
+	// RotateKeys publishes new signing keys ahead of schedule.
+	RotateKeys(context.Context, *v1.RotateKeysRequest) (*v1.RotateKeysResponse, error)
 }
 
 // NewIdentityServiceClient constructs a client for the bulkhead.v1.IdentityService service. By
@@ -84,14 +100,37 @@ func NewIdentityServiceClient(httpClient connect.HTTPClient, baseURL string, opt
 			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
+		introspect: connect.NewClient[v1.IntrospectRequest, v1.IntrospectResponse](
+			httpClient,
+			baseURL+IdentityServiceIntrospectProcedure,
+			connect.WithSchema(identityServiceMethods.ByName("Introspect")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
+		watchRevocations: connect.NewClient[v1.WatchRevocationsRequest, v1.WatchRevocationsResponse](
+			httpClient,
+			baseURL+IdentityServiceWatchRevocationsProcedure,
+			connect.WithSchema(identityServiceMethods.ByName("WatchRevocations")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
+		rotateKeys: connect.NewClient[v1.RotateKeysRequest, v1.RotateKeysResponse](
+			httpClient,
+			baseURL+IdentityServiceRotateKeysProcedure,
+			connect.WithSchema(identityServiceMethods.ByName("RotateKeys")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
 // identityServiceClient implements IdentityServiceClient.
 type identityServiceClient struct {
-	issueX509SVID *connect.Client[v1.IssueX509SVIDRequest, v1.X509SVID]
-	issueJWTSVID  *connect.Client[v1.IssueJWTSVIDRequest, v1.JWTSVID]
-	getBundle     *connect.Client[v1.GetBundleRequest, v1.Bundle]
+	issueX509SVID    *connect.Client[v1.IssueX509SVIDRequest, v1.X509SVID]
+	issueJWTSVID     *connect.Client[v1.IssueJWTSVIDRequest, v1.JWTSVID]
+	getBundle        *connect.Client[v1.GetBundleRequest, v1.Bundle]
+	introspect       *connect.Client[v1.IntrospectRequest, v1.IntrospectResponse]
+	watchRevocations *connect.Client[v1.WatchRevocationsRequest, v1.WatchRevocationsResponse]
+	rotateKeys       *connect.Client[v1.RotateKeysRequest, v1.RotateKeysResponse]
 }
 
 // IssueX509SVID calls bulkhead.v1.IdentityService.IssueX509SVID.
@@ -121,12 +160,42 @@ func (c *identityServiceClient) GetBundle(ctx context.Context, req *v1.GetBundle
 	return nil, err
 }
 
+// Introspect calls bulkhead.v1.IdentityService.Introspect.
+func (c *identityServiceClient) Introspect(ctx context.Context, req *v1.IntrospectRequest) (*v1.IntrospectResponse, error) {
+	response, err := c.introspect.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// WatchRevocations calls bulkhead.v1.IdentityService.WatchRevocations.
+func (c *identityServiceClient) WatchRevocations(ctx context.Context, req *v1.WatchRevocationsRequest) (*connect.ServerStreamForClient[v1.WatchRevocationsResponse], error) {
+	return c.watchRevocations.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// RotateKeys calls bulkhead.v1.IdentityService.RotateKeys.
+func (c *identityServiceClient) RotateKeys(ctx context.Context, req *v1.RotateKeysRequest) (*v1.RotateKeysResponse, error) {
+	response, err := c.rotateKeys.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // IdentityServiceHandler is an implementation of the bulkhead.v1.IdentityService service.
 type IdentityServiceHandler interface {
 	IssueX509SVID(context.Context, *v1.IssueX509SVIDRequest) (*v1.X509SVID, error)
 	IssueJWTSVID(context.Context, *v1.IssueJWTSVIDRequest) (*v1.JWTSVID, error)
 	// GetBundle returns the public keys that verify SVIDs. It needs no token.
 	GetBundle(context.Context, *v1.GetBundleRequest) (*v1.Bundle, error)
+	// Introspect says whether a destination should accept an SVID just now.
+	Introspect(context.Context, *v1.IntrospectRequest) (*v1.IntrospectResponse, error)
+	// WatchRevocations sends the sessions that a destination may accept, and then each change. It
+	// sends a message at least every second, so that a caller can tell when it is out of date.
+	WatchRevocations(context.Context, *v1.WatchRevocationsRequest, *connect.ServerStream[v1.WatchRevocationsResponse]) error
+	// RotateKeys publishes new signing keys ahead of schedule.
+	RotateKeys(context.Context, *v1.RotateKeysRequest) (*v1.RotateKeysResponse, error)
 }
 
 // NewIdentityServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -157,6 +226,26 @@ func NewIdentityServiceHandler(svc IdentityServiceHandler, opts ...connect.Handl
 		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
+	identityServiceIntrospectHandler := connect.NewUnaryHandlerSimple(
+		IdentityServiceIntrospectProcedure,
+		svc.Introspect,
+		connect.WithSchema(identityServiceMethods.ByName("Introspect")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
+	identityServiceWatchRevocationsHandler := connect.NewServerStreamHandlerSimple(
+		IdentityServiceWatchRevocationsProcedure,
+		svc.WatchRevocations,
+		connect.WithSchema(identityServiceMethods.ByName("WatchRevocations")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
+	identityServiceRotateKeysHandler := connect.NewUnaryHandlerSimple(
+		IdentityServiceRotateKeysProcedure,
+		svc.RotateKeys,
+		connect.WithSchema(identityServiceMethods.ByName("RotateKeys")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/bulkhead.v1.IdentityService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case IdentityServiceIssueX509SVIDProcedure:
@@ -165,6 +254,12 @@ func NewIdentityServiceHandler(svc IdentityServiceHandler, opts ...connect.Handl
 			identityServiceIssueJWTSVIDHandler.ServeHTTP(w, r)
 		case IdentityServiceGetBundleProcedure:
 			identityServiceGetBundleHandler.ServeHTTP(w, r)
+		case IdentityServiceIntrospectProcedure:
+			identityServiceIntrospectHandler.ServeHTTP(w, r)
+		case IdentityServiceWatchRevocationsProcedure:
+			identityServiceWatchRevocationsHandler.ServeHTTP(w, r)
+		case IdentityServiceRotateKeysProcedure:
+			identityServiceRotateKeysHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -184,4 +279,16 @@ func (UnimplementedIdentityServiceHandler) IssueJWTSVID(context.Context, *v1.Iss
 
 func (UnimplementedIdentityServiceHandler) GetBundle(context.Context, *v1.GetBundleRequest) (*v1.Bundle, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.IdentityService.GetBundle is not implemented"))
+}
+
+func (UnimplementedIdentityServiceHandler) Introspect(context.Context, *v1.IntrospectRequest) (*v1.IntrospectResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.IdentityService.Introspect is not implemented"))
+}
+
+func (UnimplementedIdentityServiceHandler) WatchRevocations(context.Context, *v1.WatchRevocationsRequest, *connect.ServerStream[v1.WatchRevocationsResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.IdentityService.WatchRevocations is not implemented"))
+}
+
+func (UnimplementedIdentityServiceHandler) RotateKeys(context.Context, *v1.RotateKeysRequest) (*v1.RotateKeysResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.IdentityService.RotateKeys is not implemented"))
 }
