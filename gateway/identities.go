@@ -159,8 +159,11 @@ func (i *identities) sweep() {
 func (i *identities) apply(update *wire.FollowResponse) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	if update.GetSnapshot() { // A hold may have come and gone meanwhile.
+	if update.GetSnapshot() {
 		clear(i.places)
+	}
+	// Before a snapshot a hold may have come and gone, and new roots may mean that a key was withdrawn.
+	if update.GetSnapshot() || len(update.GetEgress().GetX509Roots()) > 0 {
 		clear(i.svids)
 	}
 	for _, session := range update.GetEgress().GetSessions() {

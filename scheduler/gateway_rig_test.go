@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -109,6 +110,7 @@ func (s *server) enrolGateway(t *testing.T, name string) *tls.Config {
 type origin struct {
 	*httptest.Server
 	address netip.AddrPort
+	last    atomic.Pointer[http.Request]
 
 	mu      sync.Mutex
 	streams map[http.ResponseWriter]bool
@@ -116,7 +118,8 @@ type origin struct {
 
 func newOrigin(t *testing.T) *origin {
 	o := &origin{streams: map[http.ResponseWriter]bool{}}
-	o.Server = httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	o.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		o.last.Store(r.Clone(context.Background()))
 		switch r.URL.Path {
 		case "/digest":
 			fmt.Fprint(w, digestOf(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")))
@@ -126,6 +129,8 @@ func newOrigin(t *testing.T) *origin {
 			o.stream(w, r)
 		}
 	}))
+	o.TLS = &tls.Config{ClientAuth: tls.RequestClientCert}
+	o.StartTLS()
 	o.address = netip.MustParseAddrPort(o.Listener.Addr().String())
 	t.Cleanup(func() {
 		o.CloseClientConnections()

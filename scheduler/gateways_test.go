@@ -11,6 +11,10 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/spiffe/go-spiffe/v2/bundle/spiffebundle"
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
+	"github.com/spiffe/go-spiffe/v2/svid/jwtsvid"
+	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -192,7 +196,10 @@ func TestAGatewayDrainsAndIsRevoked(t *testing.T) {
 	must(t, out.wait())
 	open.wantCut(t)
 
-	// It comes back, at another port, with no token.
+	// It comes back, at another port, with no token, and to a snapshot that takes several messages.
+	for i := range 40 {
+		s.putSecret(t, fmt.Sprint("acme/large-", i), "", strings.Repeat("x", api.MaxSecretBytes))
+	}
 	out.config.JoinToken, out.config.CACert = "", nil
 	out.run(t)
 	equal(t, "the resume is confirmed", get(s.Stops.Resume(t.Context(), stopOf(api.ScopeSession, g.id)))(t).GetConfirmed(), true)
@@ -238,6 +245,40 @@ func TestAGatewayKeepsWorkingThroughAFailover(t *testing.T) {
 	open.wantOpen(t)
 	equal(t, "the pause is confirmed", partiesOf(get(s.Stops.Pause(t.Context(), stopOf(api.ScopePool, "acme/main")))(t))["gateway out"], true)
 	open.wantCut(t)
+}
+
+func TestAGatewayShowsASessionsSVIDsAndFollowsTheSigningKeys(t *testing.T) {
+	t.Parallel()
+	s, o := startServer(t, scheduler.Config{}), newOrigin(t)
+	s.readyGateway(t, "out")
+	n := s.egressTenant(t, "acme", o)
+	id := s.running(t, "acme/main", "")
+	subject := s.session(t, id).GetSpiffeId()
+
+	// shown returns who the origin is told is calling, by today's bundle.
+	shown := func(as string) spiffeid.ID {
+		get(s.Stops.Pause(t.Context(), stopOf(api.ScopePool, "acme/other")))(t) // Its receipt shows that the gateway has caught up.
+		get(s.guestOf(t, n, id, o).fetch(t, "/digest"))(t)
+		published, request := get(s.Identity.GetBundle(t.Context(), &pb.GetBundleRequest{}))(t), o.last.Load()
+		bundle := get(spiffebundle.Parse(spiffeid.RequireTrustDomainFromString(published.GetTrustDomain()), []byte(published.GetSpiffeBundle())))(t)
+		if as == "jwt-svid" {
+			return get(jwtsvid.ParseAndValidate(strings.TrimPrefix(request.Header.Get("Authorization"), "Bearer "), bundle, []string{o.URL}))(t).ID
+		}
+		caller, _, err := x509svid.Verify(request.TLS.PeerCertificates, bundle)
+		must(t, err)
+		return caller
+	}
+	use := func(as string) {
+		fleet := o.fleet("acme")
+		fleet.Destinations[0].Credential = &pb.Credential{As: as}
+		s.apply(t, fleet)
+	}
+	use("jwt-svid")
+	equal(t, "the JWT's subject", shown("jwt-svid").String(), subject)
+	get(s.Identity.RotateKeys(t.Context(), &pb.RotateKeysRequest{Compromised: true}))(t)
+	equal(t, "and after its key was withdrawn", shown("jwt-svid").String(), subject)
+	use("mtls")
+	equal(t, "the certificate's", shown("mtls").String(), subject+"/dest/tickets")
 }
 
 func TestARecoverySuspendsGateways(t *testing.T) {

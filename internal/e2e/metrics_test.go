@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit/scrape"
 )
@@ -61,7 +62,8 @@ var metricName = regexp.MustCompile(`\bbulkhead_[a-z_]*[a-z]\b`)
 
 func TestMonitoring(t *testing.T) {
 	f := startFleet(t, "--lease", "4s")
-	server, node := f.monitor("server-1"), f.monitor("node-1")
+	server, node, gateway := f.monitor("server-1"), f.monitor("node-1"), f.monitor("gateway-1")
+	gateway.awaitReadiness(t, "")
 	server.awaitReadiness(t, "")
 	node.awaitReadiness(t, "")
 	id := f.detach("demo/default", "sleep infinity")
@@ -71,6 +73,9 @@ func TestMonitoring(t *testing.T) {
 		f.ok("token", "create", "lasting", "--role", "auditor", "--ttl", "720h")
 		values := server.await(t, scrape.Values{`bulkhead_fleet_sessions{state="running"}`: 1})
 		maps.Copy(values, node.await(t, scrape.Values{"bulkhead_node_sessions": 1, "bulkhead_node_frozen_sessions": 0, "bulkhead_node_ready": 1}))
+		// The gateway counts refusals from the first, and this is no tunnel.
+		_ = scrape.Ready(t.Context(), decode(f, f.ok("gateway", "list", "--json"), &pb.ListGatewaysResponse{}).GetGateways()[0].GetAddress())
+		maps.Copy(values, gateway.await(t, scrape.Values{"bulkhead_gateway_ready": 1, `bulkhead_gateway_refusals_total{rule="identity"}`: 1}))
 		exported, families := map[string]bool{}, map[string]bool{}
 		for series := range values {
 			if name := scrape.NameOf(series); metricName.MatchString(name) {
@@ -105,6 +110,7 @@ func TestMonitoring(t *testing.T) {
 	f.run("or without a lease", func(t *testing.T, f *fleet) {
 		f.kill("server-1")
 		node.awaitReadiness(t, "no lease")
+		gateway.awaitReadiness(t, "no lease")
 		node.await(t, scrape.Values{"bulkhead_node_lease_remaining_seconds": 0, "bulkhead_node_frozen_sessions": 1, "bulkhead_node_watchdog_present": 1})
 	})
 

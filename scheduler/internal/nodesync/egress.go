@@ -1,7 +1,6 @@
 package nodesync
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 
@@ -26,7 +25,7 @@ type egressView struct {
 	ring *keyring.Keyring
 	// told is nil until the snapshot.
 	told   map[state.Owner]told
-	roots  [][]byte
+	keys   uint64
 	fleet  *fleet.Compiled
 	policy *wire.EgressPolicy
 }
@@ -57,8 +56,8 @@ func (v *egressView) tellSettings(news *state.EgressNews, snapshot bool, update 
 	if snapshot {
 		update.TrustDomain = news.Cluster.GetTrustDomain()
 	}
-	if roots := svidRoots(news.Cluster); !slices.EqualFunc(roots, v.roots, bytes.Equal) {
-		v.roots, update.X509Roots = roots, roots
+	if keys := news.Cluster.GetKeysSequence(); snapshot || keys != v.keys {
+		v.keys, update.X509Roots = keys, svidRoots(news.Cluster)
 	}
 	if snapshot || news.Fleet != v.fleet {
 		v.fleet = news.Fleet
@@ -70,7 +69,11 @@ func (v *egressView) tellSettings(news *state.EgressNews, snapshot bool, update 
 
 func svidRoots(cluster *wire.Cluster) (roots [][]byte) {
 	for _, key := range cluster.GetX509Keys() {
-		roots = append(roots, key.GetCertificate())
+		if upstream := key.GetRoots(); len(upstream) > 0 {
+			roots = append(roots, upstream...)
+		} else {
+			roots = append(roots, key.GetCertificate())
+		}
 	}
 	return roots
 }

@@ -101,7 +101,9 @@ func (v *vault) checkRoom(growth map[string]int) error {
 
 // sortedSecrets lists the secrets of a copy of byOwner, tenants' first.
 func sortedSecrets(byOwner map[Owner][]*wire.SealedSecret) (secrets []*wire.SealedSecret) {
-	order := func(a, b Owner) int { return cmp.Or(cmp.Compare(a.Session, b.Session), cmp.Compare(a.Tenant, b.Tenant)) }
+	order := func(a, b Owner) int {
+		return cmp.Or(cmp.Compare(a.Session, b.Session), cmp.Compare(a.Tenant, b.Tenant))
+	}
 	for _, owner := range slices.SortedFunc(maps.Keys(byOwner), order) {
 		secrets = append(secrets, byOwner[owner]...)
 	}
