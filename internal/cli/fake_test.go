@@ -33,6 +33,7 @@ const fakeToken = "fake-token"
 type fakeFleet struct {
 	rpc.UnimplementedFleetServiceHandler
 	rpc.UnimplementedNodeServiceHandler
+	rpc.UnimplementedIdentityServiceHandler
 	rpc.UnimplementedStopServiceHandler
 	*shell
 	server *httptest.Server

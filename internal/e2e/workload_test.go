@@ -75,8 +75,10 @@ func bareClient(t *testing.T, endpoint string) (client workload.SpiffeWorkloadAP
 func watchSVIDs(t *testing.T, endpoint string) (next func() (count int, err error)) {
 	client, ctx := bareClient(t, endpoint)
 	stream, err := client.FetchX509SVID(ctx, &workload.X509SVIDRequest{})
-	check(t, err)
 	return func() (int, error) {
+		if err != nil {
+			return 0, err
+		}
 		response, err := stream.Recv()
 		return len(response.GetSvids()), err
 	}
@@ -127,6 +129,13 @@ func TestWorkloadAPI(t *testing.T) {
 		wantStatus(t, "an audience that was not granted", err, codes.PermissionDenied)
 		_, err = client.FetchJWTSVID(ctx, jwtsvid.Params{Audience: ticketsOrigin, ExtraAudiences: []string{"https://wiki.example.test"}})
 		wantStatus(t, "two audiences", err, codes.InvalidArgument)
+	})
+
+	f.run("introspection and rotation", func(t *testing.T, f *fleet) {
+		token := f.ok("identity", "jwt", plain.GetId(), "--dest", "tickets")
+		f.ok("identity", "rotate")
+		equal(t, "the session", f.start(token, "identity", "introspect", "--dest", "initech/tickets").exits(0).stdout.String(), plain.GetSpiffeId()+"\n")
+		f.start(token, "identity", "introspect", "--dest", "initech/wiki").exits(1).says("audience")
 	})
 
 	f.run("Python's spiffe", func(t *testing.T, _ *fleet) {
