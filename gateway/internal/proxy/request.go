@@ -54,6 +54,8 @@ func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
 		} else {
 			event.Cause = err.Error()
 		}
+	} else if late := x.sent.exceeded.Load(); late != nil { // The origin answered without the whole body.
+		event = event.refused(late)
 	}
 	told := err == nil || x.hijacked || (why != nil && x.tell(why))
 	if x.scrubber != nil {
