@@ -6,8 +6,12 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 	"time"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
 type visitKey struct{}
@@ -54,7 +58,7 @@ func (v *visit) serveHTTP(ctx context.Context) {
 		secure := tls.Server(guest, &tls.Config{
 			MinVersion:             tls.VersionTLS12,
 			Certificates:           []tls.Certificate{*v.target.Leaf},
-			NextProtos:             []string{"h2", "http/1.1"},
+			NextProtos:             v.versions(),
 			SessionTicketsDisabled: true,
 		})
 		_ = guest.SetDeadline(time.Now().Add(v.proxy.config.Limits.Head))
@@ -74,6 +78,16 @@ func (v *visit) serveHTTP(ctx context.Context) {
 	case <-v.proxy.handoff.closed:
 	case <-ctx.Done():
 	}
+}
+
+// versions lists what the guest may speak, best first. Over HTTP/2, git with Debian 12's libcurl now
+// and then hangs at the end of a large push, so a destination that takes pushes prefers HTTP/1.1.
+func (v *visit) versions() []string {
+	isPush := func(tool *pb.Tool) bool { return strings.HasSuffix(tool.GetPath(), "/git-receive-pack") }
+	if v.link != nil && slices.ContainsFunc(v.link.grant.Load().Spec().GetTools(), isPush) {
+		return []string{"http/1.1", "h2"}
+	}
+	return []string{"h2", "http/1.1"}
 }
 
 // A guestConn is the guest's own connection, as it comes out of the tunnel.

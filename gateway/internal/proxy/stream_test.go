@@ -85,6 +85,23 @@ func TestAnH2ClientReachesAnHTTP1Origin(t *testing.T) {
 	}
 }
 
+func TestADestinationForGitPushesPrefersHTTP1(t *testing.T) {
+	r := newRig(t)
+	server := r.serve(hello)
+	wantVersion := func(want string, alsoOfferHTTP1 bool) {
+		t.Helper()
+		g := r.guest("s-1", "api", h2)
+		g.Protocols.SetHTTP1(alsoOfferHTTP1)
+		if got := g.get(server.URL + "/x"); got.Proto != want {
+			t.Errorf("spoke %s, not %s", got.Proto, want)
+		}
+	}
+	wantVersion(h2, true)
+	r.change(func(d *pb.Destination) { d.Tools[2].Path = "/acme/app.git/git-receive-pack" })
+	wantVersion(h1, true)
+	wantVersion(h2, false)
+}
+
 func TestRepliesWithoutABody(t *testing.T) {
 	bothVersions(t, func(t *testing.T, version string) {
 		r := newRig(t)
