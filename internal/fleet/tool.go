@@ -3,6 +3,7 @@ package fleet
 import (
 	"maps"
 	"math"
+	"net/http"
 	"slices"
 	"strings"
 	"unicode"
@@ -92,7 +93,7 @@ func normalizeRequest(at site, tool *pb.Tool) {
 	if tool.MaxRequestBytes > math.MaxInt64 || tool.MaxResponseBytes > math.MaxInt64 {
 		at.failf("has a size limit that is too large; remove the key to have no limit")
 	}
-	if tool.Websocket && tool.Method != "GET" {
+	if tool.Websocket && tool.Method != http.MethodGet {
 		at.field("websocket").failf("does not apply to %s, as a WebSocket opens with GET; remove it, or change the method", spell.Quote(tool.Method))
 	}
 }

@@ -128,7 +128,7 @@ func decode(raw string) (string, error) {
 			continue
 		}
 		escape := raw[i : i+3]
-		if c, _ := url.PathUnescape(escape); isAlphanumeric(rune(c[0])) || strings.Contains("-._", c) {
+		if c, _ := url.PathUnescape(escape); isAlphanumeric(rune(c[0])) || strings.ContainsAny(c, "-._") {
 			return "", fmt.Errorf("has %s in place of %q", escape, c)
 		}
 	}
