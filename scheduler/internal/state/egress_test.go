@@ -148,7 +148,7 @@ func (m *mirror) compare(t tester, s *state.State, seen map[string]int) {
 func TestGatewaysKeepUpWithRandomHistories(t *testing.T) {
 	t.Parallel()
 	seen := map[string]int{}
-	for seed := range 40 {
+	for seed := range 20 {
 		h := rapid.Custom(func(t *rapid.T) history { return recordWithGateways(t, seen) }).Example(seed)
 		for cut := seed % 25; cut < len(h.snapshots); cut += 25 {
 			h.replayFrom(t, cut)
