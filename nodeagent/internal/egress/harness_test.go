@@ -181,15 +181,14 @@ func (n *node) dial(network string, to netip.AddrPort) (conn net.Conn, err error
 	done.Go(func() {
 		runtime.LockOSThread()
 		home, homeErr := netns.Get()
-		defer home.Close()
 		guest, guestErr := netns.GetFromPath(n.guest)
-		defer guest.Close()
 		if err = errors.Join(homeErr, guestErr, netns.Set(guest)); err == nil {
 			conn, err = net.DialTimeout(network+"4", to.String(), patience)
 		}
 		if netns.Set(home) == nil {
 			runtime.UnlockOSThread()
 		}
+		_, _ = home.Close(), guest.Close()
 	})
 	done.Wait()
 	if err != nil {
