@@ -173,8 +173,7 @@ func FuzzHowAStreamIsCutMakesNoDifference(f *testing.F) {
 			t.Errorf("a body became %q, not %q", got, want)
 		}
 
-		head := binary.BigEndian.AppendUint32([]byte{0}, uint32(len(text)))
-		envelope := append(head, text...)
+		envelope := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(text))), text...)
 		if got := copied(s.CopyEnvelopes, envelope); string(got) != s.String(string(envelope)) {
 			t.Errorf("an envelope became %q", got)
 		}
