@@ -108,7 +108,7 @@ func (a *app) attachOptions(session string) api.AttachOptions {
 
 func (a *app) noteState(session string, paused bool) {
 	if paused {
-		a.notef("session %s is paused; `bulkhead session show %[1]s` says why", session)
+		a.notef("session %s is paused; `bulkhead session show %[1]s` or `bulkhead hold list` says why", session)
 	} else {
 		a.notef("session %s is resumed", session)
 	}
