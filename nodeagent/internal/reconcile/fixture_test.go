@@ -113,6 +113,7 @@ func (n *node) stall(step *sync.RWMutex) (release func()) {
 }
 
 func newNode(t *testing.T) *node {
+	t.Parallel()
 	daemon := containerdtest.Start(t)
 	testkit.NeedCommand(t, "busybox")
 	guest, err := buildGuest()

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -42,10 +43,12 @@ func TestALocalHoldLastsUntilItIsLifted(t *testing.T) {
 
 	// An agent that has yet to read the hold does not thaw.
 	n.reading.Lock()
+	letRead := sync.OnceFunc(n.reading.Unlock)
+	defer letRead()
 	n.holdLocally(acme, "held")
 	held := n.wantStill("held")
 	n.lease()
-	n.reading.Unlock()
+	letRead()
 	held()
 
 	// Nor does a resume, a restart or a fresh lease; and nothing new starts.
