@@ -117,7 +117,15 @@ func TestRecoveryKeepsTheOldFilesAndChangesNothingUntilItIsSure(t *testing.T) {
 	before := filesIn(t, s.config.DataDir)
 	equal(t, "a dry run's pools", get(scheduler.Recovery{DataDir: s.config.DataDir, DryRun: true}.Recover())(t).Pools, 2)
 	equal(t, "the files after a dry run", filesIn(t, s.config.DataDir), before)
-	equal(t, "the files kept aside", filesIn(t, get(recovery.Recover())(t).OldFiles), before)
+	summary := get(recovery.Recover())(t)
+	equal(t, "the files kept aside", filesIn(t, summary.OldFiles), before)
+
+	// As if it had crashed before its last file was moved in.
+	committed := strings.Replace(summary.OldFiles, "before-recovery-", ".recovery-committed-", 1)
+	must(t, os.Mkdir(committed, 0o700))
+	must(t, os.Rename(s.path("snapshots"), filepath.Join(committed, "snapshots")))
+	s.runRecovered(t, summary)
+	wantRefusal(t, failure(s.Sessions.CreateSessions(t.Context(), &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: "a/main"}}})), api.RefusalHeld)
 }
 
 func TestLostServersThatComeBackCannotOverruleTheRecoveredOne(t *testing.T) {

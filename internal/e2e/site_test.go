@@ -105,7 +105,7 @@ func (s *site) startNode(name, partition, cpus string) {
 	s.commands[name] = slices.Concat([]string{
 		"node", "run", "--data-dir", dir, "--name", name, "--join-token-file", token, "--listen", "127.0.0.1:0",
 		"--cpus", cpus, "--reserved-cpus", "none", "--memory", "1GiB",
-	}, s.runtime.flags)
+	}, s.flags)
 	daemons := []*exec.Cmd{s.spawn(name+"-watchdog", nil, "node", "watchdog", "--data-dir", dir), s.spawn(name, nil, s.commands[name]...)}
 	s.t.Cleanup(func() {
 		for _, daemon := range daemons {

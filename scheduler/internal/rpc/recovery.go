@@ -46,7 +46,7 @@ func (w backupWriter) Write(data []byte) (sent int, err error) {
 }
 
 func (v recoveryService) ConfirmNode(ctx context.Context, request *pb.ConfirmNodeRequest) (*pb.Node, error) {
-	nodes, which := nodeService{v.Backend}, &pb.GetNodeRequest{Name: request.GetName()}
+	nodes, which := nodeService(v), &pb.GetNodeRequest{Name: request.GetName()}
 	confirm := &wire.ConfirmNode{Name: request.GetName(), ClaimedBy: request.GetClaimedBy()}
 	if _, err := state.Query(v.State, func(s *state.State) (any, error) { return nil, v.checkOwnClaim(s, confirm) }); err != nil {
 		return nil, err

@@ -55,7 +55,6 @@ func (m *model) confirmNode(command *wire.ConfirmNode) {
 	if command.ClaimedBy != "" && command.ClaimedBy != node.claimedBy {
 		m.require(node.suspended && node.claimedBy == "", "P1: node %s of %q was given to %s", command.Name, node.claimedBy, command.ClaimedBy)
 		node.claimedBy = command.ClaimedBy
-		m.seen["claim restored"]++
 	}
 	node.suspended = false
 }
