@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -72,8 +73,12 @@ func (p *pool) identify(number int, id string) error {
 }
 
 func (p *pool) stop(number int, id string) call {
-	return p.call(stop, only(number), func(ctx context.Context, client *api.Client, _ *operation) error {
+	return p.call(stop, only(number), func(ctx context.Context, client *api.Client, op *operation) error {
 		_, err := client.Sessions.StopSession(ctx, &pb.StopSessionRequest{Id: id})
+		if connect.CodeOf(err) == connect.CodeNotFound {
+			op.outcome = refused
+			return nil
+		}
 		return err
 	})
 }

@@ -37,6 +37,7 @@ func seeded(t *testing.T, runs int, test func(*testing.T, uint64)) {
 }
 
 func TestEachFaultUnderLoad(t *testing.T) {
+	t.Parallel()
 	seeded(t, 1, func(t *testing.T, seed uint64) { runFaults(t, seed, 3, 0) })
 }
 
@@ -56,6 +57,9 @@ func runFaults(t *testing.T, seed uint64, servers, pairs int) {
 	var plan [][]fault
 	for _, i := range random.Perm(len(faults)) {
 		plan = append(plan, []fault{faults[i]})
+	}
+	if pairs > 0 {
+		plan = append(plan, []fault{fallBehind})
 	}
 	for range pairs {
 		plan = append(plan, []fault{faults[random.IntN(len(faults))], faults[random.IntN(len(faults))]})
@@ -84,6 +88,7 @@ func runFaults(t *testing.T, seed uint64, servers, pairs int) {
 }
 
 func TestNoCallFailsWhileServersRestartOneByOne(t *testing.T) {
+	t.Parallel()
 	seeded(t, 1, func(t *testing.T, seed uint64) {
 		f := startFleet(t, 3)
 		f.addNodes(laneNodes...)

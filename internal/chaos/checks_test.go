@@ -64,6 +64,7 @@ func TestTheCheckOfLinearizability(t *testing.T) {
 		"a stale read":                    {false, inTurn(did(pause, first), sawHolds(listHolds, 0))},
 		"a create under a hold":           {false, inTurn(did(pause, second), did(create, first))},
 		"a refusal with no hold":          {false, inTurn(refusal)},
+		"a stop misses a session":         {false, inTurn(did(create, first), operation{verb: stop, subject: first, outcome: refused})},
 		"a resume misses a hold":          {false, inTurn(did(pause, first), did(pause, second), sawHolds(resume, first))},
 		"a session ends unasked":          {false, inTurn(did(create, first), sawSessions(first, first, 0))},
 		"a revoked session comes to life": {false, inTurn(did(create, first), did(revoke, second), sawHolds(resume, second), sawSessions(first, 0, 0))},

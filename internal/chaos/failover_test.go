@@ -35,7 +35,7 @@ func (f *fleet) awaitLease(n *simulatedNode, moment, lease time.Duration) simnod
 	return f.events.leasesAskedAfter(moment, n, lease)[0]
 }
 
-// Half a lease is a bound that the product states, so this test is timed.
+// Half a lease is a bound that the product states, so this test is timed, and runs alone.
 func TestAFailoverTakesUnderHalfALeaseAndFreezesNothing(t *testing.T) {
 	isolated(t, func() {
 		f := startFleet(t, 3)
@@ -79,6 +79,7 @@ func TestAFailoverTakesUnderHalfALeaseAndFreezesNothing(t *testing.T) {
 }
 
 func TestADeposedLeaderExtendsNoLease(t *testing.T) {
+	t.Parallel()
 	isolated(t, func() {
 		f := startFleet(t, 3, "--lease", shortLease.String())
 		f.runOnNodes("node-1")

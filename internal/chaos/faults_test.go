@@ -5,8 +5,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"syscall"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
@@ -73,6 +76,41 @@ var faults = []fault{
 	{name: "a follower's disk is full", inject: func(s scene) { s.followers[0].fillDisk(s.alone) }},
 }
 
+// fallBehind takes too long for the short run.
+var fallBehind = fault{name: "a follower misses more than the log keeps", inject: func(s scene) {
+	const installed = "Installed remote snapshot"
+	follower := s.followers[0]
+	follower.kill()
+	s.addPool(newPool("filler/public", "public", 1))
+	filler := &pb.StopSessionRequest{Id: s.create(&pb.SessionSpec{Pool: "filler/public"})}
+	var missed uint64
+	for _, member := range get(s.Servers.ListServers(s.t.Context(), &pb.ListServersRequest{}))(s.t).GetServers() {
+		missed = max(missed, member.GetAppliedIndex())
+	}
+	for _, server := range without(s.servers, follower) {
+		for written := 0; server.compactedUpTo() <= missed; written += 100 {
+			if written > 200_000 {
+				s.t.Fatalf("%s does not compact its log", server)
+			}
+			for range 100 { // Each is an entry, though it changes nothing.
+				get(s.Sessions.StopSession(s.t.Context(), filler))(s.t)
+			}
+		}
+	}
+	installs := follower.timesLogged(installed)
+	follower.start()
+	until(s.t, follower.name+" installs a snapshot", func() bool { return follower.timesLogged(installed) > installs })
+}}
+
+var compaction = regexp.MustCompile(`"to":"(\d+)".*"compacting logs"`)
+
+func (s *server) compactedUpTo() (index uint64) {
+	for _, match := range compaction.FindAllSubmatch(must(os.ReadFile(s.logPath)), -1) {
+		index = must(strconv.ParseUint(string(match[1]), 10, 64))
+	}
+	return index
+}
+
 func (s *server) ballast() string { return filepath.Join(s.disk, "ballast") }
 
 // fillDisk can wait until the server has noticed: its log has free pages to use up first.
@@ -93,9 +131,10 @@ func (s *server) fillDisk(await bool) {
 	}
 }
 
+// freeDisk also ends the server, which may be about to end for a write that has already failed.
 func (s *server) freeDisk() {
 	if err := os.Remove(s.ballast()); !errors.Is(err, os.ErrNotExist) {
 		check(s.t, err)
-		s.mayEnd.Store(false)
+		s.kill()
 	}
 }

@@ -36,7 +36,7 @@ type outcome string
 
 const (
 	done outcome = "done"
-	// refused is a create's refusal in a held pool.
+	// refused is for a create in a held pool, or a stop of a session that does not exist.
 	refused outcome = "refused"
 	unknown outcome = "unknown"
 )
@@ -92,7 +92,7 @@ func step(s poolState, op operation) (legal bool, next poolState) {
 		legal = op.saw.holds == s.holds && (op.outcome == refused) == (s.holds != 0)
 	case stop:
 		next.ended |= op.subject & s.created
-		legal = op.subject&s.created != 0
+		legal = (op.outcome == refused) == (op.subject&s.created == 0)
 	case pause:
 		next.holds |= op.subject
 	case revoke:

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
@@ -110,7 +111,7 @@ func checkStopsHold(history []operation, events []simnode.Event) (judged int, er
 				continue
 			}
 			lifted := firstLift(history, op)
-			if lifted <= op.inForce {
+			if min(lifted, host.Uptime()) <= op.inForce {
 				continue
 			}
 			judged++

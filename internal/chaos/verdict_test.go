@@ -15,11 +15,9 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 )
 
-// conclude ends the load on a healed fleet, demands that it converge, and judges all that happened.
+// conclude ends the load on a healed fleet, and demands that it converge.
 func (w *workload) conclude() {
 	w.finish()
-	// Safety is judged even if the fleet does not converge: it may say why.
-	defer w.judge()
 	w.awaitServers()
 	for _, n := range w.nodes {
 		w.awaitNode(n.name)
@@ -107,7 +105,9 @@ func (w *workload) runOnEveryNode() {
 	}
 }
 
+// judge runs last in a test, even in one that has failed early: the history may say why.
 func (w *workload) judge() {
+	w.finish()
 	events := w.events.all()
 	stops, stopsErr := checkStopsHold(w.history, events)
 	err := errors.Join(stopsErr, checkRunsOnce(events), checkPartitions(events, laneNodes, sensitivityOf), checkCores(events, laneNodes),
@@ -126,7 +126,7 @@ func (w *workload) judge() {
 		kinds[event.Kind]++
 	}
 	w.t.Logf("judged the calls %v in %d pools, %d lasting stops, and the simulated nodes' events %v", outcomes, len(w.pools), stops, kinds)
-	if stops == 0 || kinds[simnode.Started] == 0 || kinds[simnode.Frozen] == 0 {
+	if !w.t.Failed() && (stops == 0 || kinds[simnode.Started] == 0 || kinds[simnode.Frozen] == 0) {
 		w.t.Error("too little happened for the checks to mean anything")
 	}
 }

@@ -107,7 +107,7 @@ func (f *fleet) startWorkload(seed uint64, strict bool) *workload {
 		k := w.newWorker(seed, id)
 		repeat(k, k.act)
 	}
-	f.t.Cleanup(w.finish)
+	f.t.Cleanup(w.judge)
 	return w
 }
 
@@ -207,8 +207,8 @@ func (k *worker) send(c call, insist bool) operation {
 		op := c.operation
 		op.outcome = done
 		err := k.attempt(c, &op)
-		// An earlier attempt that is still on its way may land after this one's refusal.
-		if err == nil && (op.outcome != refused || c.outcome != unknown) {
+		// An earlier attempt to create that is still on its way may land after this one's refusal.
+		if err == nil && (op.verb != create || op.outcome != refused || c.outcome != unknown) {
 			op.returned = host.Uptime()
 			return op
 		}
