@@ -93,8 +93,8 @@ func (f *fleet) checkMachine(t *testing.T, session *pb.Session) {
 	var vcpus, memoryMiB int
 	_, err := fmt.Sscan(f.exec(session.GetId(), `grep -c ^processor /proc/cpuinfo; awk '/^MemTotal/ { print int($2 / 1024) }' /proc/meminfo`), &vcpus, &memoryMiB)
 	check(t, err)
-	// The kernel keeps part of the memory for itself.
-	if vcpus != 1 || memoryMiB > 256 || memoryMiB < 180 {
+	// The kernel keeps part of the memory for itself, and under Kata 64 MiB more for bounce buffers.
+	if vcpus != 1 || memoryMiB > 256 || memoryMiB <= 128 {
 		t.Errorf("the guest has %d vCPUs and %d MiB, want 1 and most of 256", vcpus, memoryMiB)
 	}
 }
