@@ -87,8 +87,8 @@ func runFaults(t *testing.T, seed uint64, servers, pairs int) {
 	w.conclude()
 }
 
+// The client retries for only so long, so this test runs alone.
 func TestNoCallFailsWhileServersRestartOneByOne(t *testing.T) {
-	t.Parallel()
 	seeded(t, 1, func(t *testing.T, seed uint64) {
 		f := startFleet(t, 3)
 		f.addNodes(laneNodes...)

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"testing"
 	"time"
 
@@ -23,10 +24,8 @@ func inTurn(history ...operation) []operation {
 	for i := range history {
 		op := &history[i]
 		op.pool, op.called, op.returned = "a/p", time.Duration(10*i), time.Duration(10*i+1)
-		if op.outcome == unknown {
+		if op.outcome = cmp.Or(op.outcome, done); op.outcome == unknown {
 			op.returned = never
-		} else if op.outcome == "" {
-			op.outcome = done
 		}
 	}
 	return history
