@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -31,6 +32,9 @@ const (
 const cleanupTime = 30 * time.Second
 
 var binDir = os.Getenv(binDirEnv)
+
+// interrupted passes on to later tests the signal that one has caught in order to clean up.
+var interrupted atomic.Bool
 
 func TestMain(m *testing.M) {
 	if spec := os.Getenv(simulatedNodeEnv); spec != "" {
@@ -78,6 +82,9 @@ func isolated(t *testing.T, test func(), env ...string) {
 		test()
 		return
 	}
+	if interrupted.Load() {
+		t.Fatal("the run was interrupted")
+	}
 	testkit.NeedRoot(t)
 	check(t, buildBinaries())
 	ctx, stop := signal.NotifyContext(t.Context(), syscall.SIGINT, syscall.SIGTERM)
@@ -104,7 +111,7 @@ func isolated(t *testing.T, test func(), env ...string) {
 	}
 	reviewLogs(t, logDir)
 	if ctx.Err() != nil {
-		t.Cleanup(func() { os.Exit(1) }) // An interrupt ends the whole run, once this test has cleaned up.
+		interrupted.Store(true)
 	}
 }
 
