@@ -8,7 +8,7 @@ CHAOS_SEED ?=
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-lab chaos lint generate bench scale install clean
+.PHONY: build setup demo test test-lab test-units chaos lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -35,6 +35,10 @@ chaos:
 	@scripts/as-root "run servers in network namespaces, and cut them apart" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true CHAOS_RUNS="$(CHAOS_RUNS)" CHAOS_SEED="$(CHAOS_SEED)" \
 		$(GO) test -race -v -count 1 -timeout 0 $(TESTFLAGS) ./internal/chaos
+
+test-units: build
+	@scripts/setup lab
+	deploy/lab/run --timeout 20m -- deploy/lab/units
 
 lint:
 	@scripts/setup lint
