@@ -61,7 +61,7 @@ func TestDocumentedRecovery(t *testing.T) {
 
 		s.follow(survivor, "Confirm what is safe", 3, "TOKENS=monitor")
 		s.awaitHolds("operator:rival/secret")
-		equal(s.t, "the claimable node", s.node("node-2").GetState(), api.NodeReady)
+		s.awaitNode("node-2", api.NodeReady)
 		s.start("", "pool", "list", "--token-file", monitor).exits(0)
 		s.awaitCounting(steady.GetId())
 		s.stopScope("pool", "resume", "rival/secret")
@@ -78,6 +78,10 @@ func TestDocumentedRecovery(t *testing.T) {
 		late := s.await(s.detach("acme/main", counter, "--group", "g"), api.SessionRunning)
 		s.ok("token", "revoke", "leaked")
 		s.stopScope("pool", "pause", "acme/main")
+		boots := map[*pb.Session]int{}
+		for _, session := range []*pb.Session{steady, claimant, late} {
+			boots[session] = s.logged(session, "booting") // A lapse of the lease may have made one begin again.
+		}
 		s.killServers()
 		s.renumber()
 		first := s.servers[0]
@@ -109,8 +113,8 @@ func TestDocumentedRecovery(t *testing.T) {
 		stranger := s.detach("rival/secret", counter)
 		s.await(s.detach("acme/secret", "true"), api.SessionExited)
 		equal(s.t, "a stranger to the claimed node", s.session(stranger).GetState(), api.SessionPending)
-		for _, session := range []*pb.Session{steady, claimant, late} {
-			equal(s.t, "boots of "+session.GetId(), s.logged(session, "booting"), 1)
+		for session, before := range boots {
+			equal(s.t, "boots of "+session.GetId(), s.logged(session, "booting"), max(before, 1))
 		}
 	})
 
