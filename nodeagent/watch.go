@@ -40,7 +40,7 @@ func (a *agent) checkHealth(ctx context.Context) {
 	a.reconciler.SetProblem(errors.Join(doctor.Blockers(doctor.Config{Runtime: a.Runtime, DataDir: a.layout.data}), a.checkRuntime(ctx)))
 }
 
-// watchCPUs shrinks the offer when a CPU goes offline, and restores it when that CPU is back.
+// watchCPUs shrinks the offer when a CPU goes offline, and restores it when its whole core is back.
 func (a *agent) watchCPUs(ctx context.Context) error {
 	full := a.offer.Load()
 	return every(ctx, cpuPeriod, func() {
@@ -49,7 +49,7 @@ func (a *agent) watchCPUs(ctx context.Context) error {
 			return // The affinity of each VM is still checked, more slowly.
 		}
 		offer := proto.CloneOf(full)
-		offer.Capacity = onlinePart(full.GetCapacity(), online)
+		offer.Capacity = onlinePart(full.GetCapacity(), a.offer.Load().GetCapacity(), online)
 		if proto.Equal(offer, a.offer.Load()) {
 			return
 		}
@@ -63,12 +63,24 @@ func (a *agent) watchCPUs(ctx context.Context) error {
 }
 
 // onlinePart keeps the names that cores and caches had at the start, so that to the servers the
-// sessions on other CPUs are where they were.
-func onlinePart(capacity *wire.Capacity, online []int) *wire.Capacity {
-	offline := func(id uint32) bool { return !slices.Contains(online, int(id)) }
-	part := proto.CloneOf(capacity)
-	part.Cpus = slices.DeleteFunc(part.Cpus, func(cpu *wire.CPU) bool { return offline(cpu.GetId()) })
-	part.Reserved = slices.DeleteFunc(part.Reserved, offline)
+// sessions on other CPUs are where they were. Threads come back one by one, and a session placed on
+// the first would be ended by the second, so none is offered again before its siblings are online.
+func onlinePart(full, offered *wire.Capacity, online []int) *wire.Capacity {
+	offline := func(cpu *wire.CPU) bool { return !slices.Contains(online, int(cpu.GetId())) }
+	has := func(c *wire.Capacity, id uint32) bool {
+		return slices.ContainsFunc(c.GetCpus(), func(cpu *wire.CPU) bool { return cpu.GetId() == id })
+	}
+	incomplete := map[uint32]bool{}
+	for _, cpu := range full.GetCpus() {
+		if offline(cpu) {
+			incomplete[cpu.GetCore()] = true
+		}
+	}
+	part := proto.CloneOf(full)
+	part.Cpus = slices.DeleteFunc(part.Cpus, func(cpu *wire.CPU) bool {
+		return offline(cpu) || incomplete[cpu.GetCore()] && !has(offered, cpu.GetId())
+	})
+	part.Reserved = slices.DeleteFunc(part.Reserved, func(id uint32) bool { return !has(part, id) })
 	return part
 }
 
