@@ -212,7 +212,11 @@ func TestFreezeAndDestroyInMidBoot(t *testing.T) {
 // Each round gives the boot a little longer, until it finishes.
 func TestWipeClearsEveryHalfMadeState(t *testing.T) {
 	n := newNode(t, runc)
-	for patience := time.Millisecond; ; patience += patience / 2 {
+	growth := 1.5
+	if os.Getenv("BULKHEAD_LAB") != "" {
+		growth = 3 // A round takes seconds there.
+	}
+	for patience := time.Millisecond; ; patience = time.Duration(growth * float64(patience)) {
 		spec := n.spec()
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		err := n.create(spec).Boot(ctx)
