@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -135,6 +136,9 @@ func gather(first *proposal, lane <-chan *proposal) (batch []*proposal) {
 func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.Result, error) {
 	s.committing.Lock()
 	defer s.committing.Unlock()
+	if s.raft.State() != raft.Leader { // Raft would say so too, but not while its disk hangs.
+		return nil, raft.ErrNotLeader
+	}
 	if proposals[0].urgent {
 		// Set before the clock is read: see ConfirmLeader.
 		settled := make(chan struct{})

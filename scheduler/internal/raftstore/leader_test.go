@@ -280,3 +280,33 @@ func TestALeaderWhoseDiskHangsIsReplaced(t *testing.T) {
 	leader.logs.appending.Store(new(time.Now().Add(-stallLimit)))
 	awaitLeader(t, followers...)
 }
+
+func TestLeasesDoNotKeepALeaderWhoseDiskHangsInOffice(t *testing.T) {
+	withClockStopped(t, func(t *testing.T, _ []*member, leader *member, followers []*member) {
+		leader.logs.appending.Store(new(time.Now().Add(-2 * stallLimit))) // Simulated, as above.
+		if leader.ConfirmLeader(t.Context()) == nil {
+			t.Error("it would grant a lease, though it can commit no stop")
+		}
+		awaitLeader(t, followers...)
+	})
+}
+
+// unanswered is a future of a member whose main loop is waiting for the disk.
+type unanswered <-chan struct{}
+
+func (u unanswered) Error() error {
+	<-u
+	return raft.ErrRaftShutdown
+}
+
+func TestAWriteDoesNotWaitForTheDiskOfAFormerLeader(t *testing.T) {
+	withClockStopped(t, func(t *testing.T, _ []*member, _ *member, followers []*member) {
+		former := followers[0]
+		former.logs.appending.Store(new(time.Now()))
+		ctx, cancel := context.WithTimeout(t.Context(), 2*stallLimit)
+		defer cancel()
+		if err := former.await(ctx, unanswered(t.Context().Done())); !errors.Is(err, raft.ErrLeadershipLost) {
+			t.Errorf("the wait ended with %v", err)
+		}
+	})
+}

@@ -186,17 +186,24 @@ func (s *Store) Close() error {
 	return errors.Join(s.peers.Close(), shutdown.Error(), s.logs.Close())
 }
 
-// await exists because a future that races with shutdown may never be answered.
+// await exists because a future that races with shutdown may never be answered, nor one of a
+// former leader whose disk hangs.
 func (s *Store) await(ctx context.Context, future raft.Future) error {
 	done := make(chan error, 1)
 	go func() { done <- future.Error() }()
-	select {
-	case err := <-done:
-		return err
-	case <-s.stopped:
-		return raft.ErrRaftShutdown
-	case <-ctx.Done():
-		return ctx.Err()
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-s.stopped:
+			return raft.ErrRaftShutdown
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(retryPause):
+			if s.logs.stalled() && s.raft.State() != raft.Leader {
+				return raft.ErrLeadershipLost
+			}
+		}
 	}
 }
 

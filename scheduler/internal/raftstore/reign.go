@@ -61,6 +61,7 @@ func (r *reign) confirm(ctx context.Context) error {
 		}
 		select {
 		case <-heard:
+		case <-time.After(stallLimit): // Raft does not announce the end of a term while its disk hangs.
 		case <-r.ended:
 			return ErrDeposed
 		case <-ctx.Done():
@@ -112,8 +113,11 @@ func (r *reign) probe(voter raft.Server) {
 	}
 }
 
-// follows sends the heartbeat that Raft itself would.
+// follows sends the heartbeat that Raft itself would, and so none while the disk hangs.
 func (r *reign) follows(voter raft.Server) bool {
+	if r.store.logs.stalled() {
+		return false
+	}
 	peers := r.store.peers
 	request := &raft.AppendEntriesRequest{Term: r.term, RPCHeader: raft.RPCHeader{
 		ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(r.store.id), Addr: peers.EncodePeer(r.store.id, peers.LocalAddr()),
