@@ -45,6 +45,8 @@ type call struct {
 	observed bool
 	// refused is the Limiter's verdict.
 	refused error
+	// recheck judges the caller again.
+	recheck func() error
 }
 
 type callKey struct{}
@@ -85,16 +87,17 @@ func (c Caller) revoked() error {
 func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler {
 	errorWriter := connect.NewErrorWriter()
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		caller, err := state.Query(store, func(s *state.State) (Caller, error) { return identify(s, r) })
-		if err == nil {
-			err = permit(caller, r.URL.Path)
-		}
+		caller, err := judge(store, r)
 		if err != nil {
 			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: err})
 			_ = errorWriter.Write(w, r, err) // The caller has hung up if this fails.
 			return
 		}
 		ctx, c := r.Context(), &call{caller: caller}
+		c.recheck = func() error {
+			_, err := judge(store, r)
+			return err
+		}
 		// A token that revokes itself must still hear that it has.
 		if caller.tokenHash != nil && r.URL.Path != bulkheadv1connect.TokenServiceRevokeTokenProcedure {
 			var done func()
@@ -112,6 +115,14 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 			emit(Event{Procedure: r.URL.Path, Caller: caller, Peer: r.RemoteAddr, Err: err})
 		}
 	})
+}
+
+func judge(store *state.Store, r *http.Request) (Caller, error) {
+	caller, err := state.Query(store, func(s *state.State) (Caller, error) { return identify(s, r) })
+	if err == nil {
+		err = permit(caller, r.URL.Path)
+	}
+	return caller, err
 }
 
 func identify(s *state.State, r *http.Request) (Caller, error) {

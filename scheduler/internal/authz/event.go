@@ -69,6 +69,7 @@ func codeOf(err error) connect.Code {
 }
 
 // Observe returns the interceptor that emits an event for each call that Guard let through.
+// It also has Guard judge the caller again, once the request has arrived whole.
 func Observe(emit func(Event)) connect.Interceptor { return observer(emit) }
 
 type observer func(Event)
@@ -100,6 +101,12 @@ func routine(spec connect.Spec) bool {
 func (emit observer) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
 		began := time.Now()
+		// The body may have been kept back until its sender was revoked, and another had taken the name.
+		if recheck := callOf(ctx).recheck; recheck != nil {
+			if err := recheck(); err != nil {
+				return nil, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
+			}
+		}
 		response, err := next(ctx, request)
 		return response, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
 	}
