@@ -27,6 +27,10 @@ func TestTenantLimits(t *testing.T) {
 	large := &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: "acme/main", Command: []string{strings.Repeat("x", 1<<20)}}}}
 	wantCode(t, failure(patient.Sessions.CreateSessions(t.Context(), large)), connect.CodeResourceExhausted, "")
 
+	long := "acme/" + strings.Repeat("x", 60_000)
+	wantCode(t, failure(patient.Stops.Pause(t.Context(), stopOf(api.ScopePool, long))), connect.CodeInvalidArgument, "check the name")
+	wantCode(t, revokeToken(t, patient, long), connect.CodeInvalidArgument, "check the name")
+
 	open, hangUp := context.WithCancel(t.Context())
 	defer hangUp()
 	equal(t, "the watch begins", get(patient.Sessions.WatchSessions(open, &pb.WatchSessionsRequest{}))(t).Receive(), true)

@@ -135,10 +135,10 @@ func (l *Limiter) admit(caller Caller, w http.ResponseWriter, r *http.Request) (
 	cost := 1
 	switch procedure {
 	// These share Raft's urgent lane with the operator's stops, so no ordinary allowance may add to them.
-	case public.StopServicePauseProcedure, public.StopServiceRevokeProcedure, public.StopServiceResumeProcedure:
+	case public.StopServicePauseProcedure, public.StopServiceRevokeProcedure, public.StopServiceResumeProcedure, public.TokenServiceRevokeTokenProcedure:
 		return func() {}, l.awaitReserve(caller, w, r)
 	// These end things too, or say whether a stop has held.
-	case public.SessionServiceStopSessionProcedure, public.TokenServiceRevokeTokenProcedure, public.StopServiceGetReceiptProcedure:
+	case public.SessionServiceStopSessionProcedure, public.StopServiceGetReceiptProcedure:
 		if _, done, err := l.open(caller.Tenant, cost); err == nil {
 			return done, nil
 		}

@@ -111,6 +111,16 @@ func TestAFloodOfStopsHoldsUpOnlyItsOwnKind(t *testing.T) {
 	})
 }
 
+func TestTheOrdinaryAllowanceAddsNoRevocationsOfTokensToTheUrgentLane(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLimited()
+		for range stopBurst {
+			l.expect(t, admin, public.TokenServiceRevokeTokenProcedure, 0, http.StatusOK, 0)
+		}
+		l.expect(t, admin, public.TokenServiceRevokeTokenProcedure, 0, http.StatusOK, 100*time.Millisecond)
+	})
+}
+
 func TestAChangeToTheFleetCostsMoreThanARead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLimited()

@@ -105,6 +105,9 @@ func digest(parts ...string) []byte {
 }
 
 func (v stopService) stop(ctx context.Context, request *pb.StopRequest, ticket *wire.Ticket, command *wire.Command) (*pb.Receipt, error) {
+	if err := checkUrgentName(request.GetScope().GetName()); err != nil {
+		return nil, err
+	}
 	record, err := state.Query(v.State, func(s *state.State) (*wire.ReceiptRecord, error) {
 		// A repeat is answered even if its session has been pruned since. The log catches those that race.
 		if first := s.Receipt(ticket.GetReceipt()); bytes.Equal(first.GetDigest(), ticket.GetDigest()) {
@@ -121,6 +124,14 @@ func (v stopService) stop(ctx context.Context, request *pb.StopRequest, ticket *
 		return nil, err
 	}
 	return v.await(ctx, record, request.GetWait())
+}
+
+// checkUrgentName keeps names that nothing can have from filling the lane that stops wait in.
+func checkUrgentName(name string) error {
+	if len(name) > maxTextBytes {
+		return invalid("nothing has a name of %d bytes; check the name", len(name))
+	}
+	return nil
 }
 
 // localHoldsOver returns the nodes' own holds that a resume of this scope cannot lift and should name.

@@ -155,6 +155,9 @@ func (v tokenService) ListTokens(ctx context.Context, request *pb.ListTokensRequ
 
 func (v tokenService) RevokeToken(ctx context.Context, request *pb.RevokeTokenRequest) (*pb.RevokeTokenResponse, error) {
 	caller, name := authz.CallerOf(ctx), request.GetName()
+	if err := checkUrgentName(name); err != nil {
+		return nil, err
+	}
 	// To a tenant admin a bare name is one of its tenant's, as it was when it made the token.
 	if tenant, _, qualified := strings.Cut(name, "/"); caller.Confined() && !qualified {
 		name = caller.Tenant + "/" + name
