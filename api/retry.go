@@ -79,6 +79,9 @@ func (r retrier) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			if tries.outwait(ctx, err) {
 				continue
 			}
+			if doubt != nil && RefusalOf(err).GetReason() == RefusalRateLimited {
+				return nil, inDoubt(err, doubt)
+			}
 			if !interrupted(err) {
 				return response, err
 			}
@@ -87,13 +90,17 @@ func (r retrier) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			}
 			if doubt != nil && !repeatable(request) || !tries.another(ctx) {
 				if doubt != nil && unattempted(err) {
-					// The last error alone would promise that nothing has happened.
-					return nil, transport.Errorf(connect.CodeUnavailable, "%s; an earlier attempt may have taken effect (%s)", messageOf(err), messageOf(doubt))
+					return nil, inDoubt(err, doubt)
 				}
 				return nil, asOutage(ctx, err)
 			}
 		}
 	}
+}
+
+// inDoubt replaces a last error that alone would promise that nothing has happened.
+func inDoubt(last, earlier error) error {
+	return transport.Errorf(connect.CodeUnavailable, "%s; an earlier attempt may have taken effect (%s)", messageOf(last), messageOf(earlier))
 }
 
 // asOutage corrects the code of an interrupted call. Connect takes a connection that was reset for a

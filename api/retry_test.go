@@ -17,6 +17,7 @@ import (
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -141,10 +142,13 @@ func TestARepeatCarriesTheKeyOfTheFirstAttempt(t *testing.T) {
 }
 
 func TestGivingUpNeverDeniesAnAttemptThatMayHaveWorked(t *testing.T) {
-	p := startPair(t, 200*time.Millisecond, append([]error{errDeposed}, slices.Repeat([]error{errNoLeader}, 100)...)...)
-	_, err := p.Stops.Pause(t.Context(), &pb.StopRequest{})
-	if connect.CodeOf(err) != connect.CodeUnavailable || api.RefusalOf(err) != nil {
-		t.Errorf("got %v, with refusal %v", err, api.RefusalOf(err))
+	errLimited := transport.Refuse(connect.CodeResourceExhausted, &pb.Refusal{Reason: api.RefusalRateLimited, RetryAfter: durationpb.New(time.Hour)}, "too many calls")
+	for _, last := range []error{errNoLeader, errLimited} {
+		p := startPair(t, 200*time.Millisecond, append([]error{errDeposed}, slices.Repeat([]error{last}, 100)...)...)
+		_, err := p.Stops.Pause(t.Context(), &pb.StopRequest{})
+		if connect.CodeOf(err) != connect.CodeUnavailable || api.RefusalOf(err) != nil {
+			t.Errorf("got %v, with refusal %v", err, api.RefusalOf(err))
+		}
 	}
 }
 
