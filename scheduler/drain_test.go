@@ -59,7 +59,7 @@ func (s *server) testDrainDeadline(t *testing.T) {
 	get(s.Stops.Pause(ctx, stopOf(api.ScopePool, "late/main")))(t)
 	s.drain(t, "late", durationpb.New(time.Hour))
 	s.drain(t, "late", durationpb.New(0))
-	const reason = "stopped at the deadline of operator's drain of node late"
+	const reason = "stopped at the deadline of an operator's drain of node late"
 	equal(t, "reason", s.awaitSession(t, free, api.SessionExited).GetReason(), reason)
 	equal(t, "the held session", s.session(t, held).GetState(), api.SessionPaused)
 	equal(t, "expired", s.awaitNode(t, "late", api.NodeDraining, "").GetDrain().GetExpired(), true)

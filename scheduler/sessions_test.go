@@ -37,7 +37,7 @@ func (s *server) testLifecycle(t *testing.T) {
 	equal(t, "state", stopping.GetState(), api.SessionStopping)
 	equal(t, "nodes without a free core", s.obstacles(t, second)["cores"], 1)
 	node.start(t)
-	equal(t, "reason", s.awaitSession(t, first.GetId(), api.SessionExited).GetReason(), "stopped by operator")
+	equal(t, "reason", s.awaitSession(t, first.GetId(), api.SessionExited).GetReason(), "stopped by an operator")
 	s.awaitSession(t, second, api.SessionRunning)
 
 	must(t, s.registered(t, nodeSpec{name: "bystander", tenancy: "nobody"}).exit(t.Context(), second, 9))

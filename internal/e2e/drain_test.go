@@ -17,7 +17,7 @@ func TestAClaimableNodePassesToAnotherTenant(t *testing.T) {
 		name      = "node-1"
 		partition = "internal:claimable"
 		script    = `trap 'echo terminated; exit 3' TERM; echo ready; while :; do sleep 0.2; done`
-		reason    = "stopped at the deadline of operator's drain of node node-1"
+		reason    = "stopped at the deadline of an operator's drain of node node-1"
 	)
 	f := startFleet(t, "--partition", partition)
 	dataDir := filepath.Join(f.dir, name)

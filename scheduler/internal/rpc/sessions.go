@@ -144,7 +144,9 @@ func (v sessionService) StopSession(ctx context.Context, request *pb.StopSession
 	if _, err := v.describe(ctx, request.GetId()); err != nil {
 		return nil, err
 	}
-	stop := &wire.StopSession{Session: request.GetId(), Grace: durationpb.New(grace), Who: authz.CallerOf(ctx).Name}
+	// The session's tenant reads who stopped it.
+	seen := state.ForTenants(&pb.Hold{Kind: authz.CallerOf(ctx).HoldKind(), Who: authz.CallerOf(ctx).Name})
+	stop := &wire.StopSession{Session: request.GetId(), Grace: durationpb.New(grace), Who: seen.GetWho()}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_StopSession{StopSession: stop}}); err != nil {
 		return nil, err
 	}

@@ -45,7 +45,7 @@ func refuseDraining(drain *wire.DrainRecord) error {
 	if drain.GetReleasing() {
 		fix = ""
 	}
-	return refuse(api.RefusalNodeDraining, "cannot create a session on node %s: %s has drained it; choose another node%s", drain.GetNode(), drain.GetWho(), fix)
+	return refuse(api.RefusalNodeDraining, "cannot create a session on node %s: an operator has drained it; choose another node%s", drain.GetNode(), fix)
 }
 
 // checkDrainable refuses to change the drain of a node that will never take work again.
@@ -115,7 +115,7 @@ func (s *State) stopOverdue(nodes map[string]int) {
 }
 
 func drainReason(drain *wire.DrainRecord) string {
-	return "stopped at the deadline of " + drain.GetWho() + "'s drain of node " + drain.GetNode()
+	return "stopped at the deadline of an operator's drain of node " + drain.GetNode()
 }
 
 // ReleaseOf returns the release of a node, under way or lately confirmed, or nil.
