@@ -142,6 +142,7 @@ func (g *generator) retirement() []*wire.Command {
 		[]*wire.Command{cancelDrain(name)},
 		[]*wire.Command{expire(name, pick(g, sequence, sequence-1))},
 		[]*wire.Command{release(name)},
+		[]*wire.Command{release(name), pick(g, cancelDrain(name), drain(name, nil))},
 		[]*wire.Command{release(name), erased(name, name)},
 		[]*wire.Command{erased(name, pick(g, name, name, "another key"))},
 	)
