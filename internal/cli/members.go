@@ -99,12 +99,7 @@ func (a *app) serverTransferCommand() *cobra.Command {
 		Use:     "transfer [NAME]",
 		Short:   "Hand leadership to a server, or to whichever is furthest along",
 		Example: "  bulkhead server transfer server-2",
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return nil
-			}
-			return takes("NAME")(cmd, args)
-		},
+		Args:    takes("[NAME]"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
 			request := &pb.TransferLeadershipRequest{}
 			if len(args) > 0 {
