@@ -89,15 +89,16 @@ func (v peerService) Admit(ctx context.Context, request *wire.AdmitRequest) (*wi
 			"the fleet writes version %d of the log, and this server can apply only %d; upgrade it first", written, request.GetLogVersion())
 	}
 	return v.config.Keys, v.change(ctx, func() error {
-		switch namesake, err := v.named(name); {
-		case err == nil && namesake.ID == request.GetId():
-			return nil
+		namesake, err := v.named(name)
+		repeat := err == nil && namesake.ID == request.GetId()
+		switch {
+		case repeat:
 		case err == nil:
 			return transport.Errorf(connect.CodeAlreadyExists, "there is already a server named %s; choose another --name, or run `bulkhead server remove %[1]s`", name)
 		case len(v.Raft.Members()) >= maxMembers:
 			return transport.Errorf(connect.CodeResourceExhausted, "there are %d servers, which is the limit; remove one first", maxMembers)
 		}
-		if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_UseServerGrant{UseServerGrant: use}}); err != nil {
+		if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_UseServerGrant{UseServerGrant: use}}); err != nil || repeat {
 			return err
 		}
 		return v.Raft.Put(ctx, raftstore.Member{ID: request.GetId(), Address: request.GetAddress()})

@@ -235,22 +235,13 @@ func (r *router) dispatch(w http.ResponseWriter, request *http.Request, local ht
 		return raftstore.NoLeader(NameOf(r.config.Self.ID) + " has stopped leading")
 	case to.handler == nil:
 		return forward(to, w, request)
-	case !confirmsItself[procedure]:
-		// Whatever a call reads, if only to refuse, must not be a deposed leader's state.
-		if err := r.Raft.ConfirmLeader(ctx); err != nil {
-			return raftstore.NoLeader(raftstore.ErrDeposed.Error())
-		}
+	}
+	// Whatever a call reads, if only to refuse, must not be a deposed leader's state.
+	if err := r.Raft.ConfirmLeader(ctx); err != nil {
+		return raftstore.NoLeader(raftstore.ErrDeposed.Error())
 	}
 	to.handler.ServeHTTP(w, within(to.open, request))
 	return nil
-}
-
-// confirmsItself are the busy or urgent calls whose answer rests on a commit, or on their own confirmation.
-var confirmsItself = map[string]bool{
-	public.StopServicePauseProcedure:   true,
-	public.StopServiceRevokeProcedure:  true,
-	private.SyncServiceRenewProcedure:  true,
-	private.SyncServiceReportProcedure: true,
 }
 
 var (

@@ -70,9 +70,11 @@ func (v *Service) Handler(options connect.HandlerOption) (string, http.Handler) 
 			pace := v.allowanceOf(authz.CallerOf(r.Context()).Name).calls[r.URL.Path]
 			r.Body = &pacedBody{ReadCloser: r.Body, ctx: r.Context(), pace: pace, owed: callBytes}
 		}
-		next.ServeHTTP(w, r)
+		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), controllerKey{}, http.NewResponseController(w))))
 	})
 }
+
+type controllerKey struct{}
 
 // pacedBody charges for the call with its first read.
 type pacedBody struct {
@@ -103,9 +105,16 @@ func (a *allowance) admitOffer() error {
 // admitFollow ends the node's oldest stream if it has too many.
 func (a *allowance) admitFollow(ctx context.Context) (_ context.Context, done func()) {
 	ctx, cancel := context.WithCancel(ctx)
+	var evict context.CancelFunc = func() {
+		cancel()
+		// A stream that the node does not read is stuck in a write, which no context ends.
+		if controller, ok := ctx.Value(controllerKey{}).(*http.ResponseController); ok {
+			_ = controller.SetWriteDeadline(time.Now().Add(time.Second))
+		}
+	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.follows = append(a.follows, &cancel); len(a.follows) > maxFollows {
+	if a.follows = append(a.follows, &evict); len(a.follows) > maxFollows {
 		(*a.follows[0])()
 		a.follows = a.follows[1:]
 	}
@@ -113,6 +122,6 @@ func (a *allowance) admitFollow(ctx context.Context) (_ context.Context, done fu
 		cancel()
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.follows = slices.DeleteFunc(a.follows, func(other *context.CancelFunc) bool { return other == &cancel })
+		a.follows = slices.DeleteFunc(a.follows, func(other *context.CancelFunc) bool { return other == &evict })
 	}
 }

@@ -62,6 +62,9 @@ func (v stopService) Resume(ctx context.Context, request *pb.StopRequest) (*pb.R
 		Rate: request.GetRate(), Ramp: newID("h-"), LocalHolds: v.localHoldsOver(scope),
 	}
 	if kind := request.GetKind(); kind != "" {
+		if kind == api.HoldRamp {
+			return nil, invalid("a gradual resume is ended by a resume that names no kind")
+		}
 		if !slices.Contains(lift.Kinds, kind) {
 			return nil, transport.Errorf(connect.CodePermissionDenied, "the role %q may not lift holds of kind %.64q", caller.Role, kind)
 		}

@@ -228,7 +228,7 @@ func (s *State) revoke(scope fleet.Scope, stop *Stop, reason string) {
 
 // survey counts what is in a scope.
 func (s *State) survey(scope fleet.Scope) *Stop {
-	stop := &Stop{Position: s.Position(), Nodes: s.reach(scope), Sessions: len(s.pendingIn(scope))}
+	stop := &Stop{Position: s.Position(), Nodes: s.reach(scope), Sessions: s.countPending(scope)}
 	for _, sessions := range stop.Nodes {
 		stop.Sessions += sessions
 	}

@@ -25,6 +25,7 @@ func (s *State) addSession(session *Session) {
 	if session.Pending() {
 		s.pending.add(session)
 		s.backlogs[session.Tenant()] = s.backlogs[session.Tenant()].plus(session.Spec, +1)
+		count(s.queuedPerPool, session.Spec.GetPool(), +1)
 	} else {
 		s.enterNode(session)
 	}
@@ -39,6 +40,7 @@ func (s *State) enterNode(session *Session) {
 // leaveQueue is called once the session's phase has moved on.
 func (s *State) leaveQueue(session *Session) {
 	s.pending.left()
+	count(s.queuedPerPool, session.Spec.GetPool(), -1)
 	tenant := session.Tenant()
 	if s.backlogs[tenant] = s.backlogs[tenant].plus(session.Spec, -1); s.backlogs[tenant].sessions == 0 {
 		delete(s.backlogs, tenant)

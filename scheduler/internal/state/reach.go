@@ -28,6 +28,17 @@ func (s *State) pendingIn(scope fleet.Scope) (sessions []*Session) {
 	return sessions
 }
 
+// countPending does not walk the queue for the scopes that a tenant can stop, many times a second.
+func (s *State) countPending(scope fleet.Scope) int {
+	switch scope.Kind {
+	case api.ScopePool:
+		return s.queuedPerPool[scope.Name]
+	case api.ScopeTenant:
+		return s.backlogs[scope.Name].sessions
+	}
+	return len(s.pendingIn(scope))
+}
+
 // reach counts the placed sessions in a scope by node. It costs by nodes, not by sessions.
 func (s *State) reach(scope fleet.Scope) map[string]int {
 	reach := map[string]int{}

@@ -51,6 +51,7 @@ type State struct {
 	keysBySession map[string]*createKey // until the key goes, so also for sessions that were pruned
 	backlogs      map[string]backlog
 	livePerPool   map[string]int
+	queuedPerPool map[string]int
 	ramping       map[fleet.Scope]bool // the scopes that have a ramp
 	placer        *placement.Cluster
 
@@ -76,6 +77,7 @@ func newState() *State {
 		keysBySession: map[string]*createKey{},
 		backlogs:      map[string]backlog{},
 		livePerPool:   map[string]int{},
+		queuedPerPool: map[string]int{},
 		receipts:      newReceiptShelves(),
 		ramping:       map[fleet.Scope]bool{},
 		placer:        placement.NewCluster(),
