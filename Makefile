@@ -10,7 +10,7 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-lab chaos fuzz lint generate bench scale install clean
+.PHONY: build setup demo test test-lab test-units chaos fuzz lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -41,6 +41,10 @@ chaos:
 
 fuzz:
 	GO="$(GO)" scripts/fuzz "$(FUZZTIME)" "$(FUZZ)"
+
+test-units: build
+	@scripts/setup lab
+	deploy/lab/run --timeout 20m -- deploy/lab/units
 
 lint:
 	@scripts/setup lint

@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"cmp"
 	"testing"
 	"time"
 
@@ -23,10 +24,8 @@ func inTurn(history ...operation) []operation {
 	for i := range history {
 		op := &history[i]
 		op.pool, op.called, op.returned = "a/p", time.Duration(10*i), time.Duration(10*i+1)
-		if op.outcome == unknown {
+		if op.outcome = cmp.Or(op.outcome, done); op.outcome == unknown {
 			op.returned = never
-		} else if op.outcome == "" {
-			op.outcome = done
 		}
 	}
 	return history
@@ -64,6 +63,7 @@ func TestTheCheckOfLinearizability(t *testing.T) {
 		"a stale read":                    {false, inTurn(did(pause, first), sawHolds(listHolds, 0))},
 		"a create under a hold":           {false, inTurn(did(pause, second), did(create, first))},
 		"a refusal with no hold":          {false, inTurn(refusal)},
+		"a stop misses a session":         {false, inTurn(did(create, first), operation{verb: stop, subject: first, outcome: refused})},
 		"a resume misses a hold":          {false, inTurn(did(pause, first), did(pause, second), sawHolds(resume, first))},
 		"a session ends unasked":          {false, inTurn(did(create, first), sawSessions(first, first, 0))},
 		"a revoked session comes to life": {false, inTurn(did(create, first), did(revoke, second), sawHolds(resume, second), sawSessions(first, 0, 0))},
