@@ -148,7 +148,7 @@ func (m *mirror) compare(t tester, s *state.State, seen map[string]int) {
 func TestGatewaysKeepUpWithRandomHistories(t *testing.T) {
 	t.Parallel()
 	seen := map[string]int{}
-	for seed := range 20 {
+	for seed := range 40 {
 		h := rapid.Custom(func(t *rapid.T) history { return recordWithGateways(t, seen) }).Example(seed)
 		for cut := seed % 25; cut < len(h.snapshots); cut += 25 {
 			h.replayFrom(t, cut)
@@ -219,6 +219,27 @@ func TestAWideHoldCostsAGatewayNothingForEachSession(t *testing.T) {
 	if got := news(); got != nil {
 		t.Errorf("a join token gave %+v", got)
 	}
+}
+
+func TestAGatewayLetsSessionsGoAsARampDoes(t *testing.T) {
+	r := newFleet(t, roomy())
+	r.must(r.regrant(func() bool { return true }))
+	r.run("s1", "a/x")
+	r.run("s2", "a/x")
+	var m mirror
+	follow := func(want string, commands ...*wire.Command) {
+		t.Helper()
+		r.must(commands...)
+		r.expect(want)
+		r.store.Read(func(s *state.State) {
+			m.catchUp(s)
+			m.compare(t, s, map[string]int{})
+		})
+	}
+	follow("s1:paused s2:paused", pause("pool a/x"))
+	follow("s1:paused s2:paused", gradually(resume("pool a/x"), api.HoldOperator))
+	follow("s1:running s2:paused", r.steps(1)...)
+	follow("s1:running s2:running", resume("pool a/x"))
 }
 
 func TestSecretsAndGatewaysAreBounded(t *testing.T) {
