@@ -55,6 +55,13 @@ func CheckKataConfig(k Kata) []error {
 	return errs
 }
 
+// GuestImage returns the file that all guests boot from, or "" if they are given copies of an initrd.
+func (k Kata) GuestImage() (string, error) {
+	s, _, err := readSettings(k.Config)
+	image, _ := s[qemuTable+".image"].(string)
+	return image, err
+}
+
 // checkKind admits only QEMU. Dragonball runs inside the shim and cannot be frozen apart from it,
 // and the Go shim gives up on a frozen Cloud Hypervisor after ten seconds.
 func (s settings) checkKind(k Kata) error {

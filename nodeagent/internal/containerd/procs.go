@@ -104,6 +104,29 @@ func checkVCPUs(vmm, want int) error {
 	return nil
 }
 
+// checkReadOnly refuses a VMM through which one guest could change the system that the next one
+// boots. runtime-rs before 4.1 starts such a VMM.
+func checkReadOnly(vmm int, image string) error {
+	shared, err := os.Stat(image)
+	if err != nil {
+		return err
+	}
+	descriptors, err := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", vmm))
+	if err != nil {
+		return err
+	}
+	for _, descriptor := range descriptors {
+		// The mode of the link says how the file was opened.
+		if link, err := os.Lstat(descriptor); err != nil || link.Mode()&0o200 == 0 {
+			continue
+		}
+		if file, err := os.Stat(descriptor); err == nil && os.SameFile(file, shared) {
+			return fmt.Errorf("the guest could write to %s, which every guest boots from; install Kata 4.1 or later", image)
+		}
+	}
+	return nil
+}
+
 // pinTimer holds the kernel thread behind a VM's interval timer to the VMM's CPUs. Unlike KVM's
 // other threads, it does not join the VMM's cgroup.
 func pinTimer(all []hostProcess, vmm int) error {

@@ -158,7 +158,11 @@ func (r *Runtime) settle(machine vm.Machine, e entry) error {
 		}
 	}
 	if r.kata != nil {
-		if err := errors.Join(checkVCPUs(e.PID, machine.VCPUs), pinTimer(all, e.PID)); err != nil {
+		image, err := r.kata.GuestImage()
+		if image != "" {
+			err = checkReadOnly(e.PID, image)
+		}
+		if err := errors.Join(err, checkVCPUs(e.PID, machine.VCPUs), pinTimer(all, e.PID)); err != nil {
 			return err
 		}
 	}

@@ -24,7 +24,11 @@ const (
 	shimTimeout = 30 * time.Second
 )
 
-var shimVersion = regexp.MustCompile(`version: ([^\s,]+)`)
+var (
+	shimVersion = regexp.MustCompile(`version: ([^\s,]+)`)
+	// writesToImage matches the versions of runtime-rs that attach the guests' image as a writable disk.
+	writesToImage = regexp.MustCompile(`^(3|4\.0)\.`)
+)
 
 func (c Config) runtime() Finding {
 	switch {
@@ -80,6 +84,10 @@ func (c Config) shim(ctx context.Context) (containerd.Kata, Finding) {
 	}
 	if match := shimVersion.FindSubmatch(output); match != nil {
 		version = string(match[1])
+	}
+	// A configuration that cannot be read is the next check's finding.
+	if image, _ := kata.GuestImage(); kata.Rust && image != "" && writesToImage.MatchString(version) {
+		return kata, failf("runtime-rs %s lets a guest write to %s, which every guest boots from", version, image).fix("install Kata 4.1 or later")
 	}
 	return kata, okf("%s %s, at %s", kind, version, kata.Shim)
 }

@@ -85,6 +85,12 @@ func TestShim(t *testing.T) {
 	want(t, examine(t, c, "kata-shim")[0], Fail, "cannot find Kata's shim")
 }
 
+func TestAShimThatLetsGuestsWriteToTheirImageFails(t *testing.T) {
+	const withImage = `hypervisor.qemu.image = "/guest.img"`
+	want(t, examine(t, fakeKata(t, "echo 'version: 4.0.0,'", withImage), "kata-shim")[0], Fail, "write to /guest.img")
+	want(t, examine(t, fakeKata(t, "echo 'version: 4.1.0,'", withImage), "kata-shim")[0], OK, "runtime-rs 4.1.0")
+}
+
 func TestEachWrongSettingIsAFinding(t *testing.T) {
 	want(t, examine(t, fakeKata(t, "", goodSettings), "kata-config")[0], OK, "kata.toml")
 	found := examine(t, fakeKata(t, "", strings.ReplaceAll(goodSettings, "true", "false")), "kata-config")
