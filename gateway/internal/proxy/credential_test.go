@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"net/url"
@@ -223,6 +224,24 @@ func TestAnErrorThatQuotesTheOriginHasNoSecret(t *testing.T) {
 	r.guest("s-1", "api", h1).get(url+"/x").wantRefused(502, "origin", "broke off")
 	if cause := r.refusal("origin").Cause; !strings.Contains(cause, stars(apiKey)) {
 		t.Errorf("recorded the cause %q", cause)
+	}
+}
+
+func TestBytesPastTheEndOfAReplyAreNotLogged(t *testing.T) {
+	standard := &rig{}
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(standard)
+	r, dropped := newRig(t), make(chan struct{})
+	url := r.serveRaw(func(conn *net.TCPConn) {
+		defer close(dropped)
+		request := must(http.ReadRequest(bufio.NewReader(conn)))
+		fmt.Fprint(conn, "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\nyou sent ", request.Header.Get("Authorization"))
+		_, _ = io.Copy(io.Discard, conn)
+	})
+	r.guest("s-1", "api", h1).get(url+"/x").want(200, "")
+	<-dropped
+	if logged := standard.logged(); strings.Contains(logged, apiKey) {
+		t.Errorf("the standard log has the secret: %s", logged)
 	}
 }
 

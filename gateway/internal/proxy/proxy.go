@@ -9,6 +9,8 @@ package proxy
 import (
 	"context"
 	"crypto/tls"
+	"io"
+	"log"
 	"net/http"
 	"net/netip"
 	"sync"
@@ -64,8 +66,10 @@ type Proxy struct {
 	handoff *handoff
 }
 
-// New returns a proxy that is ready for [Proxy.Serve].
+// New returns a proxy that is ready for [Proxy.Serve]. It silences the standard library's log, where
+// net/http quotes whatever an origin sends past the end of a reply, secrets and all.
 func New(config Config) *Proxy {
+	log.SetOutput(io.Discard)
 	config.Limits = config.Limits.withDefaults()
 	if config.Resolver == nil {
 		config.Resolver = absoluteResolver{}
