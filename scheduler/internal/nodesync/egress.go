@@ -67,13 +67,10 @@ func (v *egressView) tellSettings(news *state.EgressNews, snapshot bool, update 
 	}
 }
 
+// svidRoots are the fleet's own keys, even under an upstream CA, whose other CAs must not speak for a session.
 func svidRoots(cluster *wire.Cluster) (roots [][]byte) {
 	for _, key := range cluster.GetX509Keys() {
-		if upstream := key.GetRoots(); len(upstream) > 0 {
-			roots = append(roots, upstream...)
-		} else {
-			roots = append(roots, key.GetCertificate())
-		}
+		roots = append(roots, key.GetCertificate())
 	}
 	return roots
 }
