@@ -78,21 +78,8 @@ type sortedConn struct {
 	reader io.Reader
 }
 
-// SetLinger lets a stop discard what the kernel has yet to send.
-func (c *sortedConn) SetLinger(seconds int) error {
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
-		return tcp.SetLinger(seconds)
-	}
-	return errors.ErrUnsupported
-}
-
-// CloseWrite ends one direction.
-func (c *sortedConn) CloseWrite() error {
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
-		return tcp.CloseWrite()
-	}
-	return errors.ErrUnsupported
-}
+// NetConn lets the proxy half-close the socket, and reset it so that a stop discards what the kernel has yet to send.
+func (c *sortedConn) NetConn() net.Conn { return c.Conn }
 
 func (c *sortedConn) Read(buffer []byte) (int, error) {
 	if c.reader == nil {

@@ -84,6 +84,17 @@ func TestAGatewayThatHasConfirmedAStopForwardsNoFurtherByte(t *testing.T) {
 	open.wantCut(t)
 }
 
+// An orderly close would let the gateway's kernel go on sending after the receipt.
+func TestAStopResetsTheNodesConnection(t *testing.T) {
+	t.Parallel()
+	s, o := startServer(t, scheduler.Config{}), newOrigin(t)
+	s.readyGateway(t, "out")
+	g := s.working(t, s.egressTenant(t, "acme", o), o)
+	open := g.stream(t)
+	get(s.Stops.Pause(t.Context(), stopOf(api.ScopeSession, g.id)))(t)
+	wantText(t, failure(open.lines.ReadByte()), "connection reset")
+}
+
 func TestAGatewayThatIsCutOffClosesWithinItsLease(t *testing.T) {
 	t.Parallel()
 	s, o := startServer(t, scheduler.Config{Lease: 3 * time.Second}), newOrigin(t)
