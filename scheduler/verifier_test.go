@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -198,6 +199,26 @@ func TestARelyingPartySeesRevocation(t *testing.T) {
 	s.apply(t, both)
 	bystanderCut()
 	wantActive(others, false)
+}
+
+func TestARelyingPartySeesItsDestinationExpire(t *testing.T) {
+	t.Parallel()
+	s := startServer(t, scheduler.Config{})
+	s.tenant(t, "acme")
+	p := s.relyingParty(t, time.Hour, s.addr)
+	id := s.running(t, "acme/main", "")
+	own := s.proofs(t, id, "tickets")
+	cut := p.hold(t, id, own)
+
+	expiring := tenantFleet("acme")
+	expiring.Destinations[0].Expires = timestamppb.New(time.Now().Add(2 * time.Second).Truncate(time.Second))
+	s.apply(t, expiring)
+	cut()
+	verdict := get(s.Identity.Introspect(t.Context(), &pb.IntrospectRequest{Destination: "acme/tickets", Token: own[0].jwt}))(t)
+	equal(t, "active", verdict.GetActive(), false)
+
+	s.apply(t, tenantFleet("acme"))
+	p.hold(t, id, own)
 }
 
 func TestARelyingPartyThatIsOutOfTouchFailsClosed(t *testing.T) {

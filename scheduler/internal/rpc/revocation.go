@@ -47,6 +47,16 @@ func (p relyingParty) origin(s *state.State) (string, error) {
 	return "", transport.Errorf(connect.CodeNotFound, "there is no destination %.160q; see `bulkhead fleet show`", p.tenant+"/"+p.name)
 }
 
+func (p relyingParty) expired(s *state.State) bool {
+	current, _ := s.Fleet()
+	tenant := current.Tenants[p.tenant]
+	if tenant == nil {
+		return false
+	}
+	expires := tenant.Destinations[p.name].GetExpires()
+	return expires != nil && !time.Now().Before(expires.AsTime())
+}
+
 func (v identityService) Introspect(ctx context.Context, request *pb.IntrospectRequest) (*pb.IntrospectResponse, error) {
 	party, err := relyingPartyOf(ctx, request.GetDestination())
 	if err != nil {
@@ -65,6 +75,9 @@ func (v identityService) Introspect(ctx context.Context, request *pb.IntrospectR
 		return &pb.IntrospectResponse{Reason: transport.Clip(err.Error(), maxReasonBytes)}, nil
 	}
 	return state.Query(v.State, func(s *state.State) (*pb.IntrospectResponse, error) {
+		if party.expired(s) {
+			return &pb.IntrospectResponse{Reason: "the destination has expired"}, nil
+		}
 		session, err := s.Session(id.Session())
 		if err != nil || !s.Accepts(session, party.tenant, party.name) {
 			return &pb.IntrospectResponse{Reason: "its session is held, has ended, or is no longer granted the destination"}, nil
@@ -139,6 +152,7 @@ type roll struct {
 	cursor   state.Cursor
 	revision uint64
 	origin   string
+	expired  bool
 	keys     *signing.Set
 }
 
@@ -147,6 +161,9 @@ func (r *roll) update(b *Backend) (news *pb.WatchRevocationsResponse, changed <-
 	changed = b.State.ReadSince(&r.cursor, func(s *state.State, touched []string, all bool) {
 		if r.origin, err = r.party.origin(s); err != nil {
 			return
+		}
+		if expired := r.party.expired(s); expired != r.expired {
+			r.expired, all = expired, true
 		}
 		for _, id := range touched {
 			r.judge(s, id, news)
@@ -175,7 +192,7 @@ func (r *roll) update(b *Backend) (news *pb.WatchRevocationsResponse, changed <-
 
 func (r *roll) judge(s *state.State, id string, news *pb.WatchRevocationsResponse) {
 	session, err := s.Session(id)
-	switch accepts := err == nil && s.Accepts(session, r.party.tenant, r.party.name); {
+	switch accepts := err == nil && !r.expired && s.Accepts(session, r.party.tenant, r.party.name); {
 	case accepts && !r.accepted[id]:
 		r.accepted[id], news.Accepted = true, append(news.Accepted, id)
 	case !accepts && r.accepted[id]:

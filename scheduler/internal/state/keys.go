@@ -27,8 +27,8 @@ func (s *State) setSigningKeys(command *wire.SetSigningKeys) error {
 	return nil
 }
 
-// Accepts reports whether a destination should take a session's identity just now. It is the test by
-// which a gateway lets the session through.
+// Accepts reports whether a destination should take a session's identity, if it has not expired.
+// It is the test by which a gateway lets the session through.
 func (s *State) Accepts(session *Session, tenant, destination string) bool {
 	return session.Tenant() == tenant && s.hasEgress(session) && s.fleet.Pools[session.Spec.GetPool()].Grants(destination) && !s.Held(session)
 }
