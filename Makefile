@@ -26,7 +26,7 @@ test:
 	@scripts/setup test
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
-		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 1 -timeout 20m $(TESTFLAGS) ./...
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 2 -timeout 20m $(TESTFLAGS) ./...
 
 test-lab:
 	@scripts/setup lab
@@ -46,10 +46,11 @@ test-units: build
 	@scripts/setup lab
 	deploy/lab/run --timeout 20m -- deploy/lab/units
 
+# Without cgo, as the programs are built.
 lint:
 	@scripts/setup lint
-	$(GO) vet ./...
-	golangci-lint run
+	CGO_ENABLED=0 $(GO) vet ./...
+	CGO_ENABLED=0 golangci-lint run
 	shellcheck scripts/* deploy/lab/* .ci/run
 	promtool check config deploy/prometheus/prometheus.yml
 	promtool test rules deploy/prometheus/alerts_test.yml

@@ -101,7 +101,7 @@ func (p *relyingParty) call(t *testing.T, with proof, path string) (line string,
 	if with.jwt != "" {
 		request.Header.Set("Authorization", "Bearer "+with.jwt)
 	}
-	response, err := transport.RoundTrip(request) //nolint:bodyclose // It ends with the test's context.
+	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return "", nil, err
 	}

@@ -49,8 +49,8 @@ func Start(t testing.TB) *Daemon {
 	testkit.NeedRoot(t)
 	testkit.NeedCommand(t, "containerd")
 	testkit.NeedCommand(t, "runc")
-	if isolationErr != nil {
-		testkit.Missing(t, "a mount namespace for containerd: %v", isolationErr)
+	if errIsolation != nil {
+		testkit.Missing(t, "a mount namespace for containerd: %v", errIsolation)
 	}
 	state, err := os.MkdirTemp(runDir, "test-")
 	check(t, err)

@@ -14,14 +14,14 @@ const (
 	isolatedEnv = "BULKHEAD_TEST_ISOLATED"
 )
 
-var isolationErr = errors.New("TestMain does not call containerdtest.Isolate")
+var errIsolation = errors.New("TestMain does not call containerdtest.Isolate")
 
 // Isolate runs the test binary again from its start, as the same process, in a mount namespace with
 // an empty /run/containerd. Call it first in TestMain. Where that cannot be done, as without root,
 // the tests run as they are and Start reports why.
 func Isolate() {
 	if os.Getenv(isolatedEnv) != "" {
-		isolationErr = nil
+		errIsolation = nil
 		return
 	}
 	result := make(chan error)
@@ -30,7 +30,7 @@ func Isolate() {
 		runtime.LockOSThread()
 		result <- execIsolated()
 	}()
-	isolationErr = <-result
+	errIsolation = <-result
 }
 
 func execIsolated() error {

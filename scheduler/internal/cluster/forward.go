@@ -56,7 +56,7 @@ func forward(to *route, w http.ResponseWriter, request *http.Request) error {
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { sent.Store(true) }})
 		proxy := httputil.ReverseProxy{
 			Transport: to.line, Rewrite: asCaller, ModifyResponse: keepWhole, ErrorLog: quiet,
-			ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
+			ErrorHandler: func(http.ResponseWriter, *http.Request, error) {
 				if failure = raftstore.NoLeader("cannot reach " + NameOf(to.leader)); sent.Load() {
 					failure = cutShort(errLeaderLost)
 				}
