@@ -26,7 +26,7 @@ const untilGo = "echo waiting >&2; until rm /tmp/go 2>/dev/null; do sleep 0.5; d
 
 // TestConformance is what every runtime must do. A boot is slow in the lab, so three VMs serve all steps.
 func TestConformance(t *testing.T) {
-	onEachRuntime(t, func(t *testing.T, f *fleet) {
+	onEachRuntime(t, func(_ *testing.T, f *fleet) {
 		f.ok("apply", "-f", f.write("fleet.yaml", conformanceFleet))
 		subject, stranger := f.startPair()
 		f.run("isolation and size", func(t *testing.T, f *fleet) { f.checkMachine(t, subject) })

@@ -76,8 +76,8 @@ func (f *fleet) traces(node, prefix string) map[string][]string {
 			found["disk"] = append(found["disk"], loop)
 		}
 	}
-	for _, leftover := range f.leftovers(cmp.Or(prefix, "vm-")) {
-		found["runtime"] = append(found["runtime"], leftover)
+	if left := f.leftovers(cmp.Or(prefix, "vm-")); len(left) > 0 {
+		found["runtime"] = left
 	}
 	return found
 }

@@ -46,7 +46,7 @@ func TestExtractKeepsOwnersAndDropsWhatTheHostWouldObey(t *testing.T) {
 	if devices, _ := filepath.Glob(dir + "/null*"); len(devices) > 0 {
 		t.Errorf("devices were made: %v", devices)
 	}
-	if _, err := unix.Getxattr(dir+"/dir", "trusted.overlay.opaque", nil); err != unix.ENODATA { //nolint:errorlint // an Errno is not wrapped
+	if _, err := unix.Getxattr(dir+"/dir", "trusted.overlay.opaque", nil); err != unix.ENODATA {
 		t.Errorf("reading the overlay's attribute gave %v, want that there is none", err)
 	}
 }
