@@ -76,8 +76,8 @@ func (f *fleet) traces(node, prefix string) map[string][]string {
 			found["disk"] = append(found["disk"], loop)
 		}
 	}
-	if leftovers := f.leftovers(cmp.Or(prefix, "vm-")); len(leftovers) > 0 {
-		found["runtime"] = leftovers
+	if left := f.leftovers(cmp.Or(prefix, "vm-")); len(left) > 0 {
+		found["runtime"] = left
 	}
 	return found
 }
