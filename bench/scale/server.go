@@ -77,7 +77,9 @@ func (s *server) start(flags ...string) error {
 	defer log.Close()
 	cmd := exec.Command(self, slices.Concat(s.args, flags)...)
 	cmd.Env = append(os.Environ(), serverEnv+"="+s.dir+".pprof")
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.Stdout, cmd.Stderr = log, log
+	// In a session of its own, as a daemon is, it does not share the simulated nodes' turn on the CPUs.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
 	if err := cmd.Start(); err != nil {
 		return err
 	}

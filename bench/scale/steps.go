@@ -226,7 +226,7 @@ func (f *fleet) awaitService(ctx context.Context, began time.Time) error {
 	}
 	f.since("every node had a new lease after", began)
 	values, err := f.leaderMetrics(ctx)
-	f.figure("calls of Follow that the leader saw fail", "%.0f", values.Sum("bulkhead_calls_total", "/Follow"))
+	f.figure("streams that were opened and given up", "%.0f", values.Sum("bulkhead_calls_total", "/Follow"))
 	return err
 }
 

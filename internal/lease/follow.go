@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -37,7 +38,7 @@ func (c *client) follow(ctx context.Context) error {
 	defer hangUp(nil)
 	c.setStream(&stream{hangUp: hangUp, active: time.Now()})
 	defer c.setStream(nil)
-	updates, err := c.Servers.Follow(ctx, &wire.FollowRequest{Seen: c.Seen})
+	updates, err := c.Servers.Follow(ctx, &wire.FollowRequest{Seen: c.Seen, Mark: c.mark})
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -51,11 +52,11 @@ func (c *client) follow(ctx context.Context) error {
 		if update.GetPosition().Compare(c.Seen) < 0 {
 			return fmt.Errorf("the server is at %v, behind the %v already seen", update.GetPosition(), c.Seen)
 		}
-		if first && !update.GetSnapshot() {
+		if resumed := c.mark != nil && bytes.Equal(update.GetMark(), c.mark); first && !update.GetSnapshot() && !resumed {
 			return errors.New("the server did not begin with a snapshot")
 		}
 		c.Holder.Apply(update)
-		c.Seen = update.GetPosition()
+		c.Seen, c.mark = update.GetPosition(), update.GetMark()
 		c.advance(update)
 	}
 	return cmp.Or(context.Cause(ctx), updates.Err(), errors.New("the server ended the stream"))

@@ -22,7 +22,7 @@ const freshOutage = 30 * time.Second
 // Holder is whatever enforces the state: a node, or a gateway.
 type Holder interface {
 	// Apply takes a snapshot or a change, never an older one than the last. Holds in it must be in
-	// force when it returns. Each new leader sends a snapshot, and knows nothing of earlier reports.
+	// force when it returns. Each new leader sends one or the other, and knows nothing of earlier reports.
 	Apply(*wire.FollowResponse)
 	// Extend allows running until a time on host.Uptime's clock. An error keeps new work away.
 	Extend(ctx context.Context, until time.Duration) error
@@ -43,6 +43,8 @@ type Config struct {
 
 type client struct {
 	Config
+	// mark is that of the last update applied. Like Seen, it belongs to follow.
+	mark []byte
 
 	mu sync.Mutex
 	// applied is nil until the first snapshot: what an earlier life saw earns no lease.

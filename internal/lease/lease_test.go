@@ -177,6 +177,22 @@ func TestAnUnusableGrantExtendsNothing(t *testing.T) {
 	}
 }
 
+func TestAStreamNeedsNoSnapshotOnlyIfItGoesOnFromTheLastMark(t *testing.T) {
+	s := start(t, nil)
+	marked := func(index uint64, mark string) *wire.FollowResponse {
+		return &wire.FollowResponse{Position: at(1, index), Mark: []byte(mark)}
+	}
+	stream := <-s.streams
+	stream.reply <- snapshot(at(1, 1))
+	stream.reply <- marked(2, "a")
+	s.wantApply(at(1, 1))
+	s.wantApply(at(1, 2))
+	stream.fail <- errors.New("the leader was lost")
+	(<-s.streams).reply <- marked(3, "b")
+	(<-s.streams).reply <- marked(4, "a")
+	s.wantApply(at(1, 4))
+}
+
 func TestOlderStateIsIgnored(t *testing.T) {
 	s := start(t, at(2, 10))
 	for _, stale := range []*wire.FollowResponse{snapshot(at(2, 9)), snapshot(at(1, 99)), {Position: at(2, 11)}} {

@@ -487,13 +487,14 @@ type NodeRecord struct {
 	Grant          *JoinGrant             `protobuf:"bytes,3,opt,name=grant,proto3" json:"grant,omitempty"`
 	JoinedUnixNano int64                  `protobuf:"varint,4,opt,name=joined_unix_nano,json=joinedUnixNano,proto3" json:"joined_unix_nano,omitempty"`
 	// Absent until the node has registered; its capacity is the last one that was accepted.
-	Offer         *RegisterRequest `protobuf:"bytes,5,opt,name=offer,proto3" json:"offer,omitempty"`
-	Problem       string           `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
-	ClaimedBy     string           `protobuf:"bytes,7,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
-	Revoked       bool             `protobuf:"varint,8,opt,name=revoked,proto3" json:"revoked,omitempty"`
-	ChangedIndex  uint64           `protobuf:"varint,9,opt,name=changed_index,json=changedIndex,proto3" json:"changed_index,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Offer           *RegisterRequest `protobuf:"bytes,5,opt,name=offer,proto3" json:"offer,omitempty"`
+	Problem         string           `protobuf:"bytes,6,opt,name=problem,proto3" json:"problem,omitempty"`
+	ClaimedBy       string           `protobuf:"bytes,7,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
+	Revoked         bool             `protobuf:"varint,8,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	ChangedIndex    uint64           `protobuf:"varint,9,opt,name=changed_index,json=changedIndex,proto3" json:"changed_index,omitempty"`
+	ChangedUnixNano int64            `protobuf:"varint,10,opt,name=changed_unix_nano,json=changedUnixNano,proto3" json:"changed_unix_nano,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *NodeRecord) Reset() {
@@ -585,6 +586,13 @@ func (x *NodeRecord) GetRevoked() bool {
 func (x *NodeRecord) GetChangedIndex() uint64 {
 	if x != nil {
 		return x.ChangedIndex
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetChangedUnixNano() int64 {
+	if x != nil {
+		return x.ChangedUnixNano
 	}
 	return 0
 }
@@ -941,7 +949,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\bsequence\x18\x03 \x01(\x04R\bsequence\x123\n" +
 	"\acluster\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x12(\n" +
 	"\x05fleet\x18\x05 \x01(\v2\x12.bulkhead.v1.FleetR\x05fleet\x12%\n" +
-	"\x0efleet_revision\x18\x06 \x01(\x04R\rfleetRevision\"\xc9\x02\n" +
+	"\x0efleet_revision\x18\x06 \x01(\x04R\rfleetRevision\"\xf5\x02\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
@@ -953,7 +961,9 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"claimed_by\x18\a \x01(\tR\tclaimedBy\x12\x18\n" +
 	"\arevoked\x18\b \x01(\bR\arevoked\x12#\n" +
-	"\rchanged_index\x18\t \x01(\x04R\fchangedIndex\"Q\n" +
+	"\rchanged_index\x18\t \x01(\x04R\fchangedIndex\x12*\n" +
+	"\x11changed_unix_nano\x18\n" +
+	" \x01(\x03R\x0fchangedUnixNano\"Q\n" +
 	"\tCreateKey\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x1a\n" +

@@ -737,7 +737,9 @@ func (x *Placement) GetMemory() []*Memory {
 type FollowRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The latest position that the caller has acted on.
-	Seen          *Position `protobuf:"bytes,1,opt,name=seen,proto3" json:"seen,omitempty"`
+	Seen *Position `protobuf:"bytes,1,opt,name=seen,proto3" json:"seen,omitempty"`
+	// The mark of the last update that the caller applied, if it still has all that it was sent.
+	Mark          []byte `protobuf:"bytes,2,opt,name=mark,proto3" json:"mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -779,6 +781,13 @@ func (x *FollowRequest) GetSeen() *Position {
 	return nil
 }
 
+func (x *FollowRequest) GetMark() []byte {
+	if x != nil {
+		return x.Mark
+	}
+	return nil
+}
+
 type FollowResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Position *Position              `protobuf:"bytes,1,opt,name=position,proto3" json:"position,omitempty"`
@@ -800,7 +809,10 @@ type FollowResponse struct {
 	// A receipt waits for this gateway's report.
 	Awaited bool `protobuf:"varint,10,opt,name=awaited,proto3" json:"awaited,omitempty"`
 	// This gateway is told of no session or secret until an operator confirms it.
-	Suspended     bool `protobuf:"varint,11,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	Suspended bool `protobuf:"varint,11,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	// Names the assignments that a node has after this update. A stream that is asked for with a mark
+	// that is still current begins with no snapshot.
+	Mark          []byte `protobuf:"bytes,12,opt,name=mark,proto3" json:"mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -910,6 +922,13 @@ func (x *FollowResponse) GetSuspended() bool {
 		return x.Suspended
 	}
 	return false
+}
+
+func (x *FollowResponse) GetMark() []byte {
+	if x != nil {
+		return x.Mark
+	}
+	return nil
 }
 
 // Assignment is one session that a node must run, or must end.
@@ -1639,9 +1658,10 @@ const file_sync_proto_rawDesc = "" +
 	"\tPlacement\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x12\n" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
-	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"?\n" +
+	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"S\n" +
 	"\rFollowRequest\x12.\n" +
-	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\"\xab\x03\n" +
+	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\x12\x12\n" +
+	"\x04mark\x18\x02 \x01(\fR\x04mark\"\xbf\x03\n" +
 	"\x0eFollowResponse\x126\n" +
 	"\bposition\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12>\n" +
@@ -1654,7 +1674,8 @@ const file_sync_proto_rawDesc = "" +
 	"\x04more\x18\t \x01(\bR\x04more\x12\x18\n" +
 	"\aawaited\x18\n" +
 	" \x01(\bR\aawaited\x12\x1c\n" +
-	"\tsuspended\x18\v \x01(\bR\tsuspended\"\x82\x03\n" +
+	"\tsuspended\x18\v \x01(\bR\tsuspended\x12\x12\n" +
+	"\x04mark\x18\f \x01(\fR\x04mark\"\x82\x03\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +

@@ -114,7 +114,7 @@ func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, strea
 	caller := authz.CallerOf(ctx)
 	ctx, done := v.allowanceOf(caller.Name).admitFollow(ctx)
 	defer done()
-	var view state.View
+	view := state.ResumeView(request.GetMark())
 	for {
 		changed := v.State.NodeChanged(caller.Name)
 		update, err := state.Query(v.State, func(s *state.State) (*wire.FollowResponse, error) {

@@ -161,6 +161,7 @@ func (m *model) compare(s *state.State) {
 type follower struct {
 	view        state.View
 	position    *wire.Position
+	mark        []byte
 	assignments map[string]*wire.Assignment
 	released    bool
 	held        []string
@@ -180,7 +181,7 @@ func (f *follower) catchUp(s *state.State, node *state.Node) {
 	for _, id := range update.RemovedSessions {
 		delete(f.assignments, id)
 	}
-	f.position, f.held, f.released = update.Position, nil, update.Released
+	f.position, f.mark, f.held, f.released = update.Position, update.Mark, nil, update.Released
 	for _, scope := range update.Held {
 		f.held = append(f.held, scopeText(scope))
 	}
@@ -209,6 +210,10 @@ func (m *model) checkStream(s *state.State, node *state.Node, f *follower, woken
 		}
 	}
 	m.require(slices.Equal(slices.Sorted(slices.Values(fresh.held)), slices.Sorted(maps.Keys(held))), "node %s is told that %v are held, want %v", node.Name, fresh.held, held)
+
+	resumed := &follower{view: state.ResumeView(f.mark), assignments: maps.Clone(f.assignments)}
+	resumed.catchUp(s, node)
+	m.require(resumed.equal(fresh), "node %s would be wrong after a new stream from its mark", node.Name)
 
 	if !f.equal(fresh) {
 		m.require(f.position.Compare(s.LeasePosition(node)) < 0, "node %s could renew its lease at %v, without the latest change", node.Name, f.position)

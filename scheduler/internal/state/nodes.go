@@ -1,7 +1,9 @@
 package state
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -28,8 +30,9 @@ type Node struct {
 	Problem string
 	Revoked bool
 
-	// changedIndex is when what the node must enforce last changed.
+	// changedIndex and changedAt are of the entry that last changed what the node must enforce.
 	changedIndex uint64
+	changedAt    int64
 	sessions     map[string]*Session
 	perPool      map[string]int
 }
@@ -57,7 +60,7 @@ func (s *State) addNode(node *Node) {
 
 func (s *State) touchNode(node *Node) {
 	if node.changedIndex != s.index {
-		node.changedIndex = s.index
+		node.changedIndex, node.changedAt = s.index, s.now
 		s.changes.nodes = append(s.changes.nodes, node.Name)
 	}
 }
@@ -153,13 +156,28 @@ func (s *State) LeasePosition(node *Node) *wire.Position { return s.positionAt(n
 type View struct {
 	index    uint64
 	sessions map[string]bool
+	// resumes is the mark of what the node has from an earlier stream.
+	resumes []byte
+}
+
+// ResumeView is the View of a node that has been told everything up to a mark. If nothing has changed
+// for it since, it is spared the snapshot, which after a failover every node would want at once.
+func ResumeView(mark []byte) View { return View{resumes: mark} }
+
+// mark has the time as well as the index, which another history has too after a restore.
+func (n *Node) mark() []byte {
+	return binary.AppendVarint(binary.AppendUvarint(nil, n.changedIndex), n.changedAt)
 }
 
 // Next returns what the node has yet to be told, or nil.
 func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
-	update := &wire.FollowResponse{Position: s.Position(), Snapshot: v.sessions == nil, Released: s.DrainOf(node).GetReleasing()}
-	if !update.Snapshot && node.changedIndex <= v.index {
+	first := v.sessions == nil
+	if !first && node.changedIndex <= v.index {
 		return nil
+	}
+	update := &wire.FollowResponse{Position: s.Position(), Snapshot: first, Released: s.DrainOf(node).GetReleasing(), Mark: node.mark()}
+	if first && bytes.Equal(v.resumes, update.Mark) {
+		update.Snapshot, v.index = false, s.index
 	}
 	present := make(map[string]bool, len(node.sessions))
 	held := map[fleet.Scope]bool{}

@@ -144,7 +144,7 @@ func (d *decoder) addHeader(header *wire.SnapshotHeader) error {
 func (d *decoder) addNode(r *wire.NodeRecord) error {
 	node := &Node{
 		Name: r.GetName(), KeyHash: r.GetKeyHash(), Grant: r.GetGrant(), Joined: r.GetJoinedUnixNano(),
-		Offer: r.GetOffer(), Problem: r.GetProblem(), Revoked: r.GetRevoked(), changedIndex: r.GetChangedIndex(),
+		Offer: r.GetOffer(), Problem: r.GetProblem(), Revoked: r.GetRevoked(), changedIndex: r.GetChangedIndex(), changedAt: r.GetChangedUnixNano(),
 	}
 	d.state.addNode(node)
 	if node.Offer.GetCapacity() == nil {

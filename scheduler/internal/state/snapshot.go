@@ -48,7 +48,7 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, node := range s.Nodes() {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Node{Node: &wire.NodeRecord{
 			Name: node.Name, KeyHash: node.KeyHash, Grant: node.Grant, JoinedUnixNano: node.Joined, Offer: node.Offer,
-			Problem: node.Problem, ClaimedBy: s.claimOf(node), Revoked: node.Revoked, ChangedIndex: node.changedIndex,
+			Problem: node.Problem, ClaimedBy: s.claimOf(node), Revoked: node.Revoked, ChangedIndex: node.changedIndex, ChangedUnixNano: node.changedAt,
 		}}})
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.drains)) {
