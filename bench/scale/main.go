@@ -48,8 +48,22 @@ func measure(size size, parent string, timeout time.Duration) error {
 	if err != nil {
 		return err
 	}
-	if err := run(ctx, size, dir, os.Stdout); err != nil {
+	began := time.Now()
+	err = run(ctx, size, dir, os.Stdout)
+	fmt.Printf("\nIn %s the servers and nodes together had %.2f CPUs.\n", round(time.Since(began)), cpuTime().Seconds()/time.Since(began).Seconds())
+	if err != nil {
 		return fmt.Errorf("%w; the servers' logs and data are in %s", err, dir)
 	}
 	return os.RemoveAll(dir)
+}
+
+// cpuTime is that of this process, and of the servers that have ended.
+func cpuTime() (used time.Duration) {
+	for _, whose := range []int{syscall.RUSAGE_SELF, syscall.RUSAGE_CHILDREN} {
+		var usage syscall.Rusage
+		if syscall.Getrusage(whose, &usage) == nil {
+			used += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+		}
+	}
+	return used
 }
