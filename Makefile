@@ -10,7 +10,7 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-lab test-units chaos fuzz lint generate bench scale install clean
+.PHONY: build setup demo test test-long test-lab test-units chaos fuzz lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -27,6 +27,13 @@ test:
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 2 -timeout 20m $(TESTFLAGS) ./...
+
+test-long:
+	@scripts/setup test
+	$(GO) mod download
+	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -p 1 -timeout 40m \
+		-run 'TestBootsOnBusyCores|TestTheAgentMayDieAtAnyStep' $(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e
 
 test-lab:
 	@scripts/setup lab

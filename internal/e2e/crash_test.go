@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
 func TestAKilledFleetLosesNothing(t *testing.T) {
@@ -64,7 +65,11 @@ func TestASessionWhoseRecordIsLostIsNotStartedAgain(t *testing.T) {
 
 // Each session meets one crash while it is created and one while it is destroyed.
 func TestTheAgentMayDieAtAnyStep(t *testing.T) {
-	onEachRuntime(t, dieAtEachStep)
+	if testkit.Long() || inLab() {
+		onEachRuntime(t, dieAtEachStep)
+	} else {
+		dieAtEachStep(t, startFleetOn(t, runc(t)))
+	}
 }
 
 func dieAtEachStep(_ *testing.T, f *fleet) {

@@ -18,6 +18,9 @@ func patience() time.Duration {
 	return 3 * time.Minute
 }
 
+// Long reports whether tests are to make the runs that take too many minutes for CI.
+func Long() bool { return os.Getenv("BULKHEAD_LONG") != "" }
+
 // Missing skips a test that lacks a prerequisite. In CI it fails the test instead.
 func Missing(t testing.TB, format string, args ...any) {
 	t.Helper()

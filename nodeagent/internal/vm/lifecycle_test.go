@@ -283,9 +283,10 @@ func TestBadSpecsAreRefused(t *testing.T) {
 }
 
 // A guest kernel that has to measure its clock on a busy host hangs more often than not.
-func TestTwentyBootsOnBusyCores(t *testing.T) {
-	if testing.Short() {
-		t.Skip("takes minutes")
+func TestBootsOnBusyCores(t *testing.T) {
+	boots := 2
+	if testkit.Long() {
+		boots = 20
 	}
 	n := newNode(t)
 	cpus := hostCPUs(t)
@@ -307,7 +308,7 @@ func TestTwentyBootsOnBusyCores(t *testing.T) {
 			}
 		})
 	}
-	for i := range 20 {
+	for i := range boots {
 		spec := n.spec()
 		spec.CPUs = []int{cpus[i%len(cpus)]}
 		v := n.boot(spec)
