@@ -94,19 +94,21 @@ func TestRunningVMs(t *testing.T) {
 		}
 	})
 
-	t.Run("the guest cannot connect anywhere", func(t *testing.T) {
+	t.Run("the guest reaches only what listens in its gate", func(t *testing.T) {
 		listener := listenInGate(t, filepath.Join(n.config.RunDir, "vms", spec.ID, "netns"))
 		port := listener.Addr().(*net.TCPAddr).Port
-		// The same command does reach a listener inside the guest.
-		wantOutput(t, v, "nc -l -p 8000 -e echo reached & until nc -w 5 127.0.0.1 8000 2>/dev/null; do :; done", "reached")
-		for _, address := range []string{guestproto.GateAddr.String(), "198.19.0.7"} {
-			if output, code := sh(t, v, fmt.Sprintf("nc -w 2 %s %d", address, port)); code == 0 {
-				t.Errorf("the guest connected to %s: %s", address, output)
+		go func() {
+			if conn, err := listener.Accept(); err == nil {
+				fmt.Fprintln(conn, "reached")
+				_ = conn.Close()
 			}
-		}
-		check(t, listener.SetDeadline(time.Now().Add(10*time.Millisecond)))
-		if _, err := listener.Accept(); !errors.Is(err, os.ErrDeadlineExceeded) {
-			t.Errorf("the listener in the gate accepted a connection (%v)", err)
+		}()
+		wantOutput(t, v, fmt.Sprintf("nc -w 30 %s %d", guestproto.GateAddr, port), "reached")
+		check(t, listener.Close())
+		for _, address := range []string{guestproto.GateAddr.String(), "198.19.0.7"} {
+			if output, code := sh(t, v, fmt.Sprintf("nc -w 30 %s %d", address, port)); code == 0 || !strings.Contains(output, "refused") {
+				t.Errorf("with nothing listening at %s: %q, status %d", address, output, code)
+			}
 		}
 	})
 
@@ -193,7 +195,7 @@ func listenInGate(t *testing.T, path string) *net.TCPListener {
 		failed <- err
 	}()
 	check(t, <-failed)
-	t.Cleanup(func() { check(t, listener.Close()) })
+	t.Cleanup(func() { _ = listener.Close() }) // The test may have closed it.
 	return listener
 }
 
