@@ -154,7 +154,7 @@ func (c *Cluster) lead(term context.Context, work Work) error {
 func (c *Cluster) Addresses() (addresses []string) {
 	for _, member := range c.Raft.Members() {
 		if member.Voter {
-			addresses = append(addresses, member.Address)
+			addresses = append(addresses, c.directory.advertised(member))
 		}
 	}
 	return addresses

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -49,6 +50,16 @@ func (d *directory) addressOf(member raftstore.Member) string {
 		return found
 	}
 	return member.Address
+}
+
+// advertised is where a member last said that it is, or else where it joined.
+func (d *directory) advertised(member raftstore.Member) string {
+	if member.ID == d.config.Self.ID {
+		return d.config.Self.Address
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return cmp.Or(d.claimed[member.ID], member.Address)
 }
 
 func (d *directory) hear(id, address string) {

@@ -48,7 +48,7 @@ func (v serverService) ListServers(ctx context.Context, _ *pb.ListServersRequest
 			status = v.status()
 		}
 		server := &pb.Server{
-			Name: NameOf(member.ID), Address: cmp.Or(status.GetAddress(), member.Address), Voter: member.Voter,
+			Name: NameOf(member.ID), Address: v.directory.advertised(member), Voter: member.Voter,
 			State: cmp.Or(status.GetState(), api.ServerUnreachable), AppliedIndex: status.GetAppliedIndex(),
 			Release: status.GetRelease(), LogVersion: status.GetLogVersion(),
 		}

@@ -16,7 +16,7 @@ const (
 )
 
 // steward is the leader's care of the members: it gives a vote to those that have caught up,
-// records new addresses, and moves to a newer version of the log once all can apply it.
+// and moves to a newer version of the log once all can apply it.
 func (c *Cluster) steward(term context.Context) {
 	for ok := true; ok; ok = pause(term, stewardPeriod) {
 		err := c.change(term, func() error {
@@ -36,7 +36,8 @@ func (c *Cluster) steward(term context.Context) {
 	}
 }
 
-// amendment returns the first member whose record should change, as it should be.
+// amendment returns the first member that has earned its vote. It leaves a new address to the directory:
+// hashicorp/raft changes one without the lock that replication reads it under.
 func amendment(members []raftstore.Member, statuses map[string]*wire.StatusResponse, leader *wire.StatusResponse) (raftstore.Member, bool) {
 	for _, member := range members {
 		status := statuses[member.ID]
@@ -45,7 +46,7 @@ func amendment(members []raftstore.Member, statuses map[string]*wire.StatusRespo
 		}
 		// The epoch shows that it has any state at all, which a short log would otherwise hide.
 		caughtUp := status.GetEpoch() == leader.GetEpoch() && status.GetAppliedIndex()+caughtUpWithin >= leader.GetAppliedIndex()
-		if amended := (raftstore.Member{ID: member.ID, Address: status.GetAddress(), Voter: member.Voter || caughtUp}); amended != member {
+		if amended := (raftstore.Member{ID: member.ID, Address: member.Address, Voter: member.Voter || caughtUp}); amended != member {
 			return amended, true
 		}
 	}

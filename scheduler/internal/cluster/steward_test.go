@@ -39,7 +39,7 @@ func TestAServerGetsItsVoteOnlyOnceCaughtUp(t *testing.T) {
 		"far behind":           {&wire.StatusResponse{Address: "x:1", Epoch: 1, AppliedIndex: 500}, raftstore.Member{}},
 		"with no state":        {&wire.StatusResponse{Address: "x:1", AppliedIndex: 1000}, raftstore.Member{}},
 		"caught up":            {&wire.StatusResponse{Address: "x:1", Epoch: 1, AppliedIndex: 990}, raftstore.Member{ID: "new", Address: "x:1", Voter: true}},
-		"behind and has moved": {&wire.StatusResponse{Address: "y:1", Epoch: 1}, raftstore.Member{ID: "new", Address: "y:1"}},
+		"behind and has moved": {&wire.StatusResponse{Address: "y:1", Epoch: 1}, raftstore.Member{}},
 	} {
 		got, _ := amendment([]raftstore.Member{{ID: "new", Address: "x:1"}}, map[string]*wire.StatusResponse{"new": c.status}, leader)
 		if got != c.want {

@@ -10,7 +10,7 @@ import (
 // Member is one server in the cluster's configuration.
 type Member struct {
 	ID string
-	// Address is the HOST:PORT at which it was last known.
+	// Address is the HOST:PORT at which it joined.
 	Address string
 	Voter   bool
 }
@@ -33,7 +33,7 @@ func (s *Store) Members() (members []Member) {
 	return members
 }
 
-// Put adds a member, or changes its address, or gives it a vote. It never takes a vote away.
+// Put adds a member, or gives it a vote. It never takes a vote away.
 func (s *Store) Put(ctx context.Context, m Member) error {
 	add := s.raft.AddNonvoter
 	if m.Voter {
