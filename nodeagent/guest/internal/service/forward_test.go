@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
 )
 
@@ -55,7 +56,7 @@ func TestForwardHalfClosesEitherWay(t *testing.T) {
 func TestForwardFallsBackToIPv6(t *testing.T) {
 	l, err := net.ListenTCP("tcp6", &net.TCPAddr{IP: net.IPv6loopback})
 	if err != nil {
-		t.Skipf("this host has no IPv6 loopback: %v", err)
+		testkit.Missing(t, "an IPv6 loopback address (%v)", err)
 	}
 	defer l.Close()
 	near, far := forwarded(t, startGuest(t), l)
