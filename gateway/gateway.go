@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-fleet/bulkhead/gateway/internal/proxy"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -89,9 +90,10 @@ func run(ctx context.Context, config Config) error {
 	defer link.Close()
 
 	config.Log = config.Log.With().Str("gateway", name).Logger()
+	trail := audit.Discard
 	svids := newIdentities(link.Identity)
 	g := &gateway{Config: config, uplink: link, holder: &holder{
-		proxy:      proxy.New(proxy.Config{Identities: svids, AlsoMetadata: config.AlsoMetadata, Hosts: config.Hosts, Log: config.Log}),
+		proxy:      proxy.New(proxy.Config{Identities: svids, AlsoMetadata: config.AlsoMetadata, Hosts: config.Hosts, Log: config.Log, Observe: proxy.RecordTo(trail)}),
 		identities: svids, log: config.Log, stopping: ctx.Done(), news: make(chan struct{}, 1),
 	}}
 	m.gateway.Store(g)

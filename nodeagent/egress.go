@@ -9,7 +9,7 @@ import (
 
 func (a *agent) openEgress(identities egress.Identities) error {
 	root, err := x509.ParseCertificate(a.enrolment.GetRoot())
-	a.egress = egress.New(egress.Config{Root: root, Identities: identities, Record: egress.LogTo(a.Log)})
+	a.egress = egress.New(egress.Config{Root: root, Identities: identities, Record: egress.LogTo(a.Log), Audit: a.audit})
 	return err
 }
 

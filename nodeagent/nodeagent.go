@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -75,6 +76,7 @@ type agent struct {
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
 	egress     *egress.Service
+	audit      audit.Recorder
 	monitor    monitor
 	// checkRuntime says why the runtime cannot start a VM just now.
 	checkRuntime func(context.Context) error
@@ -92,7 +94,7 @@ func Run(ctx context.Context, config Config) error {
 }
 
 func run(ctx context.Context, config Config) (err error) {
-	a := &agent{Config: config, checkRuntime: func(context.Context) error { return nil }}
+	a := &agent{Config: config, audit: audit.Discard, checkRuntime: func(context.Context) error { return nil }}
 	defer a.monitor.start(config)()
 	if a.RuntimeConfig, err = config.resolve(); err != nil {
 		return err
@@ -164,7 +166,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	var seen *wire.Position
 	a.reconciler, seen, err = reconcile.New(ctx, reconcile.Config{
 		Dir: a.layout.sessions(), Node: a.shape(),
-		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Log: a.Log,
+		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Audit: a.audit, Log: a.Log,
 		Listeners: []reconcile.Listener{a.egress, workloadapi.Service{Identities: identities}},
 	})
 	if err != nil {

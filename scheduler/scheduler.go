@@ -18,6 +18,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
@@ -136,6 +137,7 @@ type server struct {
 	cluster *cluster.Cluster
 	raft    *raftstore.Store
 	monitor *monitor.Monitor
+	audit   audit.Recorder
 	emit    func(authz.Event)
 	limiter *authz.Limiter
 	options connect.HandlerOption
@@ -162,9 +164,8 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 
-	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits)}
+	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), audit: audit.Discard}
 	s.monitor = monitor.New(s.state)
-	s.emit = s.monitor.Counting(authz.LogTo(s.Log))
 	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log)()
 	if err := s.open(ctx); err != nil {
 		if ctx.Err() != nil {
@@ -184,6 +185,7 @@ func (s *server) open(ctx context.Context) (err error) {
 		return err
 	}
 	s.keys = signing.NewKeys(s.Signing, s.state, s.ring, s.ca.TrustDomain())
+	s.emit = authz.RecordTo(s.audit, s.state, s.monitor.Counting(authz.LogTo(s.Log)))
 	s.options = connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes),
 		connect.WithInterceptors(authz.Observe(s.emit), authz.Veil(s.state), cluster.Interruptions()))
 	return s.openCluster()

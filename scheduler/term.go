@@ -32,6 +32,7 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	if _, err := s.keys.Current(); err != nil {
 		return fmt.Errorf("cannot read the fleet's keys with %s: %w", s.path(keyringFile), err)
 	}
+	defer s.state.Witness(s.audit)()
 	rotator := signing.NewRotator(s.keys, s.raft, s.Log)
 	presence, err := nodesync.NewPresence(s.Lease, s.MinIsolation)
 	if err != nil {

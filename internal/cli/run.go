@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 )
 
 // These only bound what is read and sent. The server has limits of its own.
@@ -55,6 +56,9 @@ if it is a pipe or a file. An interrupt stops the session, and a second one leav
 	}
 	cmd.RunE = a.online(func(ctx context.Context, command []string) error {
 		f.spec.Command = command
+		if inherited := a.getenv("TRACEPARENT"); f.spec.Traceparent == "" && audit.TraceID(inherited) != "" {
+			f.spec.Traceparent = inherited
+		}
 		if cmd.Flags().Changed("entrypoint") {
 			f.spec.Entrypoint = []string{f.entrypoint}
 		}
@@ -69,6 +73,7 @@ if it is a pipe or a file. An interrupt stops the session, and a second one leav
 	flags.Var((*pairs)(&f.spec.Params), "param", "a value for {KEY} in the paths of tools (repeatable)")
 	flags.Var((*pairs)(&f.spec.Labels), "label", "a label to find the session by (repeatable)")
 	flags.VarP((*pairs)(&f.spec.Env), "env", "e", "an environment variable (repeatable)")
+	flags.StringVar(&f.spec.Traceparent, "traceparent", "", "the W3C traceparent for the session's audit events (default $TRACEPARENT)")
 	flags.StringArrayVar(&f.files, "file", nil, "write a small file before the command starts, as `LOCAL:GUEST` (repeatable)")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "replace the image's entrypoint with this `program`; \"\" clears it")
 	flags.StringVar(&f.idempotencyKey, "idempotency-key", "", "a repeat with the same `key` gets the first run's sessions")

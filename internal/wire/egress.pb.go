@@ -239,7 +239,8 @@ type EgressSession struct {
 	Node   string            `protobuf:"bytes,5,opt,name=node,proto3" json:"node,omitempty"`
 	// A hold on this one session, or a gradual resume that has yet to reach it. These can be as many as
 	// the sessions, so they are not among a message's held scopes.
-	Held          bool `protobuf:"varint,6,opt,name=held,proto3" json:"held,omitempty"`
+	Held          bool   `protobuf:"varint,6,opt,name=held,proto3" json:"held,omitempty"`
+	Traceparent   string `protobuf:"bytes,7,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -314,6 +315,13 @@ func (x *EgressSession) GetHeld() bool {
 		return x.Held
 	}
 	return false
+}
+
+func (x *EgressSession) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
 }
 
 type EgressSecret struct {
@@ -548,14 +556,15 @@ const file_egress_proto_rawDesc = "" +
 	"\n" +
 	"EgressPool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05tools\x18\x02 \x03(\tR\x05tools\"\xef\x01\n" +
+	"\x05tools\x18\x02 \x03(\tR\x05tools\"\x91\x02\n" +
 	"\rEgressSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04pool\x18\x02 \x01(\tR\x04pool\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12C\n" +
 	"\x06params\x18\x04 \x03(\v2+.bulkhead.wire.v1.EgressSession.ParamsEntryR\x06params\x12\x12\n" +
 	"\x04node\x18\x05 \x01(\tR\x04node\x12\x12\n" +
-	"\x04held\x18\x06 \x01(\bR\x04held\x1a9\n" +
+	"\x04held\x18\x06 \x01(\bR\x04held\x12 \n" +
+	"\vtraceparent\x18\a \x01(\tR\vtraceparent\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"j\n" +

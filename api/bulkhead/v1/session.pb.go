@@ -48,7 +48,9 @@ type SessionSpec struct {
 	// Keep the command's standard input open for WriteStdin.
 	Stdin bool `protobuf:"varint,11,opt,name=stdin,proto3" json:"stdin,omitempty"`
 	// Run the command on a terminal of this size.
-	Terminal      *TerminalSize `protobuf:"bytes,12,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Terminal *TerminalSize `protobuf:"bytes,12,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// The W3C traceparent that the session's audit events carry. If empty, the request's header of that name.
+	Traceparent   string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -165,6 +167,13 @@ func (x *SessionSpec) GetTerminal() *TerminalSize {
 		return x.Terminal
 	}
 	return nil
+}
+
+func (x *SessionSpec) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
 }
 
 type File struct {
@@ -314,6 +323,7 @@ type Session struct {
 	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	StartedAt     *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	EndedAt       *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	Traceparent   string                 `protobuf:"bytes,24,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -507,6 +517,13 @@ func (x *Session) GetEndedAt() *timestamppb.Timestamp {
 		return x.EndedAt
 	}
 	return nil
+}
+
+func (x *Session) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
 }
 
 type CreateSessionsRequest struct {
@@ -1274,7 +1291,7 @@ var File_bulkhead_v1_session_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x04\n" +
+	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x90\x05\n" +
 	"\vSessionSpec\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x1e\n" +
@@ -1290,7 +1307,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x06params\x18\n" +
 	" \x03(\v2$.bulkhead.v1.SessionSpec.ParamsEntryR\x06params\x12\x14\n" +
 	"\x05stdin\x18\v \x01(\bR\x05stdin\x125\n" +
-	"\bterminal\x18\f \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x1a6\n" +
+	"\bterminal\x18\f \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x12 \n" +
+	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1306,7 +1324,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xf7\x06\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\x99\a\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
@@ -1334,7 +1352,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"created_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x129\n" +
 	"\n" +
 	"started_at\x18\x16 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
-	"\bended_at\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x1a9\n" +
+	"\bended_at\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12 \n" +
+	"\vtraceparent\x18\x18 \x01(\tR\vtraceparent\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +

@@ -172,7 +172,7 @@ func (v *visit) join() (end func(), _ *refusal) {
 	if session == nil || session.spec.GetPool() != v.event.Pool {
 		return nil, refuse(RuleSession, "this session has ended, or the gateway has not heard of it")
 	}
-	v.event.User, v.event.Node = session.spec.GetUser(), session.spec.GetNode()
+	v.event.User, v.event.Node, v.event.Traceparent = session.spec.GetUser(), session.spec.GetNode(), session.spec.GetTraceparent()
 	g, why := p.state.grant(session, v.id.Destination())
 	if why != nil {
 		return nil, why

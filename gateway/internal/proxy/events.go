@@ -28,6 +28,7 @@ type Event struct {
 	// Peer is the address that the tunnel came from.
 	Peer                      string
 	Session, Pool, User, Node string
+	Traceparent               string
 	Destination, Host         string
 	Port                      uint16
 	Method, Path, Tool        string

@@ -134,6 +134,7 @@ func (s *session) lookUp(question dns.Question) (answer []dns.RR, code int) {
 	case err != nil:
 		return refuse(RuleNode, err, dns.RcodeServerFailure)
 	default:
+		s.recorder.trail.resolved(name)
 		header := dns.RR_Header{Name: question.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: answerSeconds}
 		return []dns.RR{&dns.A{Hdr: header, A: address.AsSlice()}}, dns.RcodeSuccess
 	}

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
@@ -31,6 +32,8 @@ type Config struct {
 	Identities Identities
 	// Record is given each refusal, at a limited rate for each session.
 	Record func(Refusal)
+	// Audit is given the same refusals, and the lookups and connections that were allowed.
+	Audit audit.Recorder
 }
 
 // Service is a reconcile.Listener.
@@ -42,7 +45,10 @@ type Service struct {
 }
 
 // New knows of no gateway until Learn.
-func New(config Config) *Service { return &Service{Config: config} }
+func New(config Config) *Service {
+	config.Audit = audit.OrDiscard(config.Audit)
+	return &Service{Config: config}
+}
 
 // Learn takes the gateways from a renewal of the lease. Open tunnels stay where they are.
 func (s *Service) Learn(grant *wire.RenewResponse) { s.gateways.learn(grant.GetGateways()) }

@@ -38,6 +38,9 @@ func (s *session) forward(guest *net.TCPConn, host string, port uint16) {
 			f.cut()
 			return
 		}
+		if refusal == nil {
+			s.recorder.trail.connected(host, port, f.grant.destination)
+		}
 		f.carry(far)
 	})
 }

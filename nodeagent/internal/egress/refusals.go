@@ -91,13 +91,17 @@ type recorder struct {
 	service       *Service
 	session, pool string
 	limit         *rate.Limiter
+	trail         *trail
 
 	mu      sync.Mutex
 	dropped uint64
 }
 
 func newRecorder(service *Service, assignment *wire.Assignment) *recorder {
-	return &recorder{service: service, session: assignment.GetSession(), pool: assignment.GetSpec().GetPool(), limit: rate.NewLimiter(recordRate, recordBurst)}
+	return &recorder{
+		service: service, session: assignment.GetSession(), pool: assignment.GetSpec().GetPool(),
+		limit: rate.NewLimiter(recordRate, recordBurst), trail: &trail{service.Audit, assignment},
+	}
 }
 
 func (r *recorder) record(refusal Refusal) {
@@ -108,6 +112,7 @@ func (r *recorder) record(refusal Refusal) {
 	r.service.refusals.Add(1)
 	refusal.Session, refusal.Pool, refusal.Message = r.session, r.pool, transport.Clip(refusal.Message, maxMessageBytes)
 	r.service.Record(refusal)
+	r.trail.refused(refusal)
 }
 
 func (r *recorder) drop(count uint64) {
@@ -125,6 +130,7 @@ func (r *recorder) flush() {
 	defer r.mu.Unlock()
 	if r.dropped > 0 {
 		r.service.Record(Refusal{Session: r.session, Pool: r.pool, Dropped: r.dropped})
+		r.trail.dropped(r.dropped)
 		r.dropped = 0
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -84,6 +85,7 @@ func (r *Reconciler) freeze(ctx context.Context, s *session) bool {
 		r.Log.Error().Err(err).Str("session", s.assignment.GetSession()).Msg("cannot freeze; trying again")
 	} else if !s.frozen {
 		r.Log.Info().Str("session", s.assignment.GetSession()).Bool("leased", r.leased()).Msg("frozen")
+		r.record(s.assignment, audit.KindStop, "freeze", r.whyFrozen(s))
 	}
 	s.frozen = true
 	return err == nil
@@ -108,6 +110,7 @@ func (r *Reconciler) thaw(s *session, wait bool) bool {
 		if err == nil && !frozen {
 			s.thaws++
 			r.Log.Info().Str("session", s.assignment.GetSession()).Msg("thawed")
+			r.record(s.assignment, audit.KindStop, "thaw", "")
 		}
 	}
 	if err != nil && !errors.Is(err, local.ErrStale) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -49,6 +50,7 @@ type Config struct {
 	Watchdog Watchdog
 	// Listeners are told of each session's life.
 	Listeners []Listener
+	Audit     audit.Recorder
 	Log       zerolog.Logger
 }
 
@@ -122,6 +124,7 @@ type session struct {
 // Adopted VMs are frozen until the first lease, unless their pools keep running. Seen is the latest
 // position that an earlier process acted on.
 func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position, err error) {
+	config.Audit = audit.OrDiscard(config.Audit)
 	r = &Reconciler{
 		Config: config, records: records{config.Dir}, news: make(chan struct{}, 1),
 		sessions: map[string]*session{}, converged: make(chan struct{}), lapse: time.NewTimer(0),

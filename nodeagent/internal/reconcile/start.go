@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
@@ -102,6 +103,7 @@ func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
 	// From here converge has the VM, and cancels the boot if a hold has come in the meantime.
 	w.r.update(func() { w.s.vm, w.s.cancelBoot = machine, cancel })
 	w.log.Info().Str("vm", w.vmID).Uints32("cpus", w.assignment.GetPlacement().GetCpus()).Msg("booting")
+	w.r.record(w.assignment, audit.KindSession, "boot", "in "+w.vmID)
 	err = machine.Boot(booting)
 	w.r.update(func() {
 		if booting.Err() != nil {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
@@ -64,6 +65,7 @@ func (w *worker) runCommand(ctx context.Context) (exitCode int, err error) {
 		w.r.announce()
 	})
 	w.log.Info().Str("isolation", w.run.GetIsolation()).Msg("running")
+	w.r.record(w.assignment, audit.KindSession, "run", "with isolation "+w.run.GetIsolation())
 
 	var warn sync.Once
 	keep := func(output guestclient.Output) error {
@@ -129,6 +131,7 @@ func (w *worker) watchVM(ctx context.Context) error {
 			}
 			if repaired {
 				w.log.Warn().Str("event", "affinity_repaired").Msg("the VM's CPUs were changed from outside, and have been restored")
+				w.r.record(w.assignment, audit.KindPlacement, "repair", "the VM's CPUs were changed from outside")
 			}
 		}
 	}

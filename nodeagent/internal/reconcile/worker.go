@@ -9,6 +9,7 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
@@ -149,6 +150,7 @@ func (w *worker) finish(outcome *wire.Outcome) error {
 	w.note(w.r.spent.add(w.assignment.GetSession()), "record that the session has ended")
 	w.r.admission.release(w.assignment.GetSession())
 	w.log.Info().Any("exit_code", outcome.ExitCode).Str("failure", outcome.GetFailure()).Msg("ended")
+	w.r.record(w.assignment, audit.KindSession, "destroy", outcome.GetFailure())
 	w.r.update(func() {
 		w.s.outcome = outcome
 		w.r.announce()

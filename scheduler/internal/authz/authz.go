@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -41,8 +42,9 @@ const maxAnonymousBytes = 64 << 10
 
 // call is what Guard, the Limiter and Observe share about one request.
 type call struct {
-	caller   Caller
-	observed bool
+	caller      Caller
+	traceparent string
+	observed    bool
 	// refused is the Limiter's verdict.
 	refused error
 	// recheck judges the caller again.
@@ -60,6 +62,9 @@ func callOf(ctx context.Context) *call {
 
 // CallerOf returns the caller of the request that ctx belongs to.
 func CallerOf(ctx context.Context) Caller { return callOf(ctx).caller }
+
+// TraceparentOf returns the request's W3C traceparent, or "" if it has none that is valid.
+func TraceparentOf(ctx context.Context) string { return callOf(ctx).traceparent }
 
 // Node returns the calling node, if it is still in good standing. A stream asks again at each turn.
 func (c Caller) Node(s *state.State) (*state.Node, error) {
@@ -94,6 +99,9 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 			return
 		}
 		ctx, c := r.Context(), &call{caller: caller}
+		if parent := r.Header.Get(audit.TraceHeader); audit.TraceID(parent) != "" {
+			c.traceparent = parent
+		}
 		c.recheck = func() error {
 			_, err := judge(store, r)
 			return err

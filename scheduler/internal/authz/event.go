@@ -20,7 +20,7 @@ import (
 // maxLoggedText bounds what a caller can have written to the log in one field.
 const maxLoggedText = 256
 
-// Event is one call that ended or was refused. It holds no secret and no request body.
+// Event is one call that ended or was refused. Its exported fields hold no secret and no request body.
 type Event struct {
 	Procedure string
 	Caller    Caller
@@ -31,6 +31,10 @@ type Event struct {
 	Routine bool
 	Took    time.Duration
 	Err     error
+
+	// request is the first message, if one was read. Only what describeRequest picks from it is kept.
+	request     any
+	traceparent string
 }
 
 // LogTo returns an emitter that writes events to a log.
@@ -85,7 +89,7 @@ func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.P
 	}
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
-		Routine: routine(spec), Took: time.Since(began), Err: err,
+		Routine: routine(spec), Took: time.Since(began), Err: err, request: request, traceparent: TraceparentOf(ctx),
 	})
 	return err
 }

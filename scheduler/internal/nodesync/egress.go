@@ -109,7 +109,10 @@ func (v *egressView) tellEntry(entry state.EgressEntry, out *chunker) error {
 	}
 	switch id, spec := entry.Owner.Session, entry.Spec; {
 	case now.live && (!was.live || was.held != now.held):
-		session := &wire.EgressSession{Id: id, Pool: spec.GetPool(), User: spec.GetUser(), Params: spec.GetParams(), Node: entry.Node, Held: now.held}
+		session := &wire.EgressSession{
+			Id: id, Pool: spec.GetPool(), User: spec.GetUser(), Params: spec.GetParams(), Node: entry.Node, Held: now.held,
+			Traceparent: spec.GetTraceparent(),
+		}
 		out.update.Sessions = append(out.update.Sessions, session)
 		out.added(proto.Size(session))
 	case was.live && !now.live:

@@ -12,6 +12,7 @@ import (
 	"unicode"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -170,8 +171,16 @@ func (b *Backend) sealFirstSecrets(caller authz.Caller, create *wire.CreateSessi
 }
 
 // withoutValues is the request as it may be hashed: a digest in the log would let a weak secret be guessed.
+// It has no traceparent either, since a repeat may come from another span.
 func withoutValues(request *pb.CreateSessionsRequest) *pb.CreateSessionsRequest {
-	blanked := &pb.CreateSessionsRequest{Sessions: request.GetSessions(), IdempotencyKey: request.GetIdempotencyKey()}
+	blanked := &pb.CreateSessionsRequest{IdempotencyKey: request.GetIdempotencyKey()}
+	for _, spec := range request.GetSessions() {
+		if spec.GetTraceparent() != "" {
+			spec = proto.CloneOf(spec)
+			spec.Traceparent = ""
+		}
+		blanked.Sessions = append(blanked.Sessions, spec)
+	}
 	for _, secrets := range request.GetSecrets() {
 		names := map[string]string{}
 		for name := range secrets.GetValues() {

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"time"
@@ -31,6 +32,9 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 	create, err := createCommand(caller, request)
 	if err != nil {
 		return nil, err
+	}
+	for _, spec := range create.GetSpecs() {
+		spec.Traceparent = cmp.Or(spec.GetTraceparent(), authz.TraceparentOf(ctx))
 	}
 	if err := v.sealFirstSecrets(caller, create, request.GetSecrets()); err != nil {
 		return nil, err

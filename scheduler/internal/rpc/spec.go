@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 )
 
@@ -34,6 +35,9 @@ func checkSpec(spec *pb.SessionSpec) error {
 	}
 	if terminal := spec.GetTerminal(); max(terminal.GetRows(), terminal.GetColumns()) > math.MaxUint16 {
 		return fmt.Errorf("a terminal has at most %d rows and columns", math.MaxUint16)
+	}
+	if parent := spec.GetTraceparent(); parent != "" && audit.TraceID(parent) == "" {
+		return errors.New("its traceparent is not one; write it as 00-TRACE-SPAN-FLAGS, with 32, 16 and 2 lower-case hex digits")
 	}
 	return errors.Join(
 		checkCommand(slices.Concat(spec.GetEntrypoint(), spec.GetCommand())),

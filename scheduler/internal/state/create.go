@@ -54,6 +54,7 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
 		s.addSession(session)
 		s.touchSession(session)
+		s.witnessCreation(session)
 	}
 	for _, secret := range command.GetSecrets() {
 		s.storeSecret(secret)

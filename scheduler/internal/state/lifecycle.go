@@ -77,6 +77,7 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 		s.leaveQueue(session)
 		s.enterNode(session)
 		s.touchSession(session)
+		s.witnessPlacement(session)
 		placed = append(placed, session.ID)
 	}
 	return placed
@@ -187,6 +188,7 @@ func (s *State) closeSession(session *Session, phase wire.Phase, reason string) 
 	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
 	s.dropSecrets(Owner{Session: session.ID})
 	s.touchSession(session)
+	s.witnessEnding(session)
 
 	// These may be private and large, and nothing reads them again.
 	if len(session.Spec.GetEnv()) > 0 || len(session.Spec.GetFiles()) > 0 {

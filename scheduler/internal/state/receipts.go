@@ -60,6 +60,7 @@ func (s *State) once(ticket *wire.Ticket, action string, scope *pb.Scope, carryO
 		return Result{Stop: stop, Err: err}
 	}
 	record := s.newReceipt(ticket, action, fleet.ScopeOf(scope), stop)
+	s.witnessStop(record.GetHead(), ticket.GetKind())
 	s.receipts.trim(s.receipts.add(record), ticket.GetReceipt(), s.cluster.GetLimits())
 	return Result{Stop: stop, Receipt: record}
 }

@@ -198,6 +198,8 @@ func (s *State) Describe(session *Session) *pb.Session {
 		CreatedAt: timestamp(session.created),
 		StartedAt: timestamp(session.started),
 		EndedAt:   timestamp(session.ended),
+
+		Traceparent: spec.GetTraceparent(),
 	}
 	if id, err := s.IdentityOf(session); err == nil {
 		described.SpiffeId = id.String()

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"sync"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -18,6 +20,9 @@ type changes struct {
 	// holds is set when the derived state of any number of sessions may have changed.
 	holds  bool
 	tokens bool
+	// events are for the audit trail, and are made only if witnessed is set.
+	events    []*pb.AuditEvent
+	witnessed bool
 	// The rest is for gateways.
 	secrets                    []Owner
 	wideHolds, ramps, gateways bool
@@ -27,6 +32,8 @@ type changes struct {
 type Store struct {
 	mu    sync.RWMutex
 	state *State
+	// witness is nil unless this server leads.
+	witness audit.Recorder
 
 	changed       chan struct{}
 	nodeChanged   map[string]chan struct{}
@@ -62,7 +69,7 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	s := st.state
-	s.index, s.now = index, batch.GetUnixNano()
+	s.index, s.now, s.changes.witnessed = index, batch.GetUnixNano(), st.witness != nil
 	results := make([]Result, len(batch.GetCommands()))
 	for i, command := range batch.GetCommands() {
 		results[i] = s.apply(command)
@@ -70,6 +77,9 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	s.pruneEnded()
 	s.feedGateways()
 	st.announce(s.changes)
+	for _, event := range s.changes.events {
+		st.witness.Record(event)
+	}
 	s.changes = changes{}
 	return results, nil
 }

@@ -1,0 +1,96 @@
+package state
+
+import (
+	"strconv"
+
+	"k8s.io/utils/cpuset"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+)
+
+// Witness records what later entries do, until the returned function is called. Only the leader
+// calls it, so that neither a follower nor a replay of the log records a thing twice.
+func (st *Store) Witness(recorder audit.Recorder) (stop func()) {
+	set := func(recorder audit.Recorder) {
+		st.mu.Lock()
+		defer st.mu.Unlock()
+		st.witness = recorder
+	}
+	set(recorder)
+	return func() { set(nil) }
+}
+
+// witness notes an event for the audit trail. It is no part of the state, and is built only on the leader.
+func (s *State) witness(build func() *pb.AuditEvent) {
+	if s.changes.witnessed {
+		event := build()
+		event.Time = timestamp(s.now)
+		s.changes.events = append(s.changes.events, event)
+	}
+}
+
+// Event begins an audit event about the session.
+func (s *Session) Event(kind, action string) *pb.AuditEvent {
+	event := audit.About(s.ID, s.Spec, kind, action)
+	event.Node = s.Placement.Node
+	return event
+}
+
+// ScopeEvent begins an audit event about a scope, which the tenant that it lies within may read.
+func (s *State) ScopeEvent(scope fleet.Scope, kind, action string) *pb.AuditEvent {
+	event := &pb.AuditEvent{Kind: kind, Action: action}
+	switch scope.Kind {
+	case api.ScopeSession:
+		if session := s.sessions[scope.Name]; session != nil {
+			event = session.Event(kind, action)
+		}
+	case api.ScopePool:
+		event.Pool = scope.Name
+	case api.ScopeTenant:
+		event.Tenant = scope.Name
+	case api.ScopeNode:
+		event.Node = scope.Name
+	}
+	event.Subject = scope.String()
+	return event
+}
+
+func (s *State) witnessCreation(session *Session) {
+	s.witness(func() *pb.AuditEvent {
+		event := session.Event(audit.KindSession, "create")
+		event.Details = map[string]string{"user": session.Spec.GetUser(), "group": session.Spec.GetGroup()}
+		return event
+	})
+}
+
+func (s *State) witnessPlacement(session *Session) {
+	s.witness(func() *pb.AuditEvent {
+		event := session.Event(audit.KindPlacement, "place")
+		event.Subject = session.Placement.Node
+		event.Details = map[string]string{"cpus": cpuset.New(session.Placement.CPUs...).String(), "image": session.Pool.Spec.GetImage()}
+		return event
+	})
+}
+
+func (s *State) witnessEnding(session *Session) {
+	s.witness(func() *pb.AuditEvent {
+		event := session.Event(audit.KindSession, "end")
+		event.Subject, event.Reason = s.StateOf(session), session.Reason
+		if session.ExitCode != nil {
+			event.Details = map[string]string{"exit_code": strconv.Itoa(int(*session.ExitCode))}
+		}
+		return event
+	})
+}
+
+func (s *State) witnessStop(receipt *pb.Receipt, kind string) {
+	s.witness(func() *pb.AuditEvent {
+		event := s.ScopeEvent(fleet.ScopeOf(receipt.GetScope()), audit.KindStop, receipt.GetAction())
+		event.Who, event.Role, event.Reason = receipt.GetWho(), kind, receipt.GetReason()
+		event.Details = map[string]string{"receipt": receipt.GetId(), "hold": receipt.GetHold().GetId(), "sessions": strconv.Itoa(int(receipt.GetSessions()))}
+		return event
+	})
+}
