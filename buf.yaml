@@ -14,3 +14,7 @@ modules:
       except:
         # The private schema sits beside its Go package.
         - PACKAGE_DIRECTORY_MATCH
+  - path: nodeagent/nomaddriver/internal/plugpb
+    lint:
+      use: [STANDARD]
+      except: [PACKAGE_DIRECTORY_MATCH]
