@@ -106,7 +106,11 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_ServerGrant
 	//	*SnapshotRecord_Gateway
 	//	*SnapshotRecord_Secret
+	//	*SnapshotRecord_Supervision
+	//	*SnapshotRecord_NomadStop
 	//	*SnapshotRecord_Checksum
+	//	*SnapshotRecord_PoolTrips
+	//	*SnapshotRecord_Artifact
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -284,10 +288,46 @@ func (x *SnapshotRecord) GetSecret() *SealedSecret {
 	return nil
 }
 
+func (x *SnapshotRecord) GetSupervision() *HoldRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Supervision); ok {
+			return x.Supervision
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetNomadStop() *NomadStop {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_NomadStop); ok {
+			return x.NomadStop
+		}
+	}
+	return nil
+}
+
 func (x *SnapshotRecord) GetChecksum() []byte {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Checksum); ok {
 			return x.Checksum
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetPoolTrips() *PoolTrips {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_PoolTrips); ok {
+			return x.PoolTrips
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetArtifact() *ArtifactRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Artifact); ok {
+			return x.Artifact
 		}
 	}
 	return nil
@@ -359,9 +399,25 @@ type SnapshotRecord_Secret struct {
 	Secret *SealedSecret `protobuf:"bytes,21,opt,name=secret,proto3,oneof"`
 }
 
+type SnapshotRecord_Supervision struct {
+	Supervision *HoldRecord `protobuf:"bytes,22,opt,name=supervision,proto3,oneof"`
+}
+
+type SnapshotRecord_NomadStop struct {
+	NomadStop *NomadStop `protobuf:"bytes,27,opt,name=nomad_stop,json=nomadStop,proto3,oneof"`
+}
+
 type SnapshotRecord_Checksum struct {
 	// The trailer: SHA-256 of every byte before it.
 	Checksum []byte `protobuf:"bytes,15,opt,name=checksum,proto3,oneof"`
+}
+
+type SnapshotRecord_PoolTrips struct {
+	PoolTrips *PoolTrips `protobuf:"bytes,35,opt,name=pool_trips,json=poolTrips,proto3,oneof"`
+}
+
+type SnapshotRecord_Artifact struct {
+	Artifact *ArtifactRecord `protobuf:"bytes,45,opt,name=artifact,proto3,oneof"`
 }
 
 func (*SnapshotRecord_Header) isSnapshotRecord_Kind() {}
@@ -394,7 +450,15 @@ func (*SnapshotRecord_Gateway) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Secret) isSnapshotRecord_Kind() {}
 
+func (*SnapshotRecord_Supervision) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_NomadStop) isSnapshotRecord_Kind() {}
+
 func (*SnapshotRecord_Checksum) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_PoolTrips) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Artifact) isSnapshotRecord_Kind() {}
 
 type SnapshotHeader struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -675,8 +739,12 @@ type SessionRecord struct {
 	EndedUnixNano   int64        `protobuf:"varint,13,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
 	EndedSequence   uint64       `protobuf:"varint,14,opt,name=ended_sequence,json=endedSequence,proto3" json:"ended_sequence,omitempty"`
 	ChangedIndex    uint64       `protobuf:"varint,15,opt,name=changed_index,json=changedIndex,proto3" json:"changed_index,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// As in Assignment.
+	Trips map[string]uint32 `protobuf:"bytes,16,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// As in the API's Session.
+	Evidence      string `protobuf:"bytes,17,opt,name=evidence,proto3" json:"evidence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SessionRecord) Reset() {
@@ -814,6 +882,20 @@ func (x *SessionRecord) GetChangedIndex() uint64 {
 	return 0
 }
 
+func (x *SessionRecord) GetTrips() map[string]uint32 {
+	if x != nil {
+		return x.Trips
+	}
+	return nil
+}
+
+func (x *SessionRecord) GetEvidence() string {
+	if x != nil {
+		return x.Evidence
+	}
+	return ""
+}
+
 type DrainRecord struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
 	Node            string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -824,7 +906,9 @@ type DrainRecord struct {
 	Grace           *durationpb.Duration   `protobuf:"bytes,6,opt,name=grace,proto3" json:"grace,omitempty"`
 	Expired         bool                   `protobuf:"varint,7,opt,name=expired,proto3" json:"expired,omitempty"`
 	// The node has been ordered to erase itself.
-	Releasing     bool `protobuf:"varint,8,opt,name=releasing,proto3" json:"releasing,omitempty"`
+	Releasing bool `protobuf:"varint,8,opt,name=releasing,proto3" json:"releasing,omitempty"`
+	// It follows a drain in Nomad, and ends with that.
+	ByNomad       bool `protobuf:"varint,9,opt,name=by_nomad,json=byNomad,proto3" json:"by_nomad,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -915,13 +999,20 @@ func (x *DrainRecord) GetReleasing() bool {
 	return false
 }
 
+func (x *DrainRecord) GetByNomad() bool {
+	if x != nil {
+		return x.ByNomad
+	}
+	return false
+}
+
 var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
-	"join.proto\x1a\tlog.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\"\x8e\a\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"join.proto\x1a\tlog.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
+	"sync.proto\x1a\vtrips.proto\"\x8c\t\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -940,8 +1031,14 @@ const file_snapshot_proto_rawDesc = "" +
 	"\brecovery\x18\f \x01(\v2 .bulkhead.wire.v1.RecoveryRecordH\x00R\brecovery\x12B\n" +
 	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12;\n" +
 	"\agateway\x18\x14 \x01(\v2\x1f.bulkhead.wire.v1.GatewayRecordH\x00R\agateway\x128\n" +
-	"\x06secret\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\x06secret\x12\x1c\n" +
-	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksumB\x06\n" +
+	"\x06secret\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\x06secret\x12@\n" +
+	"\vsupervision\x18\x16 \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\vsupervision\x12<\n" +
+	"\n" +
+	"nomad_stop\x18\x1b \x01(\v2\x1b.bulkhead.wire.v1.NomadStopH\x00R\tnomadStop\x12\x1c\n" +
+	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksum\x12<\n" +
+	"\n" +
+	"pool_trips\x18# \x01(\v2\x1b.bulkhead.wire.v1.PoolTripsH\x00R\tpoolTrips\x12>\n" +
+	"\bartifact\x18- \x01(\v2 .bulkhead.wire.v1.ArtifactRecordH\x00R\bartifactB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
@@ -967,7 +1064,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\tCreateKey\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x1a\n" +
-	"\bsessions\x18\x03 \x03(\tR\bsessions\"\xda\x04\n" +
+	"\bsessions\x18\x03 \x03(\tR\bsessions\"\xf2\x05\n" +
 	"\rSessionRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12,\n" +
@@ -984,9 +1081,15 @@ const file_snapshot_proto_rawDesc = "" +
 	"\x11started_unix_nano\x18\f \x01(\x03R\x0fstartedUnixNano\x12&\n" +
 	"\x0fended_unix_nano\x18\r \x01(\x03R\rendedUnixNano\x12%\n" +
 	"\x0eended_sequence\x18\x0e \x01(\x04R\rendedSequence\x12#\n" +
-	"\rchanged_index\x18\x0f \x01(\x04R\fchangedIndexB\f\n" +
+	"\rchanged_index\x18\x0f \x01(\x04R\fchangedIndex\x12@\n" +
+	"\x05trips\x18\x10 \x03(\v2*.bulkhead.wire.v1.SessionRecord.TripsEntryR\x05trips\x12\x1a\n" +
+	"\bevidence\x18\x11 \x01(\tR\bevidence\x1a8\n" +
 	"\n" +
-	"_exit_code\"\x9b\x02\n" +
+	"TripsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01B\f\n" +
+	"\n" +
+	"_exit_code\"\xb6\x02\n" +
 	"\vDrainRecord\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x10\n" +
@@ -995,7 +1098,8 @@ const file_snapshot_proto_rawDesc = "" +
 	"\bdeadline\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bdeadline\x12/\n" +
 	"\x05grace\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x18\n" +
 	"\aexpired\x18\a \x01(\bR\aexpired\x12\x1c\n" +
-	"\treleasing\x18\b \x01(\bR\treleasing*\x8a\x01\n" +
+	"\treleasing\x18\b \x01(\bR\treleasing\x12\x19\n" +
+	"\bby_nomad\x18\t \x01(\bR\abyNomad*\x8a\x01\n" +
 	"\x05Phase\x12\x15\n" +
 	"\x11PHASE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPHASE_PENDING\x10\x01\x12\x10\n" +
@@ -1019,7 +1123,7 @@ func file_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_snapshot_proto_goTypes = []any{
 	(Phase)(0),                  // 0: bulkhead.wire.v1.Phase
 	(*SnapshotRecord)(nil),      // 1: bulkhead.wire.v1.SnapshotRecord
@@ -1028,55 +1132,64 @@ var file_snapshot_proto_goTypes = []any{
 	(*CreateKey)(nil),           // 4: bulkhead.wire.v1.CreateKey
 	(*SessionRecord)(nil),       // 5: bulkhead.wire.v1.SessionRecord
 	(*DrainRecord)(nil),         // 6: bulkhead.wire.v1.DrainRecord
-	(*Token)(nil),               // 7: bulkhead.wire.v1.Token
-	(*JoinGrant)(nil),           // 8: bulkhead.wire.v1.JoinGrant
-	(*v1.Pool)(nil),             // 9: bulkhead.v1.Pool
-	(*HoldRecord)(nil),          // 10: bulkhead.wire.v1.HoldRecord
-	(*v1.Release)(nil),          // 11: bulkhead.v1.Release
-	(*ReceiptRecord)(nil),       // 12: bulkhead.wire.v1.ReceiptRecord
-	(*RecoveryRecord)(nil),      // 13: bulkhead.wire.v1.RecoveryRecord
-	(*ServerGrant)(nil),         // 14: bulkhead.wire.v1.ServerGrant
-	(*GatewayRecord)(nil),       // 15: bulkhead.wire.v1.GatewayRecord
-	(*SealedSecret)(nil),        // 16: bulkhead.wire.v1.SealedSecret
-	(*Cluster)(nil),             // 17: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 18: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 19: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 20: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 21: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 22: bulkhead.wire.v1.Termination
-	(*durationpb.Duration)(nil), // 23: google.protobuf.Duration
+	nil,                         // 7: bulkhead.wire.v1.SessionRecord.TripsEntry
+	(*Token)(nil),               // 8: bulkhead.wire.v1.Token
+	(*JoinGrant)(nil),           // 9: bulkhead.wire.v1.JoinGrant
+	(*v1.Pool)(nil),             // 10: bulkhead.v1.Pool
+	(*HoldRecord)(nil),          // 11: bulkhead.wire.v1.HoldRecord
+	(*v1.Release)(nil),          // 12: bulkhead.v1.Release
+	(*ReceiptRecord)(nil),       // 13: bulkhead.wire.v1.ReceiptRecord
+	(*RecoveryRecord)(nil),      // 14: bulkhead.wire.v1.RecoveryRecord
+	(*ServerGrant)(nil),         // 15: bulkhead.wire.v1.ServerGrant
+	(*GatewayRecord)(nil),       // 16: bulkhead.wire.v1.GatewayRecord
+	(*SealedSecret)(nil),        // 17: bulkhead.wire.v1.SealedSecret
+	(*NomadStop)(nil),           // 18: bulkhead.wire.v1.NomadStop
+	(*PoolTrips)(nil),           // 19: bulkhead.wire.v1.PoolTrips
+	(*ArtifactRecord)(nil),      // 20: bulkhead.wire.v1.ArtifactRecord
+	(*Cluster)(nil),             // 21: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 22: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 23: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 24: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 25: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 26: bulkhead.wire.v1.Termination
+	(*durationpb.Duration)(nil), // 27: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
-	7,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
-	8,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	8,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
+	9,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
 	3,  // 3: bulkhead.wire.v1.SnapshotRecord.node:type_name -> bulkhead.wire.v1.NodeRecord
-	9,  // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
+	10, // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
 	4,  // 5: bulkhead.wire.v1.SnapshotRecord.create_key:type_name -> bulkhead.wire.v1.CreateKey
 	5,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
-	10, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
+	11, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
 	6,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
-	11, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
-	12, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
-	13, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
-	14, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
-	15, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
-	16, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
-	17, // 15: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	18, // 16: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	8,  // 17: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	19, // 18: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	20, // 19: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 20: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	21, // 21: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	22, // 22: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	23, // 23: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	23, // 24: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	12, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
+	13, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
+	14, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
+	15, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
+	16, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
+	17, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
+	11, // 15: bulkhead.wire.v1.SnapshotRecord.supervision:type_name -> bulkhead.wire.v1.HoldRecord
+	18, // 16: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
+	19, // 17: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
+	20, // 18: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
+	21, // 19: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	22, // 20: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	9,  // 21: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	23, // 22: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	24, // 23: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 24: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	25, // 25: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	26, // 26: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	7,  // 27: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
+	27, // 28: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	27, // 29: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1085,12 +1198,15 @@ func file_snapshot_proto_init() {
 		return
 	}
 	file_access_proto_init()
+	file_artifact_proto_init()
 	file_gateway_proto_init()
 	file_join_proto_init()
 	file_log_proto_init()
+	file_nomad_proto_init()
 	file_recovery_proto_init()
 	file_stops_proto_init()
 	file_sync_proto_init()
+	file_trips_proto_init()
 	file_snapshot_proto_msgTypes[0].OneofWrappers = []any{
 		(*SnapshotRecord_Header)(nil),
 		(*SnapshotRecord_Token)(nil),
@@ -1107,7 +1223,11 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_ServerGrant)(nil),
 		(*SnapshotRecord_Gateway)(nil),
 		(*SnapshotRecord_Secret)(nil),
+		(*SnapshotRecord_Supervision)(nil),
+		(*SnapshotRecord_NomadStop)(nil),
 		(*SnapshotRecord_Checksum)(nil),
+		(*SnapshotRecord_PoolTrips)(nil),
+		(*SnapshotRecord_Artifact)(nil),
 	}
 	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
@@ -1116,7 +1236,7 @@ func file_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_snapshot_proto_rawDesc), len(file_snapshot_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

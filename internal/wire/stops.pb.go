@@ -24,9 +24,11 @@ const (
 )
 
 type AddHold struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Hold          *v1.Hold               `protobuf:"bytes,1,opt,name=hold,proto3" json:"hold,omitempty"`
-	Ticket        *Ticket                `protobuf:"bytes,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Hold   *v1.Hold               `protobuf:"bytes,1,opt,name=hold,proto3" json:"hold,omitempty"`
+	Ticket *Ticket                `protobuf:"bytes,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// For a revoke, as in StopRequest.
+	KeepEvidence  bool `protobuf:"varint,3,opt,name=keep_evidence,json=keepEvidence,proto3" json:"keep_evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -73,6 +75,13 @@ func (x *AddHold) GetTicket() *Ticket {
 		return x.Ticket
 	}
 	return nil
+}
+
+func (x *AddHold) GetKeepEvidence() bool {
+	if x != nil {
+		return x.KeepEvidence
+	}
+	return false
 }
 
 type LiftHolds struct {
@@ -777,10 +786,11 @@ var File_stops_proto protoreflect.FileDescriptor
 const file_stops_proto_rawDesc = "" +
 	"\n" +
 	"\vstops.proto\x12\x10bulkhead.wire.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
-	"sync.proto\"b\n" +
+	"sync.proto\"\x87\x01\n" +
 	"\aAddHold\x12%\n" +
 	"\x04hold\x18\x01 \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x120\n" +
-	"\x06ticket\x18\x02 \x01(\v2\x18.bulkhead.wire.v1.TicketR\x06ticket\"\xd9\x01\n" +
+	"\x06ticket\x18\x02 \x01(\v2\x18.bulkhead.wire.v1.TicketR\x06ticket\x12#\n" +
+	"\rkeep_evidence\x18\x03 \x01(\bR\fkeepEvidence\"\xd9\x01\n" +
 	"\tLiftHolds\x12(\n" +
 	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x120\n" +
 	"\x06ticket\x18\x02 \x01(\v2\x18.bulkhead.wire.v1.TicketR\x06ticket\x12\x14\n" +

@@ -944,8 +944,12 @@ type Assignment struct {
 	Termination *Termination `protobuf:"bytes,6,opt,name=termination,proto3" json:"termination,omitempty"`
 	SpiffeId    string       `protobuf:"bytes,7,opt,name=spiffe_id,json=spiffeId,proto3" json:"spiffe_id,omitempty"`
 	// The pool's grants and its workload_api as they are now. The assignment is sent again when they change.
-	Grants        []*Grant `protobuf:"bytes,8,rep,name=grants,proto3" json:"grants,omitempty"`
-	WorkloadApi   bool     `protobuf:"varint,9,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
+	Grants      []*Grant `protobuf:"bytes,8,rep,name=grants,proto3" json:"grants,omitempty"`
+	WorkloadApi bool     `protobuf:"varint,9,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
+	// The pool's tripwires as they are now.
+	Tripwires *v1.Tripwires `protobuf:"bytes,10,opt,name=tripwires,proto3" json:"tripwires,omitempty"`
+	// How many of the session's stops the servers have taken, by tripwire. A count rises together with the hold.
+	Trips         map[string]uint32 `protobuf:"bytes,11,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1043,6 +1047,20 @@ func (x *Assignment) GetWorkloadApi() bool {
 	return false
 }
 
+func (x *Assignment) GetTripwires() *v1.Tripwires {
+	if x != nil {
+		return x.Tripwires
+	}
+	return nil
+}
+
+func (x *Assignment) GetTrips() map[string]uint32 {
+	if x != nil {
+		return x.Trips
+	}
+	return nil
+}
+
 // Termination is an order to end a session.
 type Termination struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1052,7 +1070,9 @@ type Termination struct {
 	// The session was held until now. Stop it without letting it run again.
 	WithoutThaw bool `protobuf:"varint,3,opt,name=without_thaw,json=withoutThaw,proto3" json:"without_thaw,omitempty"`
 	// The servers have given the session up. Revoke is set too.
-	Lost          bool `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
+	Lost bool `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
+	// With revoke: capture the frozen VM first.
+	KeepEvidence  bool `protobuf:"varint,5,opt,name=keep_evidence,json=keepEvidence,proto3" json:"keep_evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1111,6 +1131,13 @@ func (x *Termination) GetWithoutThaw() bool {
 func (x *Termination) GetLost() bool {
 	if x != nil {
 		return x.Lost
+	}
+	return false
+}
+
+func (x *Termination) GetKeepEvidence() bool {
+	if x != nil {
+		return x.KeepEvidence
 	}
 	return false
 }
@@ -1268,9 +1295,11 @@ func (x *RenewResponse) GetGateways() []*GatewayAddress {
 }
 
 type ReportRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sessions      []*SessionStatus       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
-	Progress      *Progress              `protobuf:"bytes,2,opt,name=progress,proto3" json:"progress,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Sessions []*SessionStatus       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
+	Progress *Progress              `protobuf:"bytes,2,opt,name=progress,proto3" json:"progress,omitempty"`
+	// A report that has these has nothing else.
+	Trips         []*TripReport `protobuf:"bytes,3,rep,name=trips,proto3" json:"trips,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1315,6 +1344,13 @@ func (x *ReportRequest) GetSessions() []*SessionStatus {
 func (x *ReportRequest) GetProgress() *Progress {
 	if x != nil {
 		return x.Progress
+	}
+	return nil
+}
+
+func (x *ReportRequest) GetTrips() []*TripReport {
+	if x != nil {
+		return x.Trips
 	}
 	return nil
 }
@@ -1454,9 +1490,13 @@ type Outcome struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	ExitCode *int32                 `protobuf:"varint,1,opt,name=exit_code,json=exitCode,proto3,oneof" json:"exit_code,omitempty"`
 	// Why the session ended without an exit code.
-	Failure       string `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Failure   string          `protobuf:"bytes,2,opt,name=failure,proto3" json:"failure,omitempty"`
+	Artifacts []*ExportedPath `protobuf:"bytes,6,rep,name=artifacts,proto3" json:"artifacts,omitempty"`
+	// For an order to keep evidence: that it was kept, or else why not.
+	EvidenceKept    bool   `protobuf:"varint,3,opt,name=evidence_kept,json=evidenceKept,proto3" json:"evidence_kept,omitempty"`
+	EvidenceFailure string `protobuf:"bytes,4,opt,name=evidence_failure,json=evidenceFailure,proto3" json:"evidence_failure,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Outcome) Reset() {
@@ -1499,6 +1539,27 @@ func (x *Outcome) GetExitCode() int32 {
 func (x *Outcome) GetFailure() string {
 	if x != nil {
 		return x.Failure
+	}
+	return ""
+}
+
+func (x *Outcome) GetArtifacts() []*ExportedPath {
+	if x != nil {
+		return x.Artifacts
+	}
+	return nil
+}
+
+func (x *Outcome) GetEvidenceKept() bool {
+	if x != nil {
+		return x.EvidenceKept
+	}
+	return false
+}
+
+func (x *Outcome) GetEvidenceFailure() string {
+	if x != nil {
+		return x.EvidenceFailure
 	}
 	return ""
 }
@@ -1616,7 +1677,7 @@ var File_sync_proto protoreflect.FileDescriptor
 const file_sync_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\fegress.proto\x1a\x1egoogle/protobuf/duration.proto\")\n" +
+	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\fegress.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\vtrips.proto\")\n" +
 	"\rBeckonRequest\x12\x18\n" +
 	"\aservers\x18\x01 \x03(\tR\aservers\"\x10\n" +
 	"\x0eBeckonResponse\"6\n" +
@@ -1675,7 +1736,7 @@ const file_sync_proto_rawDesc = "" +
 	"\aawaited\x18\n" +
 	" \x01(\bR\aawaited\x12\x1c\n" +
 	"\tsuspended\x18\v \x01(\bR\tsuspended\x12\x12\n" +
-	"\x04mark\x18\f \x01(\fR\x04mark\"\x82\x03\n" +
+	"\x04mark\x18\f \x01(\fR\x04mark\"\xb1\x04\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1686,12 +1747,20 @@ const file_sync_proto_rawDesc = "" +
 	"\vtermination\x18\x06 \x01(\v2\x1d.bulkhead.wire.v1.TerminationR\vtermination\x12\x1b\n" +
 	"\tspiffe_id\x18\a \x01(\tR\bspiffeId\x12/\n" +
 	"\x06grants\x18\b \x03(\v2\x17.bulkhead.wire.v1.GrantR\x06grants\x12!\n" +
-	"\fworkload_api\x18\t \x01(\bR\vworkloadApi\"\x8d\x01\n" +
+	"\fworkload_api\x18\t \x01(\bR\vworkloadApi\x124\n" +
+	"\ttripwires\x18\n" +
+	" \x01(\v2\x16.bulkhead.v1.TripwiresR\ttripwires\x12=\n" +
+	"\x05trips\x18\v \x03(\v2'.bulkhead.wire.v1.Assignment.TripsEntryR\x05trips\x1a8\n" +
+	"\n" +
+	"TripsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xb2\x01\n" +
 	"\vTermination\x12\x16\n" +
 	"\x06revoke\x18\x01 \x01(\bR\x06revoke\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12!\n" +
 	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\x12\x12\n" +
-	"\x04lost\x18\x04 \x01(\bR\x04lost\"\x95\x01\n" +
+	"\x04lost\x18\x04 \x01(\bR\x04lost\x12#\n" +
+	"\rkeep_evidence\x18\x05 \x01(\bR\fkeepEvidence\"\x95\x01\n" +
 	"\fRenewRequest\x12\x18\n" +
 	"\aproblem\x18\x01 \x01(\tR\aproblem\x122\n" +
 	"\vlocal_holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
@@ -1704,10 +1773,11 @@ const file_sync_proto_rawDesc = "" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
 	"\aservers\x18\x03 \x03(\tR\aservers\x12\x12\n" +
 	"\x04term\x18\x04 \x01(\x06R\x04term\x12<\n" +
-	"\bgateways\x18\x05 \x03(\v2 .bulkhead.wire.v1.GatewayAddressR\bgateways\"\x84\x01\n" +
+	"\bgateways\x18\x05 \x03(\v2 .bulkhead.wire.v1.GatewayAddressR\bgateways\"\xb8\x01\n" +
 	"\rReportRequest\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.SessionStatusR\bsessions\x126\n" +
-	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\"\xac\x01\n" +
+	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\x122\n" +
+	"\x05trips\x18\x03 \x03(\v2\x1c.bulkhead.wire.v1.TripReportR\x05trips\"\xac\x01\n" +
 	"\bProgress\x122\n" +
 	"\x06frozen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x06frozen\x128\n" +
 	"\tdestroyed\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\tdestroyed\x122\n" +
@@ -1716,10 +1786,13 @@ const file_sync_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
 	"\astarted\x18\x02 \x01(\bR\astarted\x12\x1c\n" +
 	"\tisolation\x18\x03 \x01(\tR\tisolation\x123\n" +
-	"\aoutcome\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\"S\n" +
+	"\aoutcome\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\"\xe1\x01\n" +
 	"\aOutcome\x12 \n" +
 	"\texit_code\x18\x01 \x01(\x05H\x00R\bexitCode\x88\x01\x01\x12\x18\n" +
-	"\afailure\x18\x02 \x01(\tR\afailureB\f\n" +
+	"\afailure\x18\x02 \x01(\tR\afailure\x12<\n" +
+	"\tartifacts\x18\x06 \x03(\v2\x1e.bulkhead.wire.v1.ExportedPathR\tartifacts\x12#\n" +
+	"\revidence_kept\x18\x03 \x01(\bR\fevidenceKept\x12)\n" +
+	"\x10evidence_failure\x18\x04 \x01(\tR\x0fevidenceFailureB\f\n" +
 	"\n" +
 	"_exit_code\"\x10\n" +
 	"\x0eReportResponse\"\x17\n" +
@@ -1748,7 +1821,7 @@ func file_sync_proto_rawDescGZIP() []byte {
 	return file_sync_proto_rawDescData
 }
 
-var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_sync_proto_goTypes = []any{
 	(*BeckonRequest)(nil),            // 0: bulkhead.wire.v1.BeckonRequest
 	(*BeckonResponse)(nil),           // 1: bulkhead.wire.v1.BeckonResponse
@@ -1776,18 +1849,22 @@ var file_sync_proto_goTypes = []any{
 	(*ReportResponse)(nil),           // 23: bulkhead.wire.v1.ReportResponse
 	(*ConfirmErasureRequest)(nil),    // 24: bulkhead.wire.v1.ConfirmErasureRequest
 	(*ConfirmErasureResponse)(nil),   // 25: bulkhead.wire.v1.ConfirmErasureResponse
-	(*v1.Partition)(nil),             // 26: bulkhead.v1.Partition
-	(*v1.Scope)(nil),                 // 27: bulkhead.v1.Scope
-	(*EgressUpdate)(nil),             // 28: bulkhead.wire.v1.EgressUpdate
-	(*v1.SessionSpec)(nil),           // 29: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),                  // 30: bulkhead.v1.Pool
-	(*Grant)(nil),                    // 31: bulkhead.wire.v1.Grant
-	(*durationpb.Duration)(nil),      // 32: google.protobuf.Duration
-	(*v1.Hold)(nil),                  // 33: bulkhead.v1.Hold
-	(*GatewayAddress)(nil),           // 34: bulkhead.wire.v1.GatewayAddress
+	nil,                              // 26: bulkhead.wire.v1.Assignment.TripsEntry
+	(*v1.Partition)(nil),             // 27: bulkhead.v1.Partition
+	(*v1.Scope)(nil),                 // 28: bulkhead.v1.Scope
+	(*EgressUpdate)(nil),             // 29: bulkhead.wire.v1.EgressUpdate
+	(*v1.SessionSpec)(nil),           // 30: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                  // 31: bulkhead.v1.Pool
+	(*Grant)(nil),                    // 32: bulkhead.wire.v1.Grant
+	(*v1.Tripwires)(nil),             // 33: bulkhead.v1.Tripwires
+	(*durationpb.Duration)(nil),      // 34: google.protobuf.Duration
+	(*v1.Hold)(nil),                  // 35: bulkhead.v1.Hold
+	(*GatewayAddress)(nil),           // 36: bulkhead.wire.v1.GatewayAddress
+	(*TripReport)(nil),               // 37: bulkhead.wire.v1.TripReport
+	(*ExportedPath)(nil),             // 38: bulkhead.wire.v1.ExportedPath
 }
 var file_sync_proto_depIdxs = []int32{
-	26, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
+	27, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
 	9,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
 	10, // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
 	11, // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
@@ -1795,45 +1872,49 @@ var file_sync_proto_depIdxs = []int32{
 	2,  // 5: bulkhead.wire.v1.FollowRequest.seen:type_name -> bulkhead.wire.v1.Position
 	2,  // 6: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
 	15, // 7: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
-	27, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	28, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
-	29, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	30, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	28, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
+	29, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
+	30, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	31, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
 	12, // 12: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
 	16, // 13: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	31, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
-	32, // 15: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	33, // 16: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
-	32, // 17: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 18: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
-	34, // 19: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
-	21, // 20: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	20, // 21: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
-	2,  // 22: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
-	2,  // 23: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
-	2,  // 24: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
-	22, // 25: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
-	3,  // 26: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
-	5,  // 27: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
-	7,  // 28: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
-	13, // 29: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
-	17, // 30: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
-	19, // 31: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	24, // 32: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
-	0,  // 33: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
-	4,  // 34: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	6,  // 35: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
-	8,  // 36: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	14, // 37: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	18, // 38: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	23, // 39: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	25, // 40: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
-	1,  // 41: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
-	34, // [34:42] is the sub-list for method output_type
-	26, // [26:34] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	32, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
+	33, // 15: bulkhead.wire.v1.Assignment.tripwires:type_name -> bulkhead.v1.Tripwires
+	26, // 16: bulkhead.wire.v1.Assignment.trips:type_name -> bulkhead.wire.v1.Assignment.TripsEntry
+	34, // 17: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	35, // 18: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
+	34, // 19: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 20: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
+	36, // 21: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
+	21, // 22: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	20, // 23: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
+	37, // 24: bulkhead.wire.v1.ReportRequest.trips:type_name -> bulkhead.wire.v1.TripReport
+	2,  // 25: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
+	2,  // 26: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
+	2,  // 27: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
+	22, // 28: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
+	38, // 29: bulkhead.wire.v1.Outcome.artifacts:type_name -> bulkhead.wire.v1.ExportedPath
+	3,  // 30: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
+	5,  // 31: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
+	7,  // 32: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
+	13, // 33: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
+	17, // 34: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
+	19, // 35: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
+	24, // 36: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	0,  // 37: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
+	4,  // 38: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	6,  // 39: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
+	8,  // 40: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	14, // 41: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	18, // 42: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	23, // 43: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	25, // 44: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	1,  // 45: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
+	38, // [38:46] is the sub-list for method output_type
+	30, // [30:38] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_sync_proto_init() }
@@ -1841,7 +1922,9 @@ func file_sync_proto_init() {
 	if File_sync_proto != nil {
 		return
 	}
+	file_artifact_proto_init()
 	file_egress_proto_init()
+	file_trips_proto_init()
 	file_sync_proto_msgTypes[22].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1849,7 +1932,7 @@ func file_sync_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sync_proto_rawDesc), len(file_sync_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

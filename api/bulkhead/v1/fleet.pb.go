@@ -86,11 +86,13 @@ func (x *Fleet) GetPools() []*Pool {
 
 // Tenant owns pools and destinations.
 type Tenant struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Quota         *Quota                 `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Quota *Quota                 `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
+	// The Nomad namespaces whose jobs run as this tenant. Only an operator may set them.
+	NomadNamespaces []string `protobuf:"bytes,3,rep,name=nomad_namespaces,json=nomadNamespaces,proto3" json:"nomad_namespaces,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Tenant) Reset() {
@@ -133,6 +135,13 @@ func (x *Tenant) GetName() string {
 func (x *Tenant) GetQuota() *Quota {
 	if x != nil {
 		return x.Quota
+	}
+	return nil
+}
+
+func (x *Tenant) GetNomadNamespaces() []string {
+	if x != nil {
+		return x.NomadNamespaces
 	}
 	return nil
 }
@@ -491,7 +500,9 @@ type Tool struct {
 	// Whether the request may open a WebSocket.
 	Websocket bool `protobuf:"varint,8,opt,name=websocket,proto3" json:"websocket,omitempty"`
 	// What else the path's wildcards match: "spaces" and "unicode".
-	AllowInPath   []string `protobuf:"bytes,9,rep,name=allow_in_path,json=allowInPath,proto3" json:"allow_in_path,omitempty"`
+	AllowInPath []string `protobuf:"bytes,9,rep,name=allow_in_path,json=allowInPath,proto3" json:"allow_in_path,omitempty"`
+	// The tool changes nothing, so its calls need no approval while a pool is supervised.
+	Read          bool `protobuf:"varint,10,opt,name=read,proto3" json:"read,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -587,6 +598,13 @@ func (x *Tool) GetAllowInPath() []string {
 		return x.AllowInPath
 	}
 	return nil
+}
+
+func (x *Tool) GetRead() bool {
+	if x != nil {
+		return x.Read
+	}
+	return false
 }
 
 // Example is a request, such as "GET /tickets/41", from a session that has all of a destination's tools.
@@ -685,9 +703,18 @@ type Pool struct {
 	// What a node that has lost its lease does with the pool's VMs: "freeze" or "keep_running".
 	OnDisconnect string `protobuf:"bytes,13,opt,name=on_disconnect,json=onDisconnect,proto3" json:"on_disconnect,omitempty"`
 	// Whether the guest may fetch its own SVIDs from the SPIFFE Workload API.
-	WorkloadApi   bool `protobuf:"varint,14,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	WorkloadApi bool `protobuf:"varint,14,opt,name=workload_api,json=workloadApi,proto3" json:"workload_api,omitempty"`
+	// What stops a session without waiting for a person.
+	Tripwires *Tripwires `protobuf:"bytes,15,opt,name=tripwires,proto3" json:"tripwires,omitempty"`
+	// What leaves a session when its command ends.
+	Artifacts *ArtifactPolicy `protobuf:"bytes,16,opt,name=artifacts,proto3" json:"artifacts,omitempty"`
+	// Who answers for the pool's exceptions, which are keep_running and workload_api, and why it needs them.
+	ExceptionOwner   string `protobuf:"bytes,18,opt,name=exception_owner,json=exceptionOwner,proto3" json:"exception_owner,omitempty"`
+	ExceptionPurpose string `protobuf:"bytes,19,opt,name=exception_purpose,json=exceptionPurpose,proto3" json:"exception_purpose,omitempty"`
+	// From then on the pool takes no new session, for as long as it has an exception. Absent means never.
+	ExceptionExpires *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=exception_expires,json=exceptionExpires,proto3" json:"exception_expires,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Pool) Reset() {
@@ -816,6 +843,41 @@ func (x *Pool) GetWorkloadApi() bool {
 		return x.WorkloadApi
 	}
 	return false
+}
+
+func (x *Pool) GetTripwires() *Tripwires {
+	if x != nil {
+		return x.Tripwires
+	}
+	return nil
+}
+
+func (x *Pool) GetArtifacts() *ArtifactPolicy {
+	if x != nil {
+		return x.Artifacts
+	}
+	return nil
+}
+
+func (x *Pool) GetExceptionOwner() string {
+	if x != nil {
+		return x.ExceptionOwner
+	}
+	return ""
+}
+
+func (x *Pool) GetExceptionPurpose() string {
+	if x != nil {
+		return x.ExceptionPurpose
+	}
+	return ""
+}
+
+func (x *Pool) GetExceptionExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExceptionExpires
+	}
+	return nil
 }
 
 type ApplyRequest struct {
@@ -1211,14 +1273,15 @@ var File_bulkhead_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x01\n" +
+	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1abulkhead/v1/artifact.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x01\n" +
 	"\x05Fleet\x12-\n" +
 	"\atenants\x18\x01 \x03(\v2\x13.bulkhead.v1.TenantR\atenants\x12<\n" +
 	"\fdestinations\x18\x02 \x03(\v2\x18.bulkhead.v1.DestinationR\fdestinations\x12'\n" +
-	"\x05pools\x18\x03 \x03(\v2\x11.bulkhead.v1.PoolR\x05pools\"F\n" +
+	"\x05pools\x18\x03 \x03(\v2\x11.bulkhead.v1.PoolR\x05pools\"q\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12(\n" +
-	"\x05quota\x18\x02 \x01(\v2\x12.bulkhead.v1.QuotaR\x05quota\"\xe3\x01\n" +
+	"\x05quota\x18\x02 \x01(\v2\x12.bulkhead.v1.QuotaR\x05quota\x12)\n" +
+	"\x10nomad_namespaces\x18\x03 \x03(\tR\x0fnomadNamespaces\"\xe3\x01\n" +
 	"\x05Quota\x12\x1f\n" +
 	"\bsessions\x18\x01 \x01(\rH\x00R\bsessions\x88\x01\x01\x12\x19\n" +
 	"\x05vcpus\x18\x02 \x01(\rH\x01R\x05vcpus\x88\x01\x01\x12\x19\n" +
@@ -1260,7 +1323,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x06secret\x18\x01 \x01(\tR\x06secret\x12\x0e\n" +
 	"\x02as\x18\x02 \x01(\tR\x02as\x12\x16\n" +
 	"\x06header\x18\x03 \x01(\tR\x06header\x12\x1a\n" +
-	"\busername\x18\x04 \x01(\tR\busername\"\xe6\x02\n" +
+	"\busername\x18\x04 \x01(\tR\busername\"\xfa\x02\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06method\x18\x02 \x01(\tR\x06method\x12\x12\n" +
@@ -1270,7 +1333,9 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x11max_request_bytes\x18\x06 \x01(\x04R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\a \x01(\x04R\x10maxResponseBytes\x12\x1c\n" +
 	"\twebsocket\x18\b \x01(\bR\twebsocket\x12\"\n" +
-	"\rallow_in_path\x18\t \x03(\tR\vallowInPath\x1a8\n" +
+	"\rallow_in_path\x18\t \x03(\tR\vallowInPath\x12\x12\n" +
+	"\x04read\x18\n" +
+	" \x01(\bR\x04read\x1a8\n" +
 	"\n" +
 	"QueryEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1282,7 +1347,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x04user\x18\x04 \x01(\tR\x04user\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe2\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf2\x05\n" +
 	"\x04Pool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12 \n" +
@@ -1300,7 +1365,12 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x03env\x18\v \x03(\v2\x1a.bulkhead.v1.Pool.EnvEntryR\x03env\x12\x14\n" +
 	"\x05tools\x18\f \x03(\tR\x05tools\x12#\n" +
 	"\ron_disconnect\x18\r \x01(\tR\fonDisconnect\x12!\n" +
-	"\fworkload_api\x18\x0e \x01(\bR\vworkloadApi\x1a6\n" +
+	"\fworkload_api\x18\x0e \x01(\bR\vworkloadApi\x124\n" +
+	"\ttripwires\x18\x0f \x01(\v2\x16.bulkhead.v1.TripwiresR\ttripwires\x129\n" +
+	"\tartifacts\x18\x10 \x01(\v2\x1b.bulkhead.v1.ArtifactPolicyR\tartifacts\x12'\n" +
+	"\x0fexception_owner\x18\x12 \x01(\tR\x0eexceptionOwner\x12+\n" +
+	"\x11exception_purpose\x18\x13 \x01(\tR\x10exceptionPurpose\x12G\n" +
+	"\x11exception_expires\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\x10exceptionExpires\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"g\n" +
@@ -1368,6 +1438,8 @@ var file_bulkhead_v1_fleet_proto_goTypes = []any{
 	nil,                           // 17: bulkhead.v1.Pool.EnvEntry
 	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
+	(*Tripwires)(nil),             // 20: bulkhead.v1.Tripwires
+	(*ArtifactPolicy)(nil),        // 21: bulkhead.v1.ArtifactPolicy
 }
 var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.v1.Fleet.tenants:type_name -> bulkhead.v1.Tenant
@@ -1382,22 +1454,25 @@ var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	16, // 9: bulkhead.v1.Example.params:type_name -> bulkhead.v1.Example.ParamsEntry
 	19, // 10: bulkhead.v1.Pool.ttl:type_name -> google.protobuf.Duration
 	17, // 11: bulkhead.v1.Pool.env:type_name -> bulkhead.v1.Pool.EnvEntry
-	0,  // 12: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
-	10, // 13: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
-	11, // 14: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
-	8,  // 15: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
-	12, // 16: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
-	13, // 17: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
-	14, // 18: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
-	9,  // 19: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
-	0,  // 20: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
-	9,  // 21: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
-	9,  // 22: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
-	19, // [19:23] is the sub-list for method output_type
-	15, // [15:19] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	20, // 12: bulkhead.v1.Pool.tripwires:type_name -> bulkhead.v1.Tripwires
+	21, // 13: bulkhead.v1.Pool.artifacts:type_name -> bulkhead.v1.ArtifactPolicy
+	18, // 14: bulkhead.v1.Pool.exception_expires:type_name -> google.protobuf.Timestamp
+	0,  // 15: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
+	10, // 16: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
+	11, // 17: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
+	8,  // 18: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
+	12, // 19: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
+	13, // 20: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
+	14, // 21: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
+	9,  // 22: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
+	0,  // 23: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
+	9,  // 24: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
+	9,  // 25: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
+	22, // [22:26] is the sub-list for method output_type
+	18, // [18:22] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_fleet_proto_init() }
@@ -1405,6 +1480,8 @@ func file_bulkhead_v1_fleet_proto_init() {
 	if File_bulkhead_v1_fleet_proto != nil {
 		return
 	}
+	file_bulkhead_v1_artifact_proto_init()
+	file_bulkhead_v1_tripwire_proto_init()
 	file_bulkhead_v1_fleet_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

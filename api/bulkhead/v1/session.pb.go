@@ -50,7 +50,9 @@ type SessionSpec struct {
 	// Run the command on a terminal of this size.
 	Terminal *TerminalSize `protobuf:"bytes,12,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// The W3C traceparent that the session's audit events carry. If empty, the request's header of that name.
-	Traceparent   string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// Set by the servers when they admit a Nomad task. A request that sets it is refused.
+	Nomad         *NomadTask `protobuf:"bytes,14,opt,name=nomad,proto3" json:"nomad,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -174,6 +176,13 @@ func (x *SessionSpec) GetTraceparent() string {
 		return x.Traceparent
 	}
 	return ""
+}
+
+func (x *SessionSpec) GetNomad() *NomadTask {
+	if x != nil {
+		return x.Nomad
+	}
+	return nil
 }
 
 type File struct {
@@ -319,11 +328,17 @@ type Session struct {
 	// Why the session ended or is stopping, unless its command just finished.
 	Reason string `protobuf:"bytes,19,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The holds that cover the session.
-	Holds         []*Hold                `protobuf:"bytes,20,rep,name=holds,proto3" json:"holds,omitempty"`
-	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
-	StartedAt     *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
-	EndedAt       *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
-	Traceparent   string                 `protobuf:"bytes,24,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Holds []*Hold `protobuf:"bytes,20,rep,name=holds,proto3" json:"holds,omitempty"`
+	// Those of its pool, while it is live. If there are any, its execs and writes wait for approval.
+	Supervisions []*Hold                `protobuf:"bytes,27,rep,name=supervisions,proto3" json:"supervisions,omitempty"`
+	CreatedAt    *timestamppb.Timestamp `protobuf:"bytes,21,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	StartedAt    *timestamppb.Timestamp `protobuf:"bytes,22,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	EndedAt      *timestamppb.Timestamp `protobuf:"bytes,23,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
+	Traceparent  string                 `protobuf:"bytes,24,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// Absent unless the session runs a Nomad task.
+	Nomad *NomadTask `protobuf:"bytes,25,opt,name=nomad,proto3" json:"nomad,omitempty"`
+	// After a revoke with keep_evidence: "capturing", then "kept" or "failed". The reason says why it failed.
+	Evidence      string `protobuf:"bytes,28,opt,name=evidence,proto3" json:"evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +513,13 @@ func (x *Session) GetHolds() []*Hold {
 	return nil
 }
 
+func (x *Session) GetSupervisions() []*Hold {
+	if x != nil {
+		return x.Supervisions
+	}
+	return nil
+}
+
 func (x *Session) GetCreatedAt() *timestamppb.Timestamp {
 	if x != nil {
 		return x.CreatedAt
@@ -522,6 +544,20 @@ func (x *Session) GetEndedAt() *timestamppb.Timestamp {
 func (x *Session) GetTraceparent() string {
 	if x != nil {
 		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *Session) GetNomad() *NomadTask {
+	if x != nil {
+		return x.Nomad
+	}
+	return nil
+}
+
+func (x *Session) GetEvidence() string {
+	if x != nil {
+		return x.Evidence
 	}
 	return ""
 }
@@ -1291,7 +1327,7 @@ var File_bulkhead_v1_session_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x90\x05\n" +
+	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x05\n" +
 	"\vSessionSpec\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x1e\n" +
@@ -1308,7 +1344,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	" \x03(\v2$.bulkhead.v1.SessionSpec.ParamsEntryR\x06params\x12\x14\n" +
 	"\x05stdin\x18\v \x01(\bR\x05stdin\x125\n" +
 	"\bterminal\x18\f \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x12 \n" +
-	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x1a6\n" +
+	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12,\n" +
+	"\x05nomad\x18\x0e \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1324,7 +1361,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x02 \x01(\rR\acolumns\"\x99\a\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\x9a\b\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
@@ -1347,13 +1384,16 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x06labels\x18\x11 \x03(\v2 .bulkhead.v1.Session.LabelsEntryR\x06labels\x12 \n" +
 	"\texit_code\x18\x12 \x01(\x05H\x00R\bexitCode\x88\x01\x01\x12\x16\n" +
 	"\x06reason\x18\x13 \x01(\tR\x06reason\x12'\n" +
-	"\x05holds\x18\x14 \x03(\v2\x11.bulkhead.v1.HoldR\x05holds\x129\n" +
+	"\x05holds\x18\x14 \x03(\v2\x11.bulkhead.v1.HoldR\x05holds\x125\n" +
+	"\fsupervisions\x18\x1b \x03(\v2\x11.bulkhead.v1.HoldR\fsupervisions\x129\n" +
 	"\n" +
 	"created_at\x18\x15 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x129\n" +
 	"\n" +
 	"started_at\x18\x16 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
 	"\bended_at\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12 \n" +
-	"\vtraceparent\x18\x18 \x01(\tR\vtraceparent\x1a9\n" +
+	"\vtraceparent\x18\x18 \x01(\tR\vtraceparent\x12,\n" +
+	"\x05nomad\x18\x19 \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x1a\n" +
+	"\bevidence\x18\x1c \x01(\tR\bevidence\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1463,9 +1503,10 @@ var file_bulkhead_v1_session_proto_goTypes = []any{
 	nil,                            // 21: bulkhead.v1.Session.LabelsEntry
 	nil,                            // 22: bulkhead.v1.SessionSecrets.ValuesEntry
 	nil,                            // 23: bulkhead.v1.SessionFilter.LabelsEntry
-	(*Hold)(nil),                   // 24: bulkhead.v1.Hold
-	(*timestamppb.Timestamp)(nil),  // 25: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 26: google.protobuf.Duration
+	(*NomadTask)(nil),              // 24: bulkhead.v1.NomadTask
+	(*Hold)(nil),                   // 25: bulkhead.v1.Hold
+	(*timestamppb.Timestamp)(nil),  // 26: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 27: google.protobuf.Duration
 }
 var file_bulkhead_v1_session_proto_depIdxs = []int32{
 	17, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
@@ -1473,40 +1514,43 @@ var file_bulkhead_v1_session_proto_depIdxs = []int32{
 	18, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
 	19, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
 	2,  // 4: bulkhead.v1.SessionSpec.terminal:type_name -> bulkhead.v1.TerminalSize
-	20, // 5: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
-	21, // 6: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
-	24, // 7: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
-	25, // 8: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
-	25, // 9: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
-	25, // 10: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
-	0,  // 11: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
-	5,  // 12: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
-	22, // 13: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
-	3,  // 14: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	23, // 15: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
-	8,  // 16: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 17: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	8,  // 18: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 19: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	15, // 20: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
-	26, // 21: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
-	4,  // 22: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
-	7,  // 23: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
-	9,  // 24: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
-	11, // 25: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
-	13, // 26: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
-	16, // 27: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
-	6,  // 28: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
-	3,  // 29: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
-	10, // 30: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
-	12, // 31: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
-	14, // 32: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
-	3,  // 33: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
-	28, // [28:34] is the sub-list for method output_type
-	22, // [22:28] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	24, // 5: bulkhead.v1.SessionSpec.nomad:type_name -> bulkhead.v1.NomadTask
+	20, // 6: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
+	21, // 7: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
+	25, // 8: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
+	25, // 9: bulkhead.v1.Session.supervisions:type_name -> bulkhead.v1.Hold
+	26, // 10: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
+	26, // 11: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
+	26, // 12: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
+	24, // 13: bulkhead.v1.Session.nomad:type_name -> bulkhead.v1.NomadTask
+	0,  // 14: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
+	5,  // 15: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
+	22, // 16: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
+	3,  // 17: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	23, // 18: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
+	8,  // 19: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 20: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	8,  // 21: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 22: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	15, // 23: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
+	27, // 24: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
+	4,  // 25: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
+	7,  // 26: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
+	9,  // 27: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
+	11, // 28: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
+	13, // 29: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
+	16, // 30: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
+	6,  // 31: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
+	3,  // 32: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
+	10, // 33: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
+	12, // 34: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
+	14, // 35: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
+	3,  // 36: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
+	31, // [31:37] is the sub-list for method output_type
+	25, // [25:31] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_session_proto_init() }
@@ -1514,6 +1558,7 @@ func file_bulkhead_v1_session_proto_init() {
 	if File_bulkhead_v1_session_proto != nil {
 		return
 	}
+	file_bulkhead_v1_nomad_proto_init()
 	file_bulkhead_v1_stop_proto_init()
 	file_bulkhead_v1_session_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}

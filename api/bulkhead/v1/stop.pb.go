@@ -83,7 +83,7 @@ type Hold struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Scope *Scope                 `protobuf:"bytes,2,opt,name=scope,proto3" json:"scope,omitempty"`
-	// "pause" or "revoke", or "resume" for a ramp.
+	// "pause" or "revoke", or "resume" for a ramp. "supervise" freezes nothing: see ApprovalService.
 	Action string `protobuf:"bytes,3,opt,name=action,proto3" json:"action,omitempty"`
 	// What placed it, and so who may lift it: "operator", "tenant", "harness", "restore", "local" for a
 	// node's own hold, or "ramp" for the part of a gradual resume that is still to come.
@@ -197,7 +197,9 @@ type StopRequest struct {
 	// For a resume: let at most this many sessions a second run again. Zero lets all at once.
 	Rate uint32 `protobuf:"varint,6,opt,name=rate,proto3" json:"rate,omitempty"`
 	// For a resume: lift only the holds of this kind, such as "restore".
-	Kind          string `protobuf:"bytes,7,opt,name=kind,proto3" json:"kind,omitempty"`
+	Kind string `protobuf:"bytes,7,opt,name=kind,proto3" json:"kind,omitempty"`
+	// For a revoke: each VM stays frozen until its node has captured it, and is destroyed only then.
+	KeepEvidence  bool `protobuf:"varint,8,opt,name=keep_evidence,json=keepEvidence,proto3" json:"keep_evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -281,11 +283,18 @@ func (x *StopRequest) GetKind() string {
 	return ""
 }
 
+func (x *StopRequest) GetKeepEvidence() bool {
+	if x != nil {
+		return x.KeepEvidence
+	}
+	return false
+}
+
 // Receipt says who has carried out a stop, and by when the others will have.
 type Receipt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// "pause", "revoke" or "resume".
+	// "pause", "revoke", "resume", "supervise" or "unsupervise".
 	Action string `protobuf:"bytes,2,opt,name=action,proto3" json:"action,omitempty"`
 	Scope  *Scope `protobuf:"bytes,3,opt,name=scope,proto3" json:"scope,omitempty"`
 	// True once every party has confirmed.
@@ -305,6 +314,8 @@ type Receipt struct {
 	Lifted []*Hold `protobuf:"bytes,10,rep,name=lifted,proto3" json:"lifted,omitempty"`
 	// After a resume, the holds that still cover all or part of the scope.
 	Remaining []*Hold `protobuf:"bytes,11,rep,name=remaining,proto3" json:"remaining,omitempty"`
+	// After a resume, supervise or unsupervise of a pool or less, the supervisions that the pool still has.
+	Supervisions []*Hold `protobuf:"bytes,18,rep,name=supervisions,proto3" json:"supervisions,omitempty"`
 	// Who asked for it, and why.
 	Who    string `protobuf:"bytes,12,opt,name=who,proto3" json:"who,omitempty"`
 	Reason string `protobuf:"bytes,13,opt,name=reason,proto3" json:"reason,omitempty"`
@@ -315,7 +326,13 @@ type Receipt struct {
 	// For a resume, the sessions a second that it keeps to, or zero.
 	Rate uint32 `protobuf:"varint,16,opt,name=rate,proto3" json:"rate,omitempty"`
 	// Nothing was changed or recorded, so there is no id, deadline or party.
-	DryRun        bool `protobuf:"varint,17,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun bool `protobuf:"varint,17,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// The Nomad jobs that a revoke stops, or that the revokes which a resume ends have stopped: the first 100,
+	// and how many there are. A resume starts none of them.
+	NomadJobs     []*NomadJob `protobuf:"bytes,21,rep,name=nomad_jobs,json=nomadJobs,proto3" json:"nomad_jobs,omitempty"`
+	NomadJobCount uint32      `protobuf:"varint,22,opt,name=nomad_job_count,json=nomadJobCount,proto3" json:"nomad_job_count,omitempty"`
+	// The revoke captures each VM before it destroys it. Session.evidence says whether that worked.
+	KeepEvidence  bool `protobuf:"varint,19,opt,name=keep_evidence,json=keepEvidence,proto3" json:"keep_evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -427,6 +444,13 @@ func (x *Receipt) GetRemaining() []*Hold {
 	return nil
 }
 
+func (x *Receipt) GetSupervisions() []*Hold {
+	if x != nil {
+		return x.Supervisions
+	}
+	return nil
+}
+
 func (x *Receipt) GetWho() string {
 	if x != nil {
 		return x.Who
@@ -469,6 +493,27 @@ func (x *Receipt) GetDryRun() bool {
 	return false
 }
 
+func (x *Receipt) GetNomadJobs() []*NomadJob {
+	if x != nil {
+		return x.NomadJobs
+	}
+	return nil
+}
+
+func (x *Receipt) GetNomadJobCount() uint32 {
+	if x != nil {
+		return x.NomadJobCount
+	}
+	return 0
+}
+
+func (x *Receipt) GetKeepEvidence() bool {
+	if x != nil {
+		return x.KeepEvidence
+	}
+	return false
+}
+
 // Party is one enforcer's line in a receipt.
 type Party struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -483,7 +528,9 @@ type Party struct {
 	// Until the party confirms, the deadline promises nothing for them.
 	KeepRunning uint32 `protobuf:"varint,6,opt,name=keep_running,json=keepRunning,proto3" json:"keep_running,omitempty"`
 	// It was removed from the fleet before it confirmed, and so never will.
-	Removed       bool `protobuf:"varint,7,opt,name=removed,proto3" json:"removed,omitempty"`
+	Removed bool `protobuf:"varint,7,opt,name=removed,proto3" json:"removed,omitempty"`
+	// For a revoke that a node has yet to confirm: all of its sessions are frozen for good, and this many wait to be captured.
+	Capturing     uint32 `protobuf:"varint,8,opt,name=capturing,proto3" json:"capturing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -565,6 +612,13 @@ func (x *Party) GetRemoved() bool {
 		return x.Removed
 	}
 	return false
+}
+
+func (x *Party) GetCapturing() uint32 {
+	if x != nil {
+		return x.Capturing
+	}
+	return 0
 }
 
 type GetReceiptRequest struct {
@@ -852,7 +906,7 @@ var File_bulkhead_v1_stop_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\n" +
-	"\x16bulkhead/v1/stop.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"/\n" +
+	"\x16bulkhead/v1/stop.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"/\n" +
 	"\x05Scope\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"\xe5\x01\n" +
@@ -865,7 +919,7 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x06reason\x18\x06 \x01(\tR\x06reason\x129\n" +
 	"\n" +
 	"created_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x12\x12\n" +
-	"\x04node\x18\b \x01(\tR\x04node\"\xe8\x01\n" +
+	"\x04node\x18\b \x01(\tR\x04node\"\x8d\x02\n" +
 	"\vStopRequest\x12(\n" +
 	"\x05scope\x18\x01 \x01(\v2\x12.bulkhead.v1.ScopeR\x05scope\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12-\n" +
@@ -873,7 +927,8 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x0fidempotency_key\x18\x04 \x01(\tR\x0eidempotencyKey\x12\x17\n" +
 	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12\x12\n" +
 	"\x04rate\x18\x06 \x01(\rR\x04rate\x12\x12\n" +
-	"\x04kind\x18\a \x01(\tR\x04kind\"\xd2\x04\n" +
+	"\x04kind\x18\a \x01(\tR\x04kind\x12#\n" +
+	"\rkeep_evidence\x18\b \x01(\bR\fkeepEvidence\"\x8c\x06\n" +
 	"\aReceipt\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06action\x18\x02 \x01(\tR\x06action\x12(\n" +
@@ -886,13 +941,18 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x04hold\x18\t \x01(\v2\x11.bulkhead.v1.HoldR\x04hold\x12)\n" +
 	"\x06lifted\x18\n" +
 	" \x03(\v2\x11.bulkhead.v1.HoldR\x06lifted\x12/\n" +
-	"\tremaining\x18\v \x03(\v2\x11.bulkhead.v1.HoldR\tremaining\x12\x10\n" +
+	"\tremaining\x18\v \x03(\v2\x11.bulkhead.v1.HoldR\tremaining\x125\n" +
+	"\fsupervisions\x18\x12 \x03(\v2\x11.bulkhead.v1.HoldR\fsupervisions\x12\x10\n" +
 	"\x03who\x18\f \x01(\tR\x03who\x12\x16\n" +
 	"\x06reason\x18\r \x01(\tR\x06reason\x12 \n" +
 	"\vunconfirmed\x18\x0e \x01(\rR\vunconfirmed\x12\x14\n" +
 	"\x05freed\x18\x0f \x01(\rR\x05freed\x12\x12\n" +
 	"\x04rate\x18\x10 \x01(\rR\x04rate\x12\x17\n" +
-	"\adry_run\x18\x11 \x01(\bR\x06dryRun\"\xea\x01\n" +
+	"\adry_run\x18\x11 \x01(\bR\x06dryRun\x124\n" +
+	"\n" +
+	"nomad_jobs\x18\x15 \x03(\v2\x15.bulkhead.v1.NomadJobR\tnomadJobs\x12&\n" +
+	"\x0fnomad_job_count\x18\x16 \x01(\rR\rnomadJobCount\x12#\n" +
+	"\rkeep_evidence\x18\x13 \x01(\bR\fkeepEvidence\"\x88\x02\n" +
 	"\x05Party\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
@@ -900,7 +960,8 @@ const file_bulkhead_v1_stop_proto_rawDesc = "" +
 	"\x0fconfirmed_after\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x0econfirmedAfter\x12\x1a\n" +
 	"\bsessions\x18\x05 \x01(\rR\bsessions\x12!\n" +
 	"\fkeep_running\x18\x06 \x01(\rR\vkeepRunning\x12\x18\n" +
-	"\aremoved\x18\a \x01(\bR\aremoved\"R\n" +
+	"\aremoved\x18\a \x01(\bR\aremoved\x12\x1c\n" +
+	"\tcapturing\x18\b \x01(\rR\tcapturing\"R\n" +
 	"\x11GetReceiptRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
 	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"{\n" +
@@ -955,6 +1016,7 @@ var file_bulkhead_v1_stop_proto_goTypes = []any{
 	(*ListHoldsResponse)(nil),     // 9: bulkhead.v1.ListHoldsResponse
 	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
+	(*NomadJob)(nil),              // 12: bulkhead.v1.NomadJob
 }
 var file_bulkhead_v1_stop_proto_depIdxs = []int32{
 	0,  // 0: bulkhead.v1.Hold.scope:type_name -> bulkhead.v1.Scope
@@ -968,29 +1030,31 @@ var file_bulkhead_v1_stop_proto_depIdxs = []int32{
 	1,  // 8: bulkhead.v1.Receipt.hold:type_name -> bulkhead.v1.Hold
 	1,  // 9: bulkhead.v1.Receipt.lifted:type_name -> bulkhead.v1.Hold
 	1,  // 10: bulkhead.v1.Receipt.remaining:type_name -> bulkhead.v1.Hold
-	11, // 11: bulkhead.v1.Party.confirmed_after:type_name -> google.protobuf.Duration
-	11, // 12: bulkhead.v1.GetReceiptRequest.wait:type_name -> google.protobuf.Duration
-	0,  // 13: bulkhead.v1.ListReceiptsRequest.scope:type_name -> bulkhead.v1.Scope
-	3,  // 14: bulkhead.v1.ListReceiptsResponse.receipts:type_name -> bulkhead.v1.Receipt
-	0,  // 15: bulkhead.v1.ListHoldsRequest.scope:type_name -> bulkhead.v1.Scope
-	1,  // 16: bulkhead.v1.ListHoldsResponse.holds:type_name -> bulkhead.v1.Hold
-	2,  // 17: bulkhead.v1.StopService.Pause:input_type -> bulkhead.v1.StopRequest
-	2,  // 18: bulkhead.v1.StopService.Revoke:input_type -> bulkhead.v1.StopRequest
-	2,  // 19: bulkhead.v1.StopService.Resume:input_type -> bulkhead.v1.StopRequest
-	5,  // 20: bulkhead.v1.StopService.GetReceipt:input_type -> bulkhead.v1.GetReceiptRequest
-	6,  // 21: bulkhead.v1.StopService.ListReceipts:input_type -> bulkhead.v1.ListReceiptsRequest
-	8,  // 22: bulkhead.v1.StopService.ListHolds:input_type -> bulkhead.v1.ListHoldsRequest
-	3,  // 23: bulkhead.v1.StopService.Pause:output_type -> bulkhead.v1.Receipt
-	3,  // 24: bulkhead.v1.StopService.Revoke:output_type -> bulkhead.v1.Receipt
-	3,  // 25: bulkhead.v1.StopService.Resume:output_type -> bulkhead.v1.Receipt
-	3,  // 26: bulkhead.v1.StopService.GetReceipt:output_type -> bulkhead.v1.Receipt
-	7,  // 27: bulkhead.v1.StopService.ListReceipts:output_type -> bulkhead.v1.ListReceiptsResponse
-	9,  // 28: bulkhead.v1.StopService.ListHolds:output_type -> bulkhead.v1.ListHoldsResponse
-	23, // [23:29] is the sub-list for method output_type
-	17, // [17:23] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	1,  // 11: bulkhead.v1.Receipt.supervisions:type_name -> bulkhead.v1.Hold
+	12, // 12: bulkhead.v1.Receipt.nomad_jobs:type_name -> bulkhead.v1.NomadJob
+	11, // 13: bulkhead.v1.Party.confirmed_after:type_name -> google.protobuf.Duration
+	11, // 14: bulkhead.v1.GetReceiptRequest.wait:type_name -> google.protobuf.Duration
+	0,  // 15: bulkhead.v1.ListReceiptsRequest.scope:type_name -> bulkhead.v1.Scope
+	3,  // 16: bulkhead.v1.ListReceiptsResponse.receipts:type_name -> bulkhead.v1.Receipt
+	0,  // 17: bulkhead.v1.ListHoldsRequest.scope:type_name -> bulkhead.v1.Scope
+	1,  // 18: bulkhead.v1.ListHoldsResponse.holds:type_name -> bulkhead.v1.Hold
+	2,  // 19: bulkhead.v1.StopService.Pause:input_type -> bulkhead.v1.StopRequest
+	2,  // 20: bulkhead.v1.StopService.Revoke:input_type -> bulkhead.v1.StopRequest
+	2,  // 21: bulkhead.v1.StopService.Resume:input_type -> bulkhead.v1.StopRequest
+	5,  // 22: bulkhead.v1.StopService.GetReceipt:input_type -> bulkhead.v1.GetReceiptRequest
+	6,  // 23: bulkhead.v1.StopService.ListReceipts:input_type -> bulkhead.v1.ListReceiptsRequest
+	8,  // 24: bulkhead.v1.StopService.ListHolds:input_type -> bulkhead.v1.ListHoldsRequest
+	3,  // 25: bulkhead.v1.StopService.Pause:output_type -> bulkhead.v1.Receipt
+	3,  // 26: bulkhead.v1.StopService.Revoke:output_type -> bulkhead.v1.Receipt
+	3,  // 27: bulkhead.v1.StopService.Resume:output_type -> bulkhead.v1.Receipt
+	3,  // 28: bulkhead.v1.StopService.GetReceipt:output_type -> bulkhead.v1.Receipt
+	7,  // 29: bulkhead.v1.StopService.ListReceipts:output_type -> bulkhead.v1.ListReceiptsResponse
+	9,  // 30: bulkhead.v1.StopService.ListHolds:output_type -> bulkhead.v1.ListHoldsResponse
+	25, // [25:31] is the sub-list for method output_type
+	19, // [19:25] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_stop_proto_init() }
@@ -998,6 +1062,7 @@ func file_bulkhead_v1_stop_proto_init() {
 	if File_bulkhead_v1_stop_proto != nil {
 		return
 	}
+	file_bulkhead_v1_nomad_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

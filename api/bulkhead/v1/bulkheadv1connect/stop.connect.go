@@ -60,7 +60,7 @@ type StopServiceClient interface {
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
 	// ListReceipts returns receipts newest first, without their parties.
 	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
-	// ListHolds returns holds oldest first, and then the nodes' local ones.
+	// ListHolds returns holds and supervisions oldest first, and then the nodes' local ones.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
 
@@ -195,7 +195,7 @@ type StopServiceHandler interface {
 	GetReceipt(context.Context, *v1.GetReceiptRequest) (*v1.Receipt, error)
 	// ListReceipts returns receipts newest first, without their parties.
 	ListReceipts(context.Context, *v1.ListReceiptsRequest) (*v1.ListReceiptsResponse, error)
-	// ListHolds returns holds oldest first, and then the nodes' local ones.
+	// ListHolds returns holds and supervisions oldest first, and then the nodes' local ones.
 	ListHolds(context.Context, *v1.ListHoldsRequest) (*v1.ListHoldsResponse, error)
 }
 
