@@ -8,7 +8,7 @@ CHAOS_SEED ?=
 FUZZTIME ?= 30s
 FUZZ ?= .
 
-export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
+export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/nomad/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
 .PHONY: build setup demo test test-long test-lab test-units chaos fuzz lint generate bench scale install clean
 

@@ -125,7 +125,15 @@ type Command struct {
 	//	*Command_ChangeGateway
 	//	*Command_PutSecret
 	//	*Command_DeleteSecret
+	//	*Command_Supervise
+	//	*Command_Unsupervise
 	//	*Command_SetSigningKeys
+	//	*Command_AdmitNomadTask
+	//	*Command_OrderNomadStop
+	//	*Command_SettleNomadStop
+	//	*Command_FollowNomadDrain
+	//	*Command_TakeTrips
+	//	*Command_ReviewArtifact
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -492,10 +500,82 @@ func (x *Command) GetDeleteSecret() *DeleteSecret {
 	return nil
 }
 
+func (x *Command) GetSupervise() *AddHold {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_Supervise); ok {
+			return x.Supervise
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetUnsupervise() *LiftHolds {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_Unsupervise); ok {
+			return x.Unsupervise
+		}
+	}
+	return nil
+}
+
 func (x *Command) GetSetSigningKeys() *SetSigningKeys {
 	if x != nil {
 		if x, ok := x.Kind.(*Command_SetSigningKeys); ok {
 			return x.SetSigningKeys
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetAdmitNomadTask() *AdmitNomadTask {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AdmitNomadTask); ok {
+			return x.AdmitNomadTask
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetOrderNomadStop() *OrderNomadStop {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_OrderNomadStop); ok {
+			return x.OrderNomadStop
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetSettleNomadStop() *SettleNomadStop {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_SettleNomadStop); ok {
+			return x.SettleNomadStop
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetFollowNomadDrain() *FollowNomadDrain {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_FollowNomadDrain); ok {
+			return x.FollowNomadDrain
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetTakeTrips() *TakeTrips {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_TakeTrips); ok {
+			return x.TakeTrips
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetReviewArtifact() *ReviewArtifact {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_ReviewArtifact); ok {
+			return x.ReviewArtifact
 		}
 	}
 	return nil
@@ -649,8 +729,40 @@ type Command_DeleteSecret struct {
 	DeleteSecret *DeleteSecret `protobuf:"bytes,43,opt,name=delete_secret,json=deleteSecret,proto3,oneof"`
 }
 
+type Command_Supervise struct {
+	Supervise *AddHold `protobuf:"bytes,44,opt,name=supervise,proto3,oneof"`
+}
+
+type Command_Unsupervise struct {
+	Unsupervise *LiftHolds `protobuf:"bytes,45,opt,name=unsupervise,proto3,oneof"`
+}
+
 type Command_SetSigningKeys struct {
 	SetSigningKeys *SetSigningKeys `protobuf:"bytes,50,opt,name=set_signing_keys,json=setSigningKeys,proto3,oneof"`
+}
+
+type Command_AdmitNomadTask struct {
+	AdmitNomadTask *AdmitNomadTask `protobuf:"bytes,55,opt,name=admit_nomad_task,json=admitNomadTask,proto3,oneof"`
+}
+
+type Command_OrderNomadStop struct {
+	OrderNomadStop *OrderNomadStop `protobuf:"bytes,56,opt,name=order_nomad_stop,json=orderNomadStop,proto3,oneof"`
+}
+
+type Command_SettleNomadStop struct {
+	SettleNomadStop *SettleNomadStop `protobuf:"bytes,57,opt,name=settle_nomad_stop,json=settleNomadStop,proto3,oneof"`
+}
+
+type Command_FollowNomadDrain struct {
+	FollowNomadDrain *FollowNomadDrain `protobuf:"bytes,58,opt,name=follow_nomad_drain,json=followNomadDrain,proto3,oneof"`
+}
+
+type Command_TakeTrips struct {
+	TakeTrips *TakeTrips `protobuf:"bytes,75,opt,name=take_trips,json=takeTrips,proto3,oneof"`
+}
+
+type Command_ReviewArtifact struct {
+	ReviewArtifact *ReviewArtifact `protobuf:"bytes,85,opt,name=review_artifact,json=reviewArtifact,proto3,oneof"`
 }
 
 func (*Command_Bootstrap) isCommand_Kind() {}
@@ -725,7 +837,23 @@ func (*Command_PutSecret) isCommand_Kind() {}
 
 func (*Command_DeleteSecret) isCommand_Kind() {}
 
+func (*Command_Supervise) isCommand_Kind() {}
+
+func (*Command_Unsupervise) isCommand_Kind() {}
+
 func (*Command_SetSigningKeys) isCommand_Kind() {}
+
+func (*Command_AdmitNomadTask) isCommand_Kind() {}
+
+func (*Command_OrderNomadStop) isCommand_Kind() {}
+
+func (*Command_SettleNomadStop) isCommand_Kind() {}
+
+func (*Command_FollowNomadDrain) isCommand_Kind() {}
+
+func (*Command_TakeTrips) isCommand_Kind() {}
+
+func (*Command_ReviewArtifact) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2066,13 +2194,13 @@ var File_log_proto protoreflect.FileDescriptor
 
 const file_log_proto_rawDesc = "" +
 	"\n" +
-	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
-	"join.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\"u\n" +
+	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"join.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
+	"sync.proto\x1a\vtrips.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xed\x13\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xb5\x18\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -2115,8 +2243,17 @@ const file_log_proto_rawDesc = "" +
 	"\x0echange_gateway\x18) \x01(\v2\x1f.bulkhead.wire.v1.ChangeGatewayH\x00R\rchangeGateway\x12?\n" +
 	"\n" +
 	"put_secret\x18* \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\tputSecret\x12E\n" +
-	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecret\x12L\n" +
-	"\x10set_signing_keys\x182 \x01(\v2 .bulkhead.wire.v1.SetSigningKeysH\x00R\x0esetSigningKeysB\x06\n" +
+	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecret\x129\n" +
+	"\tsupervise\x18, \x01(\v2\x19.bulkhead.wire.v1.AddHoldH\x00R\tsupervise\x12?\n" +
+	"\vunsupervise\x18- \x01(\v2\x1b.bulkhead.wire.v1.LiftHoldsH\x00R\vunsupervise\x12L\n" +
+	"\x10set_signing_keys\x182 \x01(\v2 .bulkhead.wire.v1.SetSigningKeysH\x00R\x0esetSigningKeys\x12L\n" +
+	"\x10admit_nomad_task\x187 \x01(\v2 .bulkhead.wire.v1.AdmitNomadTaskH\x00R\x0eadmitNomadTask\x12L\n" +
+	"\x10order_nomad_stop\x188 \x01(\v2 .bulkhead.wire.v1.OrderNomadStopH\x00R\x0eorderNomadStop\x12O\n" +
+	"\x11settle_nomad_stop\x189 \x01(\v2!.bulkhead.wire.v1.SettleNomadStopH\x00R\x0fsettleNomadStop\x12R\n" +
+	"\x12follow_nomad_drain\x18: \x01(\v2\".bulkhead.wire.v1.FollowNomadDrainH\x00R\x10followNomadDrain\x12<\n" +
+	"\n" +
+	"take_trips\x18K \x01(\v2\x1b.bulkhead.wire.v1.TakeTripsH\x00R\ttakeTrips\x12K\n" +
+	"\x0freview_artifact\x18U \x01(\v2 .bulkhead.wire.v1.ReviewArtifactH\x00R\x0ereviewArtifactB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -2266,12 +2403,18 @@ var file_log_proto_goTypes = []any{
 	(*ChangeGateway)(nil),       // 38: bulkhead.wire.v1.ChangeGateway
 	(*SealedSecret)(nil),        // 39: bulkhead.wire.v1.SealedSecret
 	(*DeleteSecret)(nil),        // 40: bulkhead.wire.v1.DeleteSecret
-	(*durationpb.Duration)(nil), // 41: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 42: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 43: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 44: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 45: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 46: bulkhead.wire.v1.SessionStatus
+	(*AdmitNomadTask)(nil),      // 41: bulkhead.wire.v1.AdmitNomadTask
+	(*OrderNomadStop)(nil),      // 42: bulkhead.wire.v1.OrderNomadStop
+	(*SettleNomadStop)(nil),     // 43: bulkhead.wire.v1.SettleNomadStop
+	(*FollowNomadDrain)(nil),    // 44: bulkhead.wire.v1.FollowNomadDrain
+	(*TakeTrips)(nil),           // 45: bulkhead.wire.v1.TakeTrips
+	(*ReviewArtifact)(nil),      // 46: bulkhead.wire.v1.ReviewArtifact
+	(*durationpb.Duration)(nil), // 47: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 48: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 49: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 50: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 51: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 52: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
@@ -2311,32 +2454,40 @@ var file_log_proto_depIdxs = []int32{
 	38, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
 	39, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
 	40, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
-	6,  // 37: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
-	3,  // 38: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	28, // 39: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	41, // 40: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 41: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 42: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 43: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 44: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 45: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 46: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	41, // 47: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	42, // 48: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	43, // 49: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	44, // 50: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	39, // 51: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	16, // 52: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	45, // 53: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	46, // 54: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	41, // 55: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	41, // 56: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	41, // 57: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	58, // [58:58] is the sub-list for method output_type
-	58, // [58:58] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	26, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
+	27, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
+	6,  // 39: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
+	41, // 40: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
+	42, // 41: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
+	43, // 42: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
+	44, // 43: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
+	45, // 44: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
+	46, // 45: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
+	3,  // 46: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	28, // 47: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	47, // 48: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 49: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 50: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 51: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 52: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 53: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 54: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	47, // 55: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	48, // 56: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	49, // 57: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	50, // 58: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	39, // 59: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	16, // 60: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	51, // 61: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	52, // 62: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	47, // 63: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	47, // 64: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	47, // 65: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	66, // [66:66] is the sub-list for method output_type
+	66, // [66:66] is the sub-list for method input_type
+	66, // [66:66] is the sub-list for extension type_name
+	66, // [66:66] is the sub-list for extension extendee
+	0,  // [0:66] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2345,11 +2496,14 @@ func file_log_proto_init() {
 		return
 	}
 	file_access_proto_init()
+	file_artifact_proto_init()
 	file_gateway_proto_init()
 	file_join_proto_init()
+	file_nomad_proto_init()
 	file_recovery_proto_init()
 	file_stops_proto_init()
 	file_sync_proto_init()
+	file_trips_proto_init()
 	file_log_proto_msgTypes[1].OneofWrappers = []any{
 		(*Command_Bootstrap)(nil),
 		(*Command_SetLease)(nil),
@@ -2387,7 +2541,15 @@ func file_log_proto_init() {
 		(*Command_ChangeGateway)(nil),
 		(*Command_PutSecret)(nil),
 		(*Command_DeleteSecret)(nil),
+		(*Command_Supervise)(nil),
+		(*Command_Unsupervise)(nil),
 		(*Command_SetSigningKeys)(nil),
+		(*Command_AdmitNomadTask)(nil),
+		(*Command_OrderNomadStop)(nil),
+		(*Command_SettleNomadStop)(nil),
+		(*Command_FollowNomadDrain)(nil),
+		(*Command_TakeTrips)(nil),
+		(*Command_ReviewArtifact)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
