@@ -180,7 +180,10 @@ type EgressPool struct {
 	// "tenant/name".
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Each "destination/tool", as in the pool.
-	Tools         []string `protobuf:"bytes,2,rep,name=tools,proto3" json:"tools,omitempty"`
+	Tools []string `protobuf:"bytes,2,rep,name=tools,proto3" json:"tools,omitempty"`
+	// Each call to a tool that is not a read waits for approval.
+	Supervised    bool          `protobuf:"varint,4,opt,name=supervised,proto3" json:"supervised,omitempty"`
+	Tripwires     *v1.Tripwires `protobuf:"bytes,3,opt,name=tripwires,proto3" json:"tripwires,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -229,6 +232,20 @@ func (x *EgressPool) GetTools() []string {
 	return nil
 }
 
+func (x *EgressPool) GetSupervised() bool {
+	if x != nil {
+		return x.Supervised
+	}
+	return false
+}
+
+func (x *EgressPool) GetTripwires() *v1.Tripwires {
+	if x != nil {
+		return x.Tripwires
+	}
+	return nil
+}
+
 type EgressSession struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -239,8 +256,12 @@ type EgressSession struct {
 	Node   string            `protobuf:"bytes,5,opt,name=node,proto3" json:"node,omitempty"`
 	// A hold on this one session, or a gradual resume that has yet to reach it. These can be as many as
 	// the sessions, so they are not among a message's held scopes.
-	Held          bool   `protobuf:"varint,6,opt,name=held,proto3" json:"held,omitempty"`
-	Traceparent   string `protobuf:"bytes,7,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Held        bool   `protobuf:"varint,6,opt,name=held,proto3" json:"held,omitempty"`
+	Traceparent string `protobuf:"bytes,7,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// As in Assignment.
+	Trips map[string]uint32 `protobuf:"bytes,8,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// As in SessionSpec.
+	Decoy         string `protobuf:"bytes,9,opt,name=decoy,proto3" json:"decoy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -320,6 +341,20 @@ func (x *EgressSession) GetHeld() bool {
 func (x *EgressSession) GetTraceparent() string {
 	if x != nil {
 		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *EgressSession) GetTrips() map[string]uint32 {
+	if x != nil {
+		return x.Trips
+	}
+	return nil
+}
+
+func (x *EgressSession) GetDecoy() string {
+	if x != nil {
+		return x.Decoy
 	}
 	return ""
 }
@@ -540,7 +575,7 @@ var File_egress_proto protoreflect.FileDescriptor
 
 const file_egress_proto_rawDesc = "" +
 	"\n" +
-	"\fegress.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\"\xf3\x02\n" +
+	"\fegress.proto\x12\x10bulkhead.wire.v1\x1a\x17bulkhead/v1/fleet.proto\x1a\x1abulkhead/v1/tripwire.proto\"\xf3\x02\n" +
 	"\fEgressUpdate\x12!\n" +
 	"\ftrust_domain\x18\x01 \x01(\tR\vtrustDomain\x12\x1d\n" +
 	"\n" +
@@ -552,11 +587,15 @@ const file_egress_proto_rawDesc = "" +
 	"\x0fremoved_secrets\x18\a \x03(\v2\x1e.bulkhead.wire.v1.EgressSecretR\x0eremovedSecrets\"\x80\x01\n" +
 	"\fEgressPolicy\x12<\n" +
 	"\fdestinations\x18\x01 \x03(\v2\x18.bulkhead.v1.DestinationR\fdestinations\x122\n" +
-	"\x05pools\x18\x02 \x03(\v2\x1c.bulkhead.wire.v1.EgressPoolR\x05pools\"6\n" +
+	"\x05pools\x18\x02 \x03(\v2\x1c.bulkhead.wire.v1.EgressPoolR\x05pools\"\x8c\x01\n" +
 	"\n" +
 	"EgressPool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05tools\x18\x02 \x03(\tR\x05tools\"\x91\x02\n" +
+	"\x05tools\x18\x02 \x03(\tR\x05tools\x12\x1e\n" +
+	"\n" +
+	"supervised\x18\x04 \x01(\bR\n" +
+	"supervised\x124\n" +
+	"\ttripwires\x18\x03 \x01(\v2\x16.bulkhead.v1.TripwiresR\ttripwires\"\xa3\x03\n" +
 	"\rEgressSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04pool\x18\x02 \x01(\tR\x04pool\x12\x12\n" +
@@ -564,10 +603,16 @@ const file_egress_proto_rawDesc = "" +
 	"\x06params\x18\x04 \x03(\v2+.bulkhead.wire.v1.EgressSession.ParamsEntryR\x06params\x12\x12\n" +
 	"\x04node\x18\x05 \x01(\tR\x04node\x12\x12\n" +
 	"\x04held\x18\x06 \x01(\bR\x04held\x12 \n" +
-	"\vtraceparent\x18\a \x01(\tR\vtraceparent\x1a9\n" +
+	"\vtraceparent\x18\a \x01(\tR\vtraceparent\x12@\n" +
+	"\x05trips\x18\b \x03(\v2*.bulkhead.wire.v1.EgressSession.TripsEntryR\x05trips\x12\x14\n" +
+	"\x05decoy\x18\t \x01(\tR\x05decoy\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"j\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a8\n" +
+	"\n" +
+	"TripsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"j\n" +
 	"\fEgressSecret\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
 	"\asession\x18\x02 \x01(\tR\asession\x12\x12\n" +
@@ -596,7 +641,7 @@ func file_egress_proto_rawDescGZIP() []byte {
 	return file_egress_proto_rawDescData
 }
 
-var file_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_egress_proto_goTypes = []any{
 	(*EgressUpdate)(nil),   // 0: bulkhead.wire.v1.EgressUpdate
 	(*EgressPolicy)(nil),   // 1: bulkhead.wire.v1.EgressPolicy
@@ -606,21 +651,25 @@ var file_egress_proto_goTypes = []any{
 	(*Grant)(nil),          // 5: bulkhead.wire.v1.Grant
 	(*GatewayAddress)(nil), // 6: bulkhead.wire.v1.GatewayAddress
 	nil,                    // 7: bulkhead.wire.v1.EgressSession.ParamsEntry
-	(*v1.Destination)(nil), // 8: bulkhead.v1.Destination
+	nil,                    // 8: bulkhead.wire.v1.EgressSession.TripsEntry
+	(*v1.Destination)(nil), // 9: bulkhead.v1.Destination
+	(*v1.Tripwires)(nil),   // 10: bulkhead.v1.Tripwires
 }
 var file_egress_proto_depIdxs = []int32{
-	1, // 0: bulkhead.wire.v1.EgressUpdate.policy:type_name -> bulkhead.wire.v1.EgressPolicy
-	3, // 1: bulkhead.wire.v1.EgressUpdate.sessions:type_name -> bulkhead.wire.v1.EgressSession
-	4, // 2: bulkhead.wire.v1.EgressUpdate.secrets:type_name -> bulkhead.wire.v1.EgressSecret
-	4, // 3: bulkhead.wire.v1.EgressUpdate.removed_secrets:type_name -> bulkhead.wire.v1.EgressSecret
-	8, // 4: bulkhead.wire.v1.EgressPolicy.destinations:type_name -> bulkhead.v1.Destination
-	2, // 5: bulkhead.wire.v1.EgressPolicy.pools:type_name -> bulkhead.wire.v1.EgressPool
-	7, // 6: bulkhead.wire.v1.EgressSession.params:type_name -> bulkhead.wire.v1.EgressSession.ParamsEntry
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	1,  // 0: bulkhead.wire.v1.EgressUpdate.policy:type_name -> bulkhead.wire.v1.EgressPolicy
+	3,  // 1: bulkhead.wire.v1.EgressUpdate.sessions:type_name -> bulkhead.wire.v1.EgressSession
+	4,  // 2: bulkhead.wire.v1.EgressUpdate.secrets:type_name -> bulkhead.wire.v1.EgressSecret
+	4,  // 3: bulkhead.wire.v1.EgressUpdate.removed_secrets:type_name -> bulkhead.wire.v1.EgressSecret
+	9,  // 4: bulkhead.wire.v1.EgressPolicy.destinations:type_name -> bulkhead.v1.Destination
+	2,  // 5: bulkhead.wire.v1.EgressPolicy.pools:type_name -> bulkhead.wire.v1.EgressPool
+	10, // 6: bulkhead.wire.v1.EgressPool.tripwires:type_name -> bulkhead.v1.Tripwires
+	7,  // 7: bulkhead.wire.v1.EgressSession.params:type_name -> bulkhead.wire.v1.EgressSession.ParamsEntry
+	8,  // 8: bulkhead.wire.v1.EgressSession.trips:type_name -> bulkhead.wire.v1.EgressSession.TripsEntry
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_egress_proto_init() }
@@ -634,7 +683,7 @@ func file_egress_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_egress_proto_rawDesc), len(file_egress_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

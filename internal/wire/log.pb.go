@@ -134,6 +134,7 @@ type Command struct {
 	//	*Command_FollowNomadDrain
 	//	*Command_TakeTrips
 	//	*Command_ReviewArtifact
+	//	*Command_RecordDrill
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -581,6 +582,15 @@ func (x *Command) GetReviewArtifact() *ReviewArtifact {
 	return nil
 }
 
+func (x *Command) GetRecordDrill() *RecordDrill {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_RecordDrill); ok {
+			return x.RecordDrill
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -765,6 +775,10 @@ type Command_ReviewArtifact struct {
 	ReviewArtifact *ReviewArtifact `protobuf:"bytes,85,opt,name=review_artifact,json=reviewArtifact,proto3,oneof"`
 }
 
+type Command_RecordDrill struct {
+	RecordDrill *RecordDrill `protobuf:"bytes,95,opt,name=record_drill,json=recordDrill,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -854,6 +868,8 @@ func (*Command_FollowNomadDrain) isCommand_Kind() {}
 func (*Command_TakeTrips) isCommand_Kind() {}
 
 func (*Command_ReviewArtifact) isCommand_Kind() {}
+
+func (*Command_RecordDrill) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2194,13 +2210,13 @@ var File_log_proto protoreflect.FileDescriptor
 
 const file_log_proto_rawDesc = "" +
 	"\n" +
-	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
 	"sync.proto\x1a\vtrips.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xb5\x18\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xf9\x18\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -2253,7 +2269,8 @@ const file_log_proto_rawDesc = "" +
 	"\x12follow_nomad_drain\x18: \x01(\v2\".bulkhead.wire.v1.FollowNomadDrainH\x00R\x10followNomadDrain\x12<\n" +
 	"\n" +
 	"take_trips\x18K \x01(\v2\x1b.bulkhead.wire.v1.TakeTripsH\x00R\ttakeTrips\x12K\n" +
-	"\x0freview_artifact\x18U \x01(\v2 .bulkhead.wire.v1.ReviewArtifactH\x00R\x0ereviewArtifactB\x06\n" +
+	"\x0freview_artifact\x18U \x01(\v2 .bulkhead.wire.v1.ReviewArtifactH\x00R\x0ereviewArtifact\x12B\n" +
+	"\frecord_drill\x18_ \x01(\v2\x1d.bulkhead.wire.v1.RecordDrillH\x00R\vrecordDrillB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -2409,12 +2426,13 @@ var file_log_proto_goTypes = []any{
 	(*FollowNomadDrain)(nil),    // 44: bulkhead.wire.v1.FollowNomadDrain
 	(*TakeTrips)(nil),           // 45: bulkhead.wire.v1.TakeTrips
 	(*ReviewArtifact)(nil),      // 46: bulkhead.wire.v1.ReviewArtifact
-	(*durationpb.Duration)(nil), // 47: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 48: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 49: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 50: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 51: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 52: bulkhead.wire.v1.SessionStatus
+	(*RecordDrill)(nil),         // 47: bulkhead.wire.v1.RecordDrill
+	(*durationpb.Duration)(nil), // 48: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 49: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 50: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 51: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 52: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 53: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
@@ -2463,31 +2481,32 @@ var file_log_proto_depIdxs = []int32{
 	44, // 43: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
 	45, // 44: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
 	46, // 45: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
-	3,  // 46: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	28, // 47: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	47, // 48: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 49: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 50: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 51: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 52: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 53: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 54: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	47, // 55: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	48, // 56: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	49, // 57: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	50, // 58: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	39, // 59: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	16, // 60: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	51, // 61: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	52, // 62: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	47, // 63: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	47, // 64: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	47, // 65: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	66, // [66:66] is the sub-list for method output_type
-	66, // [66:66] is the sub-list for method input_type
-	66, // [66:66] is the sub-list for extension type_name
-	66, // [66:66] is the sub-list for extension extendee
-	0,  // [0:66] is the sub-list for field type_name
+	47, // 46: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
+	3,  // 47: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	28, // 48: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	48, // 49: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 50: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 51: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 52: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 53: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 54: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 55: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	48, // 56: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	49, // 57: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	50, // 58: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	51, // 59: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	39, // 60: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	16, // 61: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	52, // 62: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	53, // 63: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	48, // 64: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	48, // 65: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	48, // 66: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	67, // [67:67] is the sub-list for method output_type
+	67, // [67:67] is the sub-list for method input_type
+	67, // [67:67] is the sub-list for extension type_name
+	67, // [67:67] is the sub-list for extension extendee
+	0,  // [0:67] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2497,6 +2516,7 @@ func file_log_proto_init() {
 	}
 	file_access_proto_init()
 	file_artifact_proto_init()
+	file_drill_proto_init()
 	file_gateway_proto_init()
 	file_join_proto_init()
 	file_nomad_proto_init()
@@ -2550,6 +2570,7 @@ func file_log_proto_init() {
 		(*Command_FollowNomadDrain)(nil),
 		(*Command_TakeTrips)(nil),
 		(*Command_ReviewArtifact)(nil),
+		(*Command_RecordDrill)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -111,6 +111,7 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_Checksum
 	//	*SnapshotRecord_PoolTrips
 	//	*SnapshotRecord_Artifact
+	//	*SnapshotRecord_Drill
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -333,6 +334,15 @@ func (x *SnapshotRecord) GetArtifact() *ArtifactRecord {
 	return nil
 }
 
+func (x *SnapshotRecord) GetDrill() *DrillRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Drill); ok {
+			return x.Drill
+		}
+	}
+	return nil
+}
+
 type isSnapshotRecord_Kind interface {
 	isSnapshotRecord_Kind()
 }
@@ -420,6 +430,10 @@ type SnapshotRecord_Artifact struct {
 	Artifact *ArtifactRecord `protobuf:"bytes,45,opt,name=artifact,proto3,oneof"`
 }
 
+type SnapshotRecord_Drill struct {
+	Drill *DrillRecord `protobuf:"bytes,55,opt,name=drill,proto3,oneof"`
+}
+
 func (*SnapshotRecord_Header) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Token) isSnapshotRecord_Kind() {}
@@ -459,6 +473,8 @@ func (*SnapshotRecord_Checksum) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_PoolTrips) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Artifact) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Drill) isSnapshotRecord_Kind() {}
 
 type SnapshotHeader struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1010,9 +1026,9 @@ var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\tlog.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrips.proto\"\x8c\t\n" +
+	"sync.proto\x1a\vtrips.proto\"\xc3\t\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -1038,7 +1054,8 @@ const file_snapshot_proto_rawDesc = "" +
 	"\bchecksum\x18\x0f \x01(\fH\x00R\bchecksum\x12<\n" +
 	"\n" +
 	"pool_trips\x18# \x01(\v2\x1b.bulkhead.wire.v1.PoolTripsH\x00R\tpoolTrips\x12>\n" +
-	"\bartifact\x18- \x01(\v2 .bulkhead.wire.v1.ArtifactRecordH\x00R\bartifactB\x06\n" +
+	"\bartifact\x18- \x01(\v2 .bulkhead.wire.v1.ArtifactRecordH\x00R\bartifact\x125\n" +
+	"\x05drill\x187 \x01(\v2\x1d.bulkhead.wire.v1.DrillRecordH\x00R\x05drillB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
@@ -1146,13 +1163,14 @@ var file_snapshot_proto_goTypes = []any{
 	(*NomadStop)(nil),           // 18: bulkhead.wire.v1.NomadStop
 	(*PoolTrips)(nil),           // 19: bulkhead.wire.v1.PoolTrips
 	(*ArtifactRecord)(nil),      // 20: bulkhead.wire.v1.ArtifactRecord
-	(*Cluster)(nil),             // 21: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 22: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 23: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 24: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 25: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 26: bulkhead.wire.v1.Termination
-	(*durationpb.Duration)(nil), // 27: google.protobuf.Duration
+	(*DrillRecord)(nil),         // 21: bulkhead.wire.v1.DrillRecord
+	(*Cluster)(nil),             // 22: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 23: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 24: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 25: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 26: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 27: bulkhead.wire.v1.Termination
+	(*durationpb.Duration)(nil), // 28: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
@@ -1174,22 +1192,23 @@ var file_snapshot_proto_depIdxs = []int32{
 	18, // 16: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
 	19, // 17: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
 	20, // 18: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
-	21, // 19: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	22, // 20: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	9,  // 21: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	23, // 22: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	24, // 23: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 24: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	25, // 25: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	26, // 26: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	7,  // 27: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
-	27, // 28: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	27, // 29: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	30, // [30:30] is the sub-list for method output_type
-	30, // [30:30] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	21, // 19: bulkhead.wire.v1.SnapshotRecord.drill:type_name -> bulkhead.wire.v1.DrillRecord
+	22, // 20: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	23, // 21: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	9,  // 22: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	24, // 23: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	25, // 24: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 25: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	26, // 26: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	27, // 27: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	7,  // 28: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
+	28, // 29: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	28, // 30: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	31, // [31:31] is the sub-list for method output_type
+	31, // [31:31] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1199,6 +1218,7 @@ func file_snapshot_proto_init() {
 	}
 	file_access_proto_init()
 	file_artifact_proto_init()
+	file_drill_proto_init()
 	file_gateway_proto_init()
 	file_join_proto_init()
 	file_log_proto_init()
@@ -1228,6 +1248,7 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_Checksum)(nil),
 		(*SnapshotRecord_PoolTrips)(nil),
 		(*SnapshotRecord_Artifact)(nil),
+		(*SnapshotRecord_Drill)(nil),
 	}
 	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}

@@ -708,6 +708,8 @@ type Pool struct {
 	Tripwires *Tripwires `protobuf:"bytes,15,opt,name=tripwires,proto3" json:"tripwires,omitempty"`
 	// What leaves a session when its command ends.
 	Artifacts *ArtifactPolicy `protobuf:"bytes,16,opt,name=artifacts,proto3" json:"artifacts,omitempty"`
+	// Take no ordinary session until a drill has passed for the pool's present image, policy and runtime.
+	RequireDrill bool `protobuf:"varint,17,opt,name=require_drill,json=requireDrill,proto3" json:"require_drill,omitempty"`
 	// Who answers for the pool's exceptions, which are keep_running and workload_api, and why it needs them.
 	ExceptionOwner   string `protobuf:"bytes,18,opt,name=exception_owner,json=exceptionOwner,proto3" json:"exception_owner,omitempty"`
 	ExceptionPurpose string `protobuf:"bytes,19,opt,name=exception_purpose,json=exceptionPurpose,proto3" json:"exception_purpose,omitempty"`
@@ -857,6 +859,13 @@ func (x *Pool) GetArtifacts() *ArtifactPolicy {
 		return x.Artifacts
 	}
 	return nil
+}
+
+func (x *Pool) GetRequireDrill() bool {
+	if x != nil {
+		return x.RequireDrill
+	}
+	return false
 }
 
 func (x *Pool) GetExceptionOwner() string {
@@ -1347,7 +1356,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x04user\x18\x04 \x01(\tR\x04user\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf2\x05\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x06\n" +
 	"\x04Pool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12 \n" +
@@ -1367,7 +1376,8 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\ron_disconnect\x18\r \x01(\tR\fonDisconnect\x12!\n" +
 	"\fworkload_api\x18\x0e \x01(\bR\vworkloadApi\x124\n" +
 	"\ttripwires\x18\x0f \x01(\v2\x16.bulkhead.v1.TripwiresR\ttripwires\x129\n" +
-	"\tartifacts\x18\x10 \x01(\v2\x1b.bulkhead.v1.ArtifactPolicyR\tartifacts\x12'\n" +
+	"\tartifacts\x18\x10 \x01(\v2\x1b.bulkhead.v1.ArtifactPolicyR\tartifacts\x12#\n" +
+	"\rrequire_drill\x18\x11 \x01(\bR\frequireDrill\x12'\n" +
 	"\x0fexception_owner\x18\x12 \x01(\tR\x0eexceptionOwner\x12+\n" +
 	"\x11exception_purpose\x18\x13 \x01(\tR\x10exceptionPurpose\x12G\n" +
 	"\x11exception_expires\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\x10exceptionExpires\x1a6\n" +

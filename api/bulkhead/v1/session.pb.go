@@ -52,7 +52,12 @@ type SessionSpec struct {
 	// The W3C traceparent that the session's audit events carry. If empty, the request's header of that name.
 	Traceparent string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	// Set by the servers when they admit a Nomad task. A request that sets it is refused.
-	Nomad         *NomadTask `protobuf:"bytes,14,opt,name=nomad,proto3" json:"nomad,omitempty"`
+	Nomad *NomadTask `protobuf:"bytes,14,opt,name=nomad,proto3" json:"nomad,omitempty"`
+	// The session is part of a drill, so require_drill does not keep it out. Only an operator or the
+	// tenant's admin may set this, and no harness can reach such a session.
+	Drill bool `protobuf:"varint,15,opt,name=drill,proto3" json:"drill,omitempty"`
+	// For a drill: the IP:PORT of its decoy, which this session alone is granted besides its pool's tools.
+	Decoy         string `protobuf:"bytes,16,opt,name=decoy,proto3" json:"decoy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -183,6 +188,20 @@ func (x *SessionSpec) GetNomad() *NomadTask {
 		return x.Nomad
 	}
 	return nil
+}
+
+func (x *SessionSpec) GetDrill() bool {
+	if x != nil {
+		return x.Drill
+	}
+	return false
+}
+
+func (x *SessionSpec) GetDecoy() string {
+	if x != nil {
+		return x.Decoy
+	}
+	return ""
 }
 
 type File struct {
@@ -337,6 +356,7 @@ type Session struct {
 	Traceparent  string                 `protobuf:"bytes,24,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	// Absent unless the session runs a Nomad task.
 	Nomad *NomadTask `protobuf:"bytes,25,opt,name=nomad,proto3" json:"nomad,omitempty"`
+	Drill bool       `protobuf:"varint,26,opt,name=drill,proto3" json:"drill,omitempty"`
 	// After a revoke with keep_evidence: "capturing", then "kept" or "failed". The reason says why it failed.
 	Evidence      string `protobuf:"bytes,28,opt,name=evidence,proto3" json:"evidence,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -553,6 +573,13 @@ func (x *Session) GetNomad() *NomadTask {
 		return x.Nomad
 	}
 	return nil
+}
+
+func (x *Session) GetDrill() bool {
+	if x != nil {
+		return x.Drill
+	}
+	return false
 }
 
 func (x *Session) GetEvidence() string {
@@ -1327,7 +1354,7 @@ var File_bulkhead_v1_session_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x05\n" +
+	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xea\x05\n" +
 	"\vSessionSpec\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x1e\n" +
@@ -1345,7 +1372,9 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x05stdin\x18\v \x01(\bR\x05stdin\x125\n" +
 	"\bterminal\x18\f \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x12 \n" +
 	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12,\n" +
-	"\x05nomad\x18\x0e \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x1a6\n" +
+	"\x05nomad\x18\x0e \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x14\n" +
+	"\x05drill\x18\x0f \x01(\bR\x05drill\x12\x14\n" +
+	"\x05decoy\x18\x10 \x01(\tR\x05decoy\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1361,7 +1390,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x02 \x01(\rR\acolumns\"\x9a\b\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xb0\b\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
@@ -1392,7 +1421,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"started_at\x18\x16 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x125\n" +
 	"\bended_at\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\aendedAt\x12 \n" +
 	"\vtraceparent\x18\x18 \x01(\tR\vtraceparent\x12,\n" +
-	"\x05nomad\x18\x19 \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x1a\n" +
+	"\x05nomad\x18\x19 \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x14\n" +
+	"\x05drill\x18\x1a \x01(\bR\x05drill\x12\x1a\n" +
 	"\bevidence\x18\x1c \x01(\tR\bevidence\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
