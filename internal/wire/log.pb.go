@@ -128,6 +128,7 @@ type Command struct {
 	//	*Command_Supervise
 	//	*Command_Unsupervise
 	//	*Command_SetSigningKeys
+	//	*Command_AnchorTrail
 	//	*Command_AdmitNomadTask
 	//	*Command_OrderNomadStop
 	//	*Command_SettleNomadStop
@@ -528,6 +529,15 @@ func (x *Command) GetSetSigningKeys() *SetSigningKeys {
 	return nil
 }
 
+func (x *Command) GetAnchorTrail() *AnchorTrail {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_AnchorTrail); ok {
+			return x.AnchorTrail
+		}
+	}
+	return nil
+}
+
 func (x *Command) GetAdmitNomadTask() *AdmitNomadTask {
 	if x != nil {
 		if x, ok := x.Kind.(*Command_AdmitNomadTask); ok {
@@ -751,6 +761,10 @@ type Command_SetSigningKeys struct {
 	SetSigningKeys *SetSigningKeys `protobuf:"bytes,50,opt,name=set_signing_keys,json=setSigningKeys,proto3,oneof"`
 }
 
+type Command_AnchorTrail struct {
+	AnchorTrail *AnchorTrail `protobuf:"bytes,51,opt,name=anchor_trail,json=anchorTrail,proto3,oneof"`
+}
+
 type Command_AdmitNomadTask struct {
 	AdmitNomadTask *AdmitNomadTask `protobuf:"bytes,55,opt,name=admit_nomad_task,json=admitNomadTask,proto3,oneof"`
 }
@@ -856,6 +870,8 @@ func (*Command_Supervise) isCommand_Kind() {}
 func (*Command_Unsupervise) isCommand_Kind() {}
 
 func (*Command_SetSigningKeys) isCommand_Kind() {}
+
+func (*Command_AnchorTrail) isCommand_Kind() {}
 
 func (*Command_AdmitNomadTask) isCommand_Kind() {}
 
@@ -2212,11 +2228,11 @@ const file_log_proto_rawDesc = "" +
 	"\n" +
 	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrips.proto\"u\n" +
+	"sync.proto\x1a\vtrail.proto\x1a\vtrips.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xf9\x18\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xbd\x19\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -2262,7 +2278,8 @@ const file_log_proto_rawDesc = "" +
 	"\rdelete_secret\x18+ \x01(\v2\x1e.bulkhead.wire.v1.DeleteSecretH\x00R\fdeleteSecret\x129\n" +
 	"\tsupervise\x18, \x01(\v2\x19.bulkhead.wire.v1.AddHoldH\x00R\tsupervise\x12?\n" +
 	"\vunsupervise\x18- \x01(\v2\x1b.bulkhead.wire.v1.LiftHoldsH\x00R\vunsupervise\x12L\n" +
-	"\x10set_signing_keys\x182 \x01(\v2 .bulkhead.wire.v1.SetSigningKeysH\x00R\x0esetSigningKeys\x12L\n" +
+	"\x10set_signing_keys\x182 \x01(\v2 .bulkhead.wire.v1.SetSigningKeysH\x00R\x0esetSigningKeys\x12B\n" +
+	"\fanchor_trail\x183 \x01(\v2\x1d.bulkhead.wire.v1.AnchorTrailH\x00R\vanchorTrail\x12L\n" +
 	"\x10admit_nomad_task\x187 \x01(\v2 .bulkhead.wire.v1.AdmitNomadTaskH\x00R\x0eadmitNomadTask\x12L\n" +
 	"\x10order_nomad_stop\x188 \x01(\v2 .bulkhead.wire.v1.OrderNomadStopH\x00R\x0eorderNomadStop\x12O\n" +
 	"\x11settle_nomad_stop\x189 \x01(\v2!.bulkhead.wire.v1.SettleNomadStopH\x00R\x0fsettleNomadStop\x12R\n" +
@@ -2420,19 +2437,20 @@ var file_log_proto_goTypes = []any{
 	(*ChangeGateway)(nil),       // 38: bulkhead.wire.v1.ChangeGateway
 	(*SealedSecret)(nil),        // 39: bulkhead.wire.v1.SealedSecret
 	(*DeleteSecret)(nil),        // 40: bulkhead.wire.v1.DeleteSecret
-	(*AdmitNomadTask)(nil),      // 41: bulkhead.wire.v1.AdmitNomadTask
-	(*OrderNomadStop)(nil),      // 42: bulkhead.wire.v1.OrderNomadStop
-	(*SettleNomadStop)(nil),     // 43: bulkhead.wire.v1.SettleNomadStop
-	(*FollowNomadDrain)(nil),    // 44: bulkhead.wire.v1.FollowNomadDrain
-	(*TakeTrips)(nil),           // 45: bulkhead.wire.v1.TakeTrips
-	(*ReviewArtifact)(nil),      // 46: bulkhead.wire.v1.ReviewArtifact
-	(*RecordDrill)(nil),         // 47: bulkhead.wire.v1.RecordDrill
-	(*durationpb.Duration)(nil), // 48: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 49: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 50: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 51: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 52: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 53: bulkhead.wire.v1.SessionStatus
+	(*AnchorTrail)(nil),         // 41: bulkhead.wire.v1.AnchorTrail
+	(*AdmitNomadTask)(nil),      // 42: bulkhead.wire.v1.AdmitNomadTask
+	(*OrderNomadStop)(nil),      // 43: bulkhead.wire.v1.OrderNomadStop
+	(*SettleNomadStop)(nil),     // 44: bulkhead.wire.v1.SettleNomadStop
+	(*FollowNomadDrain)(nil),    // 45: bulkhead.wire.v1.FollowNomadDrain
+	(*TakeTrips)(nil),           // 46: bulkhead.wire.v1.TakeTrips
+	(*ReviewArtifact)(nil),      // 47: bulkhead.wire.v1.ReviewArtifact
+	(*RecordDrill)(nil),         // 48: bulkhead.wire.v1.RecordDrill
+	(*durationpb.Duration)(nil), // 49: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 50: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 51: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 52: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 53: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 54: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
@@ -2475,38 +2493,39 @@ var file_log_proto_depIdxs = []int32{
 	26, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
 	27, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
 	6,  // 39: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
-	41, // 40: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
-	42, // 41: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
-	43, // 42: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
-	44, // 43: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
-	45, // 44: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
-	46, // 45: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
-	47, // 46: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
-	3,  // 47: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	28, // 48: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	48, // 49: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 50: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 51: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 52: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 53: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 54: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 55: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	48, // 56: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	49, // 57: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	50, // 58: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	51, // 59: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	39, // 60: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	16, // 61: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	52, // 62: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	53, // 63: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	48, // 64: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	48, // 65: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	48, // 66: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	67, // [67:67] is the sub-list for method output_type
-	67, // [67:67] is the sub-list for method input_type
-	67, // [67:67] is the sub-list for extension type_name
-	67, // [67:67] is the sub-list for extension extendee
-	0,  // [0:67] is the sub-list for field type_name
+	41, // 40: bulkhead.wire.v1.Command.anchor_trail:type_name -> bulkhead.wire.v1.AnchorTrail
+	42, // 41: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
+	43, // 42: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
+	44, // 43: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
+	45, // 44: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
+	46, // 45: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
+	47, // 46: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
+	48, // 47: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
+	3,  // 48: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	28, // 49: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	49, // 50: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 51: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 52: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 53: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 54: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 55: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 56: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	49, // 57: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	50, // 58: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	51, // 59: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	52, // 60: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	39, // 61: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	16, // 62: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	53, // 63: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	54, // 64: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	49, // 65: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	49, // 66: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	49, // 67: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	68, // [68:68] is the sub-list for method output_type
+	68, // [68:68] is the sub-list for method input_type
+	68, // [68:68] is the sub-list for extension type_name
+	68, // [68:68] is the sub-list for extension extendee
+	0,  // [0:68] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2523,6 +2542,7 @@ func file_log_proto_init() {
 	file_recovery_proto_init()
 	file_stops_proto_init()
 	file_sync_proto_init()
+	file_trail_proto_init()
 	file_trips_proto_init()
 	file_log_proto_msgTypes[1].OneofWrappers = []any{
 		(*Command_Bootstrap)(nil),
@@ -2564,6 +2584,7 @@ func file_log_proto_init() {
 		(*Command_Supervise)(nil),
 		(*Command_Unsupervise)(nil),
 		(*Command_SetSigningKeys)(nil),
+		(*Command_AnchorTrail)(nil),
 		(*Command_AdmitNomadTask)(nil),
 		(*Command_OrderNomadStop)(nil),
 		(*Command_SettleNomadStop)(nil),

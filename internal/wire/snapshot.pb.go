@@ -106,6 +106,7 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_ServerGrant
 	//	*SnapshotRecord_Gateway
 	//	*SnapshotRecord_Secret
+	//	*SnapshotRecord_AuditAnchor
 	//	*SnapshotRecord_Supervision
 	//	*SnapshotRecord_NomadStop
 	//	*SnapshotRecord_Checksum
@@ -289,6 +290,15 @@ func (x *SnapshotRecord) GetSecret() *SealedSecret {
 	return nil
 }
 
+func (x *SnapshotRecord) GetAuditAnchor() *v1.AuditAnchor {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_AuditAnchor); ok {
+			return x.AuditAnchor
+		}
+	}
+	return nil
+}
+
 func (x *SnapshotRecord) GetSupervision() *HoldRecord {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Supervision); ok {
@@ -409,6 +419,10 @@ type SnapshotRecord_Secret struct {
 	Secret *SealedSecret `protobuf:"bytes,21,opt,name=secret,proto3,oneof"`
 }
 
+type SnapshotRecord_AuditAnchor struct {
+	AuditAnchor *v1.AuditAnchor `protobuf:"bytes,51,opt,name=audit_anchor,json=auditAnchor,proto3,oneof"`
+}
+
 type SnapshotRecord_Supervision struct {
 	Supervision *HoldRecord `protobuf:"bytes,22,opt,name=supervision,proto3,oneof"`
 }
@@ -463,6 +477,8 @@ func (*SnapshotRecord_ServerGrant) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_Gateway) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Secret) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_AuditAnchor) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Supervision) isSnapshotRecord_Kind() {}
 
@@ -1026,9 +1042,10 @@ var File_snapshot_proto protoreflect.FileDescriptor
 
 const file_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
+	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/audit.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\tlog.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrips.proto\"\xc3\t\n" +
+	"sync.proto\x1a\vtrips.proto\"\x82\n" +
+	"\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -1047,7 +1064,8 @@ const file_snapshot_proto_rawDesc = "" +
 	"\brecovery\x18\f \x01(\v2 .bulkhead.wire.v1.RecoveryRecordH\x00R\brecovery\x12B\n" +
 	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12;\n" +
 	"\agateway\x18\x14 \x01(\v2\x1f.bulkhead.wire.v1.GatewayRecordH\x00R\agateway\x128\n" +
-	"\x06secret\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\x06secret\x12@\n" +
+	"\x06secret\x18\x15 \x01(\v2\x1e.bulkhead.wire.v1.SealedSecretH\x00R\x06secret\x12=\n" +
+	"\faudit_anchor\x183 \x01(\v2\x18.bulkhead.v1.AuditAnchorH\x00R\vauditAnchor\x12@\n" +
 	"\vsupervision\x18\x16 \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\vsupervision\x12<\n" +
 	"\n" +
 	"nomad_stop\x18\x1b \x01(\v2\x1b.bulkhead.wire.v1.NomadStopH\x00R\tnomadStop\x12\x1c\n" +
@@ -1160,17 +1178,18 @@ var file_snapshot_proto_goTypes = []any{
 	(*ServerGrant)(nil),         // 15: bulkhead.wire.v1.ServerGrant
 	(*GatewayRecord)(nil),       // 16: bulkhead.wire.v1.GatewayRecord
 	(*SealedSecret)(nil),        // 17: bulkhead.wire.v1.SealedSecret
-	(*NomadStop)(nil),           // 18: bulkhead.wire.v1.NomadStop
-	(*PoolTrips)(nil),           // 19: bulkhead.wire.v1.PoolTrips
-	(*ArtifactRecord)(nil),      // 20: bulkhead.wire.v1.ArtifactRecord
-	(*DrillRecord)(nil),         // 21: bulkhead.wire.v1.DrillRecord
-	(*Cluster)(nil),             // 22: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 23: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 24: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 25: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 26: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 27: bulkhead.wire.v1.Termination
-	(*durationpb.Duration)(nil), // 28: google.protobuf.Duration
+	(*v1.AuditAnchor)(nil),      // 18: bulkhead.v1.AuditAnchor
+	(*NomadStop)(nil),           // 19: bulkhead.wire.v1.NomadStop
+	(*PoolTrips)(nil),           // 20: bulkhead.wire.v1.PoolTrips
+	(*ArtifactRecord)(nil),      // 21: bulkhead.wire.v1.ArtifactRecord
+	(*DrillRecord)(nil),         // 22: bulkhead.wire.v1.DrillRecord
+	(*Cluster)(nil),             // 23: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 24: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 25: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 26: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 27: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 28: bulkhead.wire.v1.Termination
+	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
@@ -1188,27 +1207,28 @@ var file_snapshot_proto_depIdxs = []int32{
 	15, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
 	16, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
 	17, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
-	11, // 15: bulkhead.wire.v1.SnapshotRecord.supervision:type_name -> bulkhead.wire.v1.HoldRecord
-	18, // 16: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
-	19, // 17: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
-	20, // 18: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
-	21, // 19: bulkhead.wire.v1.SnapshotRecord.drill:type_name -> bulkhead.wire.v1.DrillRecord
-	22, // 20: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	23, // 21: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	9,  // 22: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	24, // 23: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	25, // 24: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 25: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	26, // 26: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	27, // 27: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	7,  // 28: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
-	28, // 29: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	28, // 30: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	18, // 15: bulkhead.wire.v1.SnapshotRecord.audit_anchor:type_name -> bulkhead.v1.AuditAnchor
+	11, // 16: bulkhead.wire.v1.SnapshotRecord.supervision:type_name -> bulkhead.wire.v1.HoldRecord
+	19, // 17: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
+	20, // 18: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
+	21, // 19: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
+	22, // 20: bulkhead.wire.v1.SnapshotRecord.drill:type_name -> bulkhead.wire.v1.DrillRecord
+	23, // 21: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	24, // 22: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	9,  // 23: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	25, // 24: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	26, // 25: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 26: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	27, // 27: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	28, // 28: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	7,  // 29: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
+	29, // 30: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	29, // 31: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1243,6 +1263,7 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_ServerGrant)(nil),
 		(*SnapshotRecord_Gateway)(nil),
 		(*SnapshotRecord_Secret)(nil),
+		(*SnapshotRecord_AuditAnchor)(nil),
 		(*SnapshotRecord_Supervision)(nil),
 		(*SnapshotRecord_NomadStop)(nil),
 		(*SnapshotRecord_Checksum)(nil),

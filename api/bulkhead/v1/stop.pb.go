@@ -85,7 +85,7 @@ type Hold struct {
 	Scope *Scope                 `protobuf:"bytes,2,opt,name=scope,proto3" json:"scope,omitempty"`
 	// "pause" or "revoke", or "resume" for a ramp. "supervise" freezes nothing: see ApprovalService.
 	Action string `protobuf:"bytes,3,opt,name=action,proto3" json:"action,omitempty"`
-	// What placed it, and so who may lift it: "operator", "tenant", "harness", "restore", "local" for a
+	// What placed it, and so who may lift it: "operator", "tenant", "harness", "tripwire", "restore", "local" for a
 	// node's own hold, or "ramp" for the part of a gradual resume that is still to come.
 	Kind string `protobuf:"bytes,4,opt,name=kind,proto3" json:"kind,omitempty"`
 	// Who placed it. A token that is confined to a tenant sees this and the reason only for its tenant's holds.
