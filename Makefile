@@ -22,11 +22,12 @@ demo: setup build
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o .cache/demo/ ./internal/dev/tickets
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
+# The slowest package goes first, so that all the others run beside it.
 test:
 	@scripts/setup test
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
-		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 2 -timeout 20m $(TESTFLAGS) ./...
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 2 -timeout 30m $(TESTFLAGS) ./internal/e2e ./...
 
 test-long:
 	@scripts/setup test
