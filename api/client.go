@@ -29,6 +29,8 @@ type Config struct {
 	Token string
 	// RootCAs holds the fleet's CA certificate.
 	RootCAs *x509.CertPool
+	// TLS replaces RootCAs, for a caller that shows a certificate of its own.
+	TLS *tls.Config
 	// RetryFor is how long a call keeps trying after its first failure, while no server is available.
 	// Zero means DefaultRetryFor, and a negative value turns retries off.
 	RetryFor time.Duration
@@ -47,6 +49,15 @@ type Client struct {
 	Recovery bulkheadv1connect.RecoveryServiceClient
 	Gateways bulkheadv1connect.GatewayServiceClient
 	Secrets  bulkheadv1connect.SecretServiceClient
+	Drills   bulkheadv1connect.DrillServiceClient
+
+	Approvals bulkheadv1connect.ApprovalServiceClient
+
+	Artifacts       bulkheadv1connect.ArtifactServiceClient
+	ArtifactContent bulkheadv1connect.ArtifactContentServiceClient
+
+	Evidence   bulkheadv1connect.EvidenceServiceClient
+	Exceptions bulkheadv1connect.ExceptionServiceClient
 
 	servers *transport.Client
 }
@@ -60,7 +71,10 @@ func NewClient(config Config) (*Client, error) {
 	if config.RetryFor == 0 {
 		config.RetryFor = DefaultRetryFor
 	}
-	servers := transport.NewClient(addrs, &tls.Config{RootCAs: config.RootCAs, MinVersion: tls.VersionTLS13})
+	if config.TLS == nil {
+		config.TLS = &tls.Config{RootCAs: config.RootCAs, MinVersion: tls.VersionTLS13}
+	}
+	servers := transport.NewClient(addrs, config.TLS)
 	caller := bearer{servers, strings.TrimSpace(config.Token)}
 	options := connect.WithClientOptions(
 		connect.WithReadMaxBytes(maxResponseBytes),
@@ -78,7 +92,16 @@ func NewClient(config Config) (*Client, error) {
 		Recovery: bulkheadv1connect.NewRecoveryServiceClient(caller, transport.BaseURL, options),
 		Gateways: bulkheadv1connect.NewGatewayServiceClient(caller, transport.BaseURL, options),
 		Secrets:  bulkheadv1connect.NewSecretServiceClient(caller, transport.BaseURL, options),
+		Drills:   bulkheadv1connect.NewDrillServiceClient(caller, transport.BaseURL, options),
 		servers:  servers,
+
+		Approvals: keyedApprovals{bulkheadv1connect.NewApprovalServiceClient(caller, transport.BaseURL, options)},
+
+		Artifacts:       bulkheadv1connect.NewArtifactServiceClient(caller, transport.BaseURL, options),
+		ArtifactContent: bulkheadv1connect.NewArtifactContentServiceClient(caller, transport.BaseURL, options),
+
+		Evidence:   bulkheadv1connect.NewEvidenceServiceClient(caller, transport.BaseURL, options),
+		Exceptions: bulkheadv1connect.NewExceptionServiceClient(caller, transport.BaseURL, options),
 	}, nil
 }
 

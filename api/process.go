@@ -32,6 +32,8 @@ type AttachOptions struct {
 	// Attach does not wait for it, so one Read may still be under way when Attach returns.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
+	// Offset is how many bytes of output to skip, counted over both streams.
+	Offset uint64
 	// NoFollow returns what the log of MainProcess holds now.
 	NoFollow bool
 	// ReconnectFor replaces DefaultReconnectFor. A negative value gives up at the first failure.
@@ -53,7 +55,7 @@ type AttachOptions struct {
 func (c *Client) Attach(ctx context.Context, session, process string, o AttachOptions) (exitCode int, err error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	a := &attachment{AttachOptions: o, client: c, session: session, process: process, state: SessionRunning, exitCode: NoExitCode}
+	a := &attachment{AttachOptions: o, client: c, session: session, process: process, offset: o.Offset, state: SessionRunning, exitCode: NoExitCode}
 	if o.Stdin != nil {
 		go func() {
 			// Without the rest of its input the process might wait for ever.
@@ -196,9 +198,16 @@ func takesNoInput(err error) bool {
 // Watch is WatchSessions, carried on through losses of contact for DefaultReconnectFor. After each of
 // those, every matching session is sent again. An error is the last thing that it yields.
 func (c *Client) Watch(ctx context.Context, filter *pb.SessionFilter) iter.Seq2[*pb.WatchSessionsResponse, error] {
-	return func(yield func(*pb.WatchSessionsResponse, error) bool) {
+	return follow(ctx, &pb.WatchSessionsRequest{Filter: filter}, c.Sessions.WatchSessions)
+}
+
+// follow yields the messages of a stream that has no end, and opens it again whenever contact is lost.
+func follow[Request, Response any](
+	ctx context.Context, request *Request, open func(context.Context, *Request) (*connect.ServerStreamForClient[Response], error),
+) iter.Seq2[*Response, error] {
+	return func(yield func(*Response, error) bool) {
 		err := persist(ctx, DefaultReconnectFor, nil, func(ctx context.Context, progress func()) error {
-			stream, err := c.Sessions.WatchSessions(ctx, &pb.WatchSessionsRequest{Filter: filter})
+			stream, err := open(ctx, request)
 			if err != nil {
 				return classify(err)
 			}

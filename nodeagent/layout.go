@@ -2,7 +2,6 @@ package nodeagent
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/containerd"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/datadir"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
@@ -36,12 +36,11 @@ func newLayout(dataDir string) (layout, error) {
 	if err != nil {
 		return layout{}, fmt.Errorf("cannot use data directory %s: %w", dataDir, err)
 	}
-	sum := sha256.Sum256([]byte(dir))
-	return layout{data: dir, name: fmt.Sprintf("bulkhead-%x", sum[:6])}, nil
+	return layout{data: dir, name: datadir.Name(dir)}, nil
 }
 
-func (l layout) enrolment() string      { return filepath.Join(l.data, "enrolment") }
-func (l layout) sessions() string       { return filepath.Join(l.data, "sessions") }
+func (l layout) enrolment() string      { return datadir.Enrolment(l.data) }
+func (l layout) sessions() string       { return datadir.Sessions(l.data) }
 func (l layout) logs() string           { return filepath.Join(l.data, "logs") }
 func (l layout) watchdogSocket() string { return filepath.Join("/run/bulkhead", l.name+".watchdog") }
 

@@ -9,10 +9,11 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/datadir"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 )
 
-const runSuffix = ".run"
+const runSuffix = datadir.RunSuffix
 
 // records is what the node must remember across a restart.
 type records struct{ dir string }
