@@ -30,11 +30,11 @@ import (
 var admitted = func() map[string][]string {
 	const (
 		anyToken = " GetBundle GetOwnToken GetReceipt "
-		read     = " GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts "
+		read     = " ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts GetDrillStatus "
 		readAll  = read + "ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
-		run      = " CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
+		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
-		admin    = anyToken + read + run + identity + "Introspect WatchRevocations Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
+		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool RecordDrill CreateToken ListTokens RevokeToken "
 	)
 	callers := map[string][]string{}
 	for caller, methods := range map[string]string{
@@ -51,20 +51,32 @@ var admitted = func() map[string][]string {
 		"the tenant's verifier":     "GetBundle GetOwnToken Introspect WatchRevocations",
 		"another tenant's verifier": "GetBundle GetOwnToken",
 		// These name nothing, and so are answered from the caller's own part of the fleet.
-		"another tenant's admin": "GetBundle GetOwnToken GetFleet ListTokens ListHolds ListReceipts",
-		"another pool's harness": "GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
+		"another tenant's admin": "GetArtifact DownloadArtifact ApproveArtifact RejectArtifact GetBundle GetOwnToken GetFleet ListTokens ListHolds ListReceipts",
+		"another pool's harness": "GetArtifact DownloadArtifact GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
 		"a suspended operator":   anyToken + "Pause",
 		"a suspended auditor":    anyToken,
-		"a node":                 identity + "GetBundle RenewCertificate Register Follow Renew Report ConfirmErasure",
+		"a node":                 identity + "AdmitTask GetBundle RenewCertificate Register Follow Renew Report ConfirmErasure",
 		"a gateway":              identity + "GetBundle RenewCertificate Register Follow Renew Report",
 	} {
 		callers[caller] = strings.Fields(methods)
 	}
+	// A request for approval is named only by its id, which to another tenant is no one's.
+	const follow, decide = "GetApproval ListApprovals WatchApprovals ", "GetApproval Approve Deny "
+	const supervise = follow + decide + "Supervise Unsupervise"
+	for caller, methods := range map[string]string{
+		"an operator": supervise, "on-call": supervise, "the tenant's admin": supervise, "the tenant's harness": follow,
+		"another tenant's admin": decide, "another pool's harness": "GetApproval", "a gateway": "Ask",
+	} {
+		callers[caller] = append(callers[caller], strings.Fields(methods)...)
+	}
 	return callers
 }()
 
+// driverMethods are a node's for its own Nomad sessions alone, as TestADriverReachesOnlyItsOwnTasks shows.
+var driverMethods = strings.Fields("GetSession WatchSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward")
+
 // admittedToNone are for servers alone, or are served by nodes.
-var admittedToNone = []string{"Status", "ReadIndex", "Rescue", "Beckon"}
+var admittedToNone = []string{"Status", "ReadIndex", "Rescue", "Beckon", "ReadArtifact"}
 
 // target is what requests are aimed at.
 type target struct{ tenant, pool, session, receipt, destination string }
@@ -75,8 +87,14 @@ func (at target) request(t *testing.T, method string) proto.Message {
 	switch method {
 	case "Apply":
 		return &pb.ApplyRequest{Fleet: &pb.Fleet{Pools: []*pb.Pool{newPool(at.tenant, "new")}}, DryRun: true}
+	case "ListArtifacts":
+		return &pb.ListArtifactsRequest{Pool: at.pool}
 	case "DeletePool":
 		return &pb.DeletePoolRequest{Pool: at.pool}
+	case "GetDrillStatus":
+		return &pb.GetDrillStatusRequest{Pool: at.pool}
+	case "RecordDrill":
+		return &pb.RecordDrillRequest{Report: &pb.DrillReport{Id: "drill", Pool: at.pool, Sessions: []string{at.session}}}
 	case "DeleteTenant":
 		return &pb.DeleteTenantRequest{Tenant: at.tenant}
 	case "CreateSessions":
@@ -87,7 +105,9 @@ func (at target) request(t *testing.T, method string) proto.Message {
 	case "GetSession", "ExplainSession", "StopSession",
 		"StartProcess", "AttachProcess", "WriteStdin", "SignalProcess", "ResizeTerminal", "Upload", "Download", "Forward":
 		return &pb.GetSessionRequest{Id: at.session}
-	case "Pause", "Resume", "Revoke":
+	case "ListApprovals", "WatchApprovals":
+		return &pb.ListApprovalsRequest{Filter: &pb.ApprovalFilter{Pool: at.pool}}
+	case "Pause", "Resume", "Revoke", "Supervise", "Unsupervise":
 		return noWait(stopOf(api.ScopeSession, at.session))
 	case "GetReceipt":
 		return &pb.GetReceiptRequest{Id: at.receipt, Wait: durationpb.New(0)}
@@ -225,7 +245,12 @@ func (v visitor) judge(t *testing.T, procedure string, request proto.Message, go
 		if unaimed || method == "RevokeToken" {
 			want = append(want, codes.NotFound)
 		}
-	case method == "Beckon":
+	case v.name == "a node" && slices.Contains(driverMethods, method): // The target is no Nomad task's.
+		want = append(want, codes.NotFound)
+		if method == "WatchSessions" {
+			want = []codes.Code{codes.OK}
+		}
+	case method == "ReadArtifact", method == "Beckon":
 		want, says = append(want, codes.Unimplemented), ""
 	case v.stranger && !unaimed:
 		want = append(want, codes.NotFound)

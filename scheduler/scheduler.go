@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"connectrpc.com/connect"
@@ -21,19 +22,23 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/metrics"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/absence"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/approval"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/monitor"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nomad"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/relay"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/webhook"
 )
 
 const (
@@ -74,15 +79,23 @@ type Config struct {
 	LostAfter time.Duration
 	// NodeCertificateLifetime is 30 days if zero. A node that stays away for half of it may have to join anew.
 	NodeCertificateLifetime time.Duration
+	// ApprovalTimeout is how long a request in a supervised pool waits for a decision: five minutes if zero.
+	ApprovalTimeout time.Duration
 	// MinIsolation is the weakest isolation that is given sessions: "kvm" if empty.
 	MinIsolation string
+	Exceptions   Exceptions
 	TenantLimits TenantLimits
 	Signing      Signing
+	Nomad        Nomad
+	Webhook      Webhook
 	Log          zerolog.Logger
 }
 
 // Signing says how the keys that sign sessions' identities are made, replaced and published.
 type Signing = signing.Config
+
+// Nomad says how to reach the Nomad whose tasks are admitted, if any.
+type Nomad = nomad.Config
 
 // complete fills in the defaults, and refuses what is wrong before anything is written.
 func (c *Config) complete() error {
@@ -98,7 +111,7 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
-	if err := cmp.Or(c.completeAddresses(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete()); err != nil {
+	if err := cmp.Or(c.completeAddresses(), c.checkExceptions(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete(), c.Webhook.Check()); err != nil {
 		return err
 	}
 	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
@@ -109,6 +122,9 @@ func (c *Config) complete() error {
 		return err
 	}
 	if c.NodeCertificateLifetime, err = nodesync.CertificateLifetime(c.NodeCertificateLifetime); err != nil {
+		return err
+	}
+	if c.ApprovalTimeout, err = approval.Timeout(c.ApprovalTimeout); err != nil {
 		return err
 	}
 	if _, err := nodesync.NewPresence(c.Lease, c.MinIsolation); err != nil {
@@ -132,6 +148,7 @@ type server struct {
 	ca          *pki.CA
 	certificate *certificate
 	keys        *signing.Keys
+	nomad       *nomad.Client
 
 	state   *state.Store
 	cluster *cluster.Cluster
@@ -140,7 +157,10 @@ type server struct {
 	audit   audit.Recorder
 	emit    func(authz.Event)
 	limiter *authz.Limiter
+	webhook *webhook.Sender
 	options connect.HandlerOption
+	// desk is that of the latest term that this server has led.
+	desk atomic.Pointer[approval.Desk]
 }
 
 // Run serves until ctx ends. It then hands over its leadership, lets calls finish, and returns nil.
@@ -155,6 +175,11 @@ func Run(ctx context.Context, config Config) error {
 	if err := config.complete(); err != nil {
 		return err
 	}
+	toNomad, err := nomad.New(config.Nomad)
+	if err != nil {
+		return err
+	}
+	defer toNomad.Close()
 	unlock, err := durable.LockDir(config.DataDir)
 	if err != nil {
 		return err
@@ -164,9 +189,10 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 
-	s := &server{Config: config, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), audit: audit.Discard}
+	s := &server{Config: config, nomad: toNomad, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), audit: audit.Discard}
+	s.webhook = webhook.New(config.Webhook, config.Log)
 	s.monitor = monitor.New(s.state)
-	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log)()
+	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log, metrics.Collector(s.webhook.Collect))()
 	if err := s.open(ctx); err != nil {
 		if ctx.Err() != nil {
 			return nil
@@ -192,9 +218,11 @@ func (s *server) open(ctx context.Context) (err error) {
 }
 
 func (s *server) run(ctx context.Context) error {
-	guests, local := relay.New(s.state, s.certificate.toNode), http.NewServeMux()
+	guests, local := relay.New(s.state, s.certificate.toNode, s.ask), http.NewServeMux()
 	defer guests.Close()
 	local.Handle(bulkheadv1connect.NewGuestServiceHandler(guests, s.options))
+	local.Handle(bulkheadv1connect.NewArtifactContentServiceHandler(guests, s.options))
+	local.Handle(bulkheadv1connect.NewEvidenceServiceHandler(guests.Evidence(), s.options))
 	s.cluster.Mount(local, s.options)
 
 	var background sync.WaitGroup
@@ -202,6 +230,7 @@ func (s *server) run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	background.Go(func() { s.announce(ctx) })
+	background.Go(func() { s.webhook.Run(ctx) })
 
 	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
 	return s.cluster.Run(ctx, cluster.Work{

@@ -16,6 +16,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/drain"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/monitor"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nomad"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/ramp"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/rpc"
@@ -38,18 +39,19 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 	if err != nil {
 		return err
 	}
+	presence.MinIsolationExpires = s.Exceptions.MinIsolationExpires
 	dispatcher := dispatch.New(s.state, s.raft, presence, s.Log)
 	receipts := receipt.NewBook(receipt.Config{State: s.state, Raft: s.raft, WallClock: time.Now, Log: s.Log})
 
 	mux := http.NewServeMux()
 	s.cluster.Mount(mux, s.options)
 	rpc.Mount(mux, &rpc.Backend{
-		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Keyring: s.ring,
-		Keys: s.keys, Rotator: rotator,
+		State: s.state, Raft: s.raft, Dispatcher: dispatcher, Presence: presence, Receipts: receipts, Keyring: s.ring, Settings: s.weakenings(),
+		Nomad: s.nomad, Log: s.Log, Keys: s.keys, Rotator: rotator, Approvals: s.openDesk(term), CA: s.ca,
 	}, s.options)
 	nodes := &nodesync.Service{
 		State: s.state, Raft: s.raft, CA: s.ca, Presence: presence, Receipts: receipts, Servers: s.cluster.Addresses,
-		CertificateLifetime: s.NodeCertificateLifetime, Keyring: s.ring, ToGateway: s.certificate.toGateway,
+		CertificateLifetime: s.NodeCertificateLifetime, Keyring: s.ring, ToGateway: s.certificate.toGateway, Tripped: s.tripped,
 	}
 	mux.Handle(nodes.Handler(s.options))
 	defer s.monitor.Lead(monitor.Term{Presence: presence, CAExpiry: s.ca.Certificate().NotAfter})()
@@ -66,6 +68,9 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 		absence.Watch(term, absence.Config{State: s.state, Raft: s.raft, Silence: presence.Silence, After: s.LostAfter, Log: s.Log})
 	})
 	loops.Go(func() { rotator.Run(term) })
+	loops.Go(func() {
+		nomad.Controller{Nomad: s.nomad, State: s.state, Raft: s.raft, Audit: s.audit, Log: s.Log}.Run(term)
+	})
 	loops.Go(func() { s.shortenLease(term) })
 	loops.Go(func() { nodes.Beckon(term, s.certificate.toNode, s.Log) })
 	loops.Wait()

@@ -11,12 +11,14 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/dev"
+	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
 func (a *app) devCommand() *cobra.Command {
 	var (
 		config     = dev.Config{Notify: a.notef, Ready: a.printDevFleet}
 		partitions []string
+		toNomad    = nomadFlags(new(scheduler.Nomad))
 	)
 	cmd := &cobra.Command{
 		Use:   "dev",
@@ -41,6 +43,7 @@ func (a *app) devCommand() *cobra.Command {
 				}
 				config.Partitions = append(config.Partitions, partition)
 			}
+			config.ServerFlags = append(config.ServerFlags, givenFlags(toNomad)...)
 			// A closed terminal or pipe must not end this process before its children.
 			signal.Ignore(syscall.SIGPIPE)
 			endings := []os.Signal{syscall.SIGINT, syscall.SIGTERM}
@@ -59,7 +62,10 @@ func (a *app) devCommand() *cobra.Command {
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")
 	runtimeFlags(flags, &config.Runtime)
+	flags.AddFlagSet(toNomad)
 	addHostFlag(cmd, &config.Hosts)
+	metadataFlag(flags, &config.AlsoMetadata)
+	webhookFlags(flags, &config.WebhookURL, &config.WebhookSecretFile)
 	return cmd
 }
 

@@ -93,6 +93,9 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 		p.field("Acknowledged", formatTime(receipt.AcknowledgedAt))
 		p.field("Deadline", formatDeadline(receipt))
 		p.field("Hold", receipt.Hold.GetId())
+		if receipt.KeepEvidence {
+			p.field("Evidence", "asked for; `bulkhead evidence list` shows what is kept")
+		}
 		p.field("By", receipt.Who)
 		p.field("Reason", receipt.Reason)
 		renderParties(p, receipt)
@@ -104,8 +107,10 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 			p.linef("EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
 			p.linef("To stop those now, run `bulkhead node local pause` as root on their hosts.")
 		}
+		renderNomadJobs(p, receipt)
 		renderHoldSection(p, "Lifted:", receipt.Lifted)
 		renderHoldsInForce(p, "STILL HELD by:", receipt.Remaining)
+		renderHoldsInForce(p, "Supervised by:", receipt.Supervisions)
 	})
 }
 
@@ -119,8 +124,10 @@ func renderPreview(p *page, preview *pb.Receipt) {
 		p.gap()
 		p.linef("%s", nothingLifted(preview))
 	}
+	renderNomadJobs(p, preview)
 	renderHoldSection(p, "Would lift:", preview.Lifted)
 	renderHoldsInForce(p, "Would STILL be held by:", preview.Remaining)
+	renderHoldsInForce(p, "Supervised by:", preview.Supervisions)
 }
 
 func formatFreed(receipt *pb.Receipt) string {
@@ -161,6 +168,10 @@ func explainUnconfirmed(p *page, receipt *pb.Receipt) {
 	for _, party := range receipt.Parties {
 		owing[party.Kind] = owing[party.Kind] || !party.Confirmed
 	}
+	if isSupervision(receipt) {
+		explainUnconfirmedSupervision(p, receipt, owing)
+		return
+	}
 	if owing[api.PartyNode] || !owing[api.PartyGateway] {
 		p.lines(meaningOfUnconfirmed[receipt.Action])
 	}
@@ -179,6 +190,8 @@ func headline(receipt *pb.Receipt) string {
 	switch {
 	case !receipt.Confirmed:
 		return fmt.Sprintf("UNCONFIRMED: %s, by %s", subject, unconfirmedParties(receipt))
+	case isSupervision(receipt):
+		return supervisionHeadline(receipt)
 	case receipt.Action == api.ActionResume && len(receipt.Lifted) == 0:
 		return nothingLifted(receipt)
 	case receipt.Rate > 0:
@@ -218,6 +231,9 @@ func sessionsOf(party *pb.Party) string {
 }
 
 func formatUnconfirmed(receipt *pb.Receipt, party *pb.Party) string {
+	if isCapturing(party) {
+		return fmt.Sprintf("UNCONFIRMED: all are frozen for good, and %d to be captured before they are destroyed", party.Capturing)
+	}
 	status := "UNCONFIRMED, deadline " + formatDeadline(receipt)
 	if party.KeepRunning > 0 {
 		status += fmt.Sprintf("; %d will NOT be frozen by then", party.KeepRunning)

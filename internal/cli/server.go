@@ -17,7 +17,7 @@ import (
 
 func (a *app) serverCommand() *cobra.Command {
 	var config scheduler.Config
-	var address, tokenFile string
+	var address, tokenFile, webhookSecretFile string
 	run := a.daemon(&cobra.Command{
 		Use:   "run",
 		Short: "Run a server; an empty data directory starts a new fleet, or joins one with a token",
@@ -28,6 +28,9 @@ func (a *app) serverCommand() *cobra.Command {
 			return errNoLease
 		}
 		if err := a.readJoin(&config, tokenFile); err != nil {
+			return err
+		}
+		if err := readWebhookSecret(&config.Webhook, webhookSecretFile); err != nil {
 			return err
 		}
 		if config.Listener, err = listen(address); err != nil {
@@ -49,8 +52,12 @@ func (a *app) serverCommand() *cobra.Command {
 	flags.DurationVar(&config.LostAfter, "lost-after", 0, "how long a node may stay away before its sessions are lost; at least three leases (default 10m)")
 	flags.DurationVar(&config.NodeCertificateLifetime, "node-certificate-lifetime", 0, "how long a node's certificate lasts; a node renews it by half way (default 720h)")
 	flags.StringVar(&config.MinIsolation, "min-isolation", api.IsolationKVM, "the weakest isolation that is given sessions: kvm, emulated or process")
+	flags.DurationVar(&config.ApprovalTimeout, "approval-timeout", scheduler.DefaultApprovalTimeout, "how long a request in a supervised pool waits for a decision")
+	exceptionFlags(flags, &config.Exceptions)
 	addTenantLimitFlags(run, &config.TenantLimits)
 	signingFlags(flags, &config.Signing)
+	flags.AddFlagSet(nomadFlags(&config.Nomad))
+	webhookFlags(flags, &config.Webhook.URL, &webhookSecretFile)
 	return noun("server", "Run, add, remove and back up the servers", run, a.serverMembersCommand(), a.serverTokenCommand(),
 		a.serverRemoveCommand(), a.serverTransferCommand(), a.backupCommand(), a.restoreCommand(), a.recoverCommand(), a.rescueCommand())
 }

@@ -18,7 +18,7 @@ const exampleID = `"$ID"`
 func (a *app) sessionCommand() *cobra.Command {
 	return noun("session", "Inspect, enter and stop sessions", slices.Concat([]*cobra.Command{
 		a.sessionListCommand(), a.sessionShowCommand(), a.explainCommand(), a.waitCommand(),
-		a.execCommand(), a.logsCommand(), a.copyCommand(), a.forwardCommand(), a.stopCommand(),
+		a.execCommand(), a.logsCommand(), a.copyCommand(), a.forwardCommand(), a.captureCommand(), a.stopCommand(),
 	}, a.holdVerbs(api.ScopeSession, "ID", exampleID))...)
 }
 
@@ -134,6 +134,7 @@ func renderSession(p *page, session *pb.Session) {
 	p.field("State", session.State)
 	p.field("Exit code", formatOptional(session.ExitCode, ""))
 	p.field("Reason", session.Reason)
+	p.field("Evidence", session.Evidence)
 	p.field("Pool", session.Pool)
 	p.field("Sensitivity", session.Sensitivity)
 	p.field("Image", session.Image)
@@ -147,10 +148,12 @@ func renderSession(p *page, session *pb.Session) {
 	p.field("User", session.User)
 	p.field("Params", formatPairs(session.Params))
 	p.field("Labels", formatPairs(session.Labels))
+	p.field("Nomad", formatNomadTask(session.Nomad))
 	p.field("Created", formatTime(session.CreatedAt))
 	p.field("Started", formatTime(session.StartedAt))
 	p.field("Ended", formatTime(session.EndedAt))
 	renderHoldsInForce(p, "Held by:", session.Holds)
+	renderHoldsInForce(p, "Supervised by:", session.Supervisions)
 }
 
 func formatCPUs(cpus []uint32) string {

@@ -38,8 +38,13 @@ type Config struct {
 	CPUs    []int
 	Lease   time.Duration
 	Runtime nodeagent.RuntimeConfig
+	// ServerFlags are passed on to each server.
+	ServerFlags []string
 	// Hosts are the gateway's.
 	Hosts map[string][]netip.Addr
+	// AlsoMetadata is the gateway's and the nodes', and the webhook the servers'.
+	AlsoMetadata                  []netip.Prefix
+	WebhookURL, WebhookSecretFile string
 	// Ready is called once the fleet takes sessions.
 	Ready func(Env, []*pb.Node)
 	// Notify tells the user of anything else.

@@ -80,8 +80,11 @@ func (f *fleet) startServer(i int, address string, more ...string) error {
 		weakest = api.IsolationProcess
 	}
 	name := serverName(i)
+	more = slices.Concat(more, f.ServerFlags)
 	return f.children.start(name, append([]string{
 		"server", "run", "--data-dir", f.path(name), "--name", name, "--listen", address, "--lease", f.Lease.String(), "--min-isolation", weakest,
+		"--exception-owner", "bulkhead dev", "--exception-purpose", "Try Bulkhead on one machine",
+		"--webhook-url", f.WebhookURL, "--webhook-secret-file", f.WebhookSecretFile,
 	}, more...)...)
 }
 

@@ -82,6 +82,9 @@ func finish(at site, f *pb.Fleet) (*pb.Fleet, error) {
 	slices.SortFunc(f.Tenants, func(a, b *pb.Tenant) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortFunc(f.Destinations, compareOwned)
 	slices.SortFunc(f.Pools, compareOwned)
+	for _, t := range f.Tenants {
+		slices.Sort(t.NomadNamespaces)
+	}
 	for _, d := range f.Destinations {
 		slices.Sort(d.PrivateRanges)
 		slices.SortFunc(d.Tools, compareTools)
@@ -104,6 +107,7 @@ func normalizeTenant(at site, t *pb.Tenant) {
 	if t.Name == placement.Shared || t.Name == placement.Claimable {
 		at.field("name").failf("%q is reserved for the tenancy of nodes; choose another name", t.Name)
 	}
+	checkNomadNamespaces(at.field("nomad_namespaces"), t.NomadNamespaces)
 	if proto.Size(t.Quota) == 0 {
 		t.Quota = nil
 	} else if t.Quota.Memory != nil {

@@ -36,6 +36,8 @@ func checkReferences(at site, f *pb.Fleet) {
 		return scopes[tenant]
 	}
 
+	checkNomadOwners(at, f.Tenants)
+
 	// A destination with a mistyped tenant is one fault, however many pools use it.
 	strays := map[string]bool{}
 	for i, d := range f.Destinations {

@@ -35,6 +35,7 @@ type Caller struct {
 	tokenHash []byte
 	suspended bool
 	enrolment string
+	driver    bool
 }
 
 // maxAnonymousBytes is ample for a join, and keeps what a stranger can make the server hold small.
@@ -44,6 +45,7 @@ const maxAnonymousBytes = 64 << 10
 type call struct {
 	caller      Caller
 	traceparent string
+	peer        string
 	observed    bool
 	// refused is the Limiter's verdict.
 	refused error
@@ -65,6 +67,9 @@ func CallerOf(ctx context.Context) Caller { return callOf(ctx).caller }
 
 // TraceparentOf returns the request's W3C traceparent, or "" if it has none that is valid.
 func TraceparentOf(ctx context.Context) string { return callOf(ctx).traceparent }
+
+// PeerOf returns the IP:PORT that the request came from.
+func PeerOf(ctx context.Context) string { return callOf(ctx).peer }
 
 // Node returns the calling node, if it is still in good standing. A stream asks again at each turn.
 func (c Caller) Node(s *state.State) (*state.Node, error) {
@@ -98,7 +103,7 @@ func Guard(store *state.Store, emit func(Event), next http.Handler) http.Handler
 			_ = errorWriter.Write(w, r, err) // The caller has hung up if this fails.
 			return
 		}
-		ctx, c := r.Context(), &call{caller: caller}
+		ctx, c := r.Context(), &call{caller: caller, peer: r.RemoteAddr}
 		if parent := r.Header.Get(audit.TraceHeader); audit.TraceID(parent) != "" {
 			c.traceparent = parent
 		}
@@ -129,6 +134,7 @@ func judge(store *state.Store, r *http.Request) (Caller, error) {
 	caller, err := state.Query(store, func(s *state.State) (Caller, error) { return identify(s, r) })
 	if err == nil {
 		err = permit(caller, r.URL.Path)
+		caller.driver = caller.Role == Node && table[r.URL.Path].driver
 	}
 	return caller, err
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 )
 
@@ -149,6 +150,8 @@ func subjectOf(request any) string {
 		if len(r.GetSessions()) > 0 {
 			return r.GetSessions()[0].GetPool()
 		}
+	case *wire.AdmitTaskRequest:
+		return r.GetTaskId()
 	case *pb.PutSecretRequest:
 		return secretSubject(r.GetName(), r.GetSession())
 	case *pb.DeleteSecretRequest:

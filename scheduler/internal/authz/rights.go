@@ -30,9 +30,9 @@ func (c Caller) HoldKind() string {
 func (c Caller) Lifts() []string {
 	switch c.Role {
 	case Operator:
-		return []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldRamp, api.HoldRestore}
+		return []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldRamp, api.HoldTripwire, api.HoldRestore}
 	case OnCall: // A restore's hold stands in for stops that were lost, and an operator has to place those again.
-		return []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldRamp}
+		return []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldRamp, api.HoldTripwire}
 	case TenantAdmin:
 		return []string{api.HoldTenant, api.HoldHarness}
 	case Harness:
@@ -43,13 +43,17 @@ func (c Caller) Lifts() []string {
 
 // Owns reports whether all of a scope is within the caller's tenant and pools, if it is confined to any.
 func (c Caller) Owns(s *state.State, scope fleet.Scope) bool {
+	if c.driver {
+		return c.drives(s, scope)
+	}
 	if !c.Confined() {
 		return true
 	}
 	switch scope.Kind {
 	case api.ScopeSession:
 		session, err := s.Session(scope.Name)
-		return err == nil && c.OwnsPool(session.Spec.GetPool())
+		// A harness could otherwise work in a drill's session while require_drill keeps its own out, or sway the drill.
+		return err == nil && c.OwnsPool(session.Spec.GetPool()) && (c.Role != Harness || !session.Spec.GetDrill())
 	case api.ScopePool:
 		return c.OwnsPool(scope.Name)
 	case api.ScopeTenant:
@@ -73,6 +77,8 @@ func (c Caller) CheckOwns(s *state.State, scope fleet.Scope) error {
 		return nil
 	case scope.Kind == api.ScopeSession:
 		return state.NoSession(scope.Name)
+	case c.driver:
+		return transport.Errorf(connect.CodePermissionDenied, "node %s may ask only about itself", c.Name)
 	}
 	return c.Outside(scope.String())
 }

@@ -44,6 +44,8 @@ type rule struct {
 	fleetWide bool
 	// whileSuspended admits a token that may have been revoked: a pause too many is better than one too few.
 	whileSuspended bool
+	// driver confines a node to what Nomad's task driver needs.
+	driver bool
 }
 
 func only(roles ...Role) rule { return rule{roles: roles} }
@@ -59,6 +61,7 @@ var (
 	everyone     = rule{roles: append([]Role{Anonymous, Node, Gateway, Verifier}, anyToken.roles...), whileSuspended: true}
 	nodes        = only(Node)
 	holders      = only(Node, Gateway)
+	supervisors  = only(Operator, OnCall, TenantAdmin)
 )
 
 // table says who may call what. A procedure that is not here is refused to all.
@@ -69,20 +72,35 @@ var table = map[string]rule{
 	public.FleetServiceDeleteTenantProcedure: operators,
 
 	public.SessionServiceCreateSessionsProcedure: runners,
-	public.SessionServiceGetSessionProcedure:     readers,
+	public.SessionServiceGetSessionProcedure:     readers.orDriver(),
 	public.SessionServiceListSessionsProcedure:   readers,
-	public.SessionServiceWatchSessionsProcedure:  readers,
+	public.SessionServiceWatchSessionsProcedure:  readers.orDriver(),
 	public.SessionServiceExplainSessionProcedure: readers,
-	public.SessionServiceStopSessionProcedure:    runners,
+	public.SessionServiceStopSessionProcedure:    runners.orDriver(),
 
-	public.GuestServiceStartProcessProcedure:   runners,
-	public.GuestServiceAttachProcessProcedure:  runners,
-	public.GuestServiceWriteStdinProcedure:     runners,
-	public.GuestServiceSignalProcessProcedure:  runners,
-	public.GuestServiceResizeTerminalProcedure: runners,
-	public.GuestServiceUploadProcedure:         runners,
-	public.GuestServiceDownloadProcedure:       runners,
-	public.GuestServiceForwardProcedure:        runners,
+	public.GuestServiceStartProcessProcedure:   runners.orDriver(),
+	public.GuestServiceAttachProcessProcedure:  runners.orDriver(),
+	public.GuestServiceWriteStdinProcedure:     runners.orDriver(),
+	public.GuestServiceSignalProcessProcedure:  runners.orDriver(),
+	public.GuestServiceResizeTerminalProcedure: runners.orDriver(),
+	public.GuestServiceUploadProcedure:         runners.orDriver(),
+	public.GuestServiceDownloadProcedure:       runners.orDriver(),
+	public.GuestServiceForwardProcedure:        runners.orDriver(),
+
+	// A harness never reviews, and so never gets a flagged artifact.
+	public.ArtifactServiceListArtifactsProcedure:           readers,
+	public.ArtifactServiceGetArtifactProcedure:             readers,
+	public.ArtifactServiceApproveArtifactProcedure:         admins,
+	public.ArtifactServiceRejectArtifactProcedure:          admins,
+	public.ArtifactContentServiceDownloadArtifactProcedure: runners,
+
+	// A capture has a session's memory. Whoever is investigated must not be able to delete it.
+	public.EvidenceServiceCaptureSessionProcedure: only(Operator, OnCall, TenantAdmin),
+	public.EvidenceServiceFetchEvidenceProcedure:  only(Operator, OnCall, TenantAdmin),
+	public.EvidenceServiceListEvidenceProcedure:   only(Operator, OnCall, TenantAdmin, Auditor),
+	public.EvidenceServiceDeleteEvidenceProcedure: operators,
+
+	public.ExceptionServiceListExceptionsProcedure: only(Operator, OnCall, TenantAdmin, Auditor),
 
 	public.StopServicePauseProcedure:        pausers,
 	public.StopServiceRevokeProcedure:       admins,
@@ -91,10 +109,20 @@ var table = map[string]rule{
 	public.StopServiceListReceiptsProcedure: readers,
 	public.StopServiceListHoldsProcedure:    readers,
 
+	// A harness sees only what it, or a session of its pools, has asked for.
+	public.ApprovalServiceSuperviseProcedure:      supervisors,
+	public.ApprovalServiceUnsuperviseProcedure:    supervisors,
+	public.ApprovalServiceApproveProcedure:        supervisors,
+	public.ApprovalServiceDenyProcedure:           supervisors,
+	public.ApprovalServiceListApprovalsProcedure:  only(Operator, OnCall, TenantAdmin, Harness),
+	public.ApprovalServiceWatchApprovalsProcedure: only(Operator, OnCall, TenantAdmin, Harness),
+	public.ApprovalServiceGetApprovalProcedure:    only(Operator, OnCall, TenantAdmin, Harness),
+	private.AskServiceAskProcedure:                only(Gateway, Server),
+
 	public.NodeServiceCreateJoinTokenProcedure: operators,
 	public.NodeServiceListJoinTokensProcedure:  fleetReaders,
 	public.NodeServiceRevokeJoinTokenProcedure: operators,
-	public.NodeServiceGetNodeProcedure:         fleetReaders,
+	public.NodeServiceGetNodeProcedure:         fleetReaders.orDriver(),
 	public.NodeServiceListNodesProcedure:       fleetReaders,
 	public.NodeServiceRemoveNodeProcedure:      operators,
 	public.NodeServiceDrainNodeProcedure:       operators,
@@ -131,8 +159,13 @@ var table = map[string]rule{
 	public.ServerServiceRemoveServerProcedure:       operators,
 	public.ServerServiceTransferLeadershipProcedure: operators,
 
+	public.DrillServiceRecordDrillProcedure:    admins,
+	public.DrillServiceGetDrillStatusProcedure: readers,
+
 	public.RecoveryServiceBackupProcedure:      operators,
 	public.RecoveryServiceConfirmNodeProcedure: operators,
+
+	private.NomadServiceAdmitTaskProcedure: only().orDriver(),
 
 	private.RescueServiceRescueProcedure: only(Server),
 

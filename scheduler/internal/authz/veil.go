@@ -29,7 +29,7 @@ type veil struct{ store *state.Store }
 
 func (v veil) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
-		if !CallerOf(ctx).Confined() {
+		if !CallerOf(ctx).veiled() {
 			return next(ctx, request)
 		}
 		if err := v.rewrite(request.Any(), "page_token", openPageToken); err != nil {
@@ -46,7 +46,7 @@ func (v veil) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 
 func (veil) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
-		if !CallerOf(ctx).Confined() {
+		if !CallerOf(ctx).veiled() {
 			return next(ctx, conn)
 		}
 		return veilError(next(ctx, veiledStream{conn}))

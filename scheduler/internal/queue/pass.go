@@ -104,8 +104,8 @@ func (s *sweep) kind(r placement.Request) placement.Request {
 }
 
 func (s *sweep) place(e *Entry) (placement.Placement, bool) {
-	where, ok := s.cluster.Place(e.Request, s.reservations.excluding(e, s.exclude))
-	if !ok || !s.reservations.leaveRoom(s.cluster, e, s.cluster.Cost(e.Request, where)) {
+	where, ok := s.Place(s.cluster, *e, s.exclude)
+	if !ok {
 		return placement.Placement{}, false
 	}
 	return where, s.trial.Assign(e.Request, where) == nil

@@ -110,6 +110,13 @@ func (p *Planner) Gather(waiting iter.Seq[Entry]) Round {
 	return Round{p, backlogs}
 }
 
+// Place is [placement.Cluster.Place] for a session that is not in the queue. It leaves alone the nodes
+// and quota that the last pass kept for those that are, and changes nothing.
+func (p *Planner) Place(c *placement.Cluster, e Entry, exclude placement.Exclude) (placement.Placement, bool) {
+	where, ok := c.Place(e.Request, p.reservations.excluding(&e, exclude))
+	return where, ok && p.reservations.leaveRoom(c, &e, c.Cost(e.Request, where))
+}
+
 // Explain is [placement.Cluster.Explain], with the nodes and quota that the last pass kept for other
 // sessions. It changes nothing.
 func (p *Planner) Explain(c *placement.Cluster, e Entry, exclude placement.Exclude) placement.Explanation {

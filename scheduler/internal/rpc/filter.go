@@ -76,6 +76,9 @@ func (f filter) matches(s *state.State, session *state.Session) bool {
 			return false
 		}
 	}
+	if f.caller.Driver() && (session.Placement.Node != f.caller.Name || !f.caller.Owns(s, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})) {
+		return false
+	}
 	return f.caller.OwnsPool(spec.GetPool()) && (len(f.ids) == 0 || f.ids[session.ID]) &&
 		unsetOr(f.GetTenant(), session.Tenant()) && unsetOr(f.GetPool(), spec.GetPool()) &&
 		unsetOr(f.GetNode(), session.Placement.Node) && unsetOr(f.GetGroup(), spec.GetGroup()) && unsetOr(f.GetUser(), spec.GetUser()) &&

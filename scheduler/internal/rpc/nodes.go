@@ -7,7 +7,9 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -18,8 +20,11 @@ var nodeStates = []string{
 
 type nodeService struct{ *Backend }
 
-func (v nodeService) GetNode(_ context.Context, request *pb.GetNodeRequest) (*pb.Node, error) {
+func (v nodeService) GetNode(ctx context.Context, request *pb.GetNodeRequest) (*pb.Node, error) {
 	return state.Query(v.State, func(s *state.State) (*pb.Node, error) {
+		if err := authz.CallerOf(ctx).CheckOwns(s, fleet.Scope{Kind: api.ScopeNode, Name: request.GetName()}); err != nil {
+			return nil, err
+		}
 		node, err := s.Node(request.GetName())
 		if err != nil {
 			return nil, err

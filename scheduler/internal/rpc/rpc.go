@@ -10,14 +10,18 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/approval"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/dispatch"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nomad"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/receipt"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
@@ -39,19 +43,31 @@ type Backend struct {
 	Keyring    *keyring.Keyring
 	Keys       *signing.Keys
 	Rotator    *signing.Rotator
+	Settings   Settings
+	// Nomad is nil in a fleet that has none.
+	Nomad     *nomad.Client
+	Log       zerolog.Logger
+	Approvals *approval.Desk
+	CA        *pki.CA
 }
 
 // Mount adds every service but the guest's to mux.
 func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(bulkheadv1connect.NewFleetServiceHandler(fleetService{b}, options))
+	mux.Handle(bulkheadv1connect.NewExceptionServiceHandler(exceptionService{b}, options))
 	mux.Handle(bulkheadv1connect.NewSessionServiceHandler(sessionService{b}, options))
 	mux.Handle(bulkheadv1connect.NewStopServiceHandler(stopService{b}, options))
 	mux.Handle(bulkheadv1connect.NewNodeServiceHandler(nodeService{b}, options))
 	mux.Handle(bulkheadv1connect.NewGatewayServiceHandler(gatewayService{b}, options))
+	mux.Handle(bulkheadv1connect.NewArtifactServiceHandler(artifactService{b}, options))
 	mux.Handle(bulkheadv1connect.NewSecretServiceHandler(secretService{b}, options))
 	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
 	mux.Handle(bulkheadv1connect.NewTokenServiceHandler(tokenService{Backend: b}, options))
+	mux.Handle(bulkheadv1connect.NewDrillServiceHandler(drillService{b}, options))
 	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{b}, options))
+	mux.Handle(bulkheadv1connect.NewApprovalServiceHandler(approvalService{b}, options))
+	mux.Handle(wireconnect.NewAskServiceHandler(approvalService{b}, options))
+	mux.Handle(wireconnect.NewNomadServiceHandler(&nomadService{Backend: b}, options))
 	mux.Handle(wireconnect.NewRescueServiceHandler(rescueService{b}, options))
 }
 

@@ -34,6 +34,9 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 		return nil, err
 	}
 	for _, spec := range create.GetSpecs() {
+		if err := checkDrillSpec(caller, authz.PeerOf(ctx), spec); err != nil {
+			return nil, err
+		}
 		spec.Traceparent = cmp.Or(spec.GetTraceparent(), authz.TraceparentOf(ctx))
 	}
 	if err := v.sealFirstSecrets(caller, create, request.GetSecrets()); err != nil {
@@ -154,6 +157,9 @@ func (v sessionService) StopSession(ctx context.Context, request *pb.StopSession
 	// The session's tenant reads who stopped it.
 	seen := state.ForTenants(&pb.Hold{Kind: authz.CallerOf(ctx).HoldKind(), Who: authz.CallerOf(ctx).Name})
 	stop := &wire.StopSession{Session: request.GetId(), Grace: durationpb.New(grace), Who: seen.GetWho()}
+	if authz.CallerOf(ctx).Driver() {
+		stop.Who = state.WhoNomad
+	}
 	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_StopSession{StopSession: stop}}); err != nil {
 		return nil, err
 	}

@@ -33,6 +33,9 @@ func checkSpec(spec *pb.SessionSpec) error {
 	if size := proto.Size(spec); size > maxSpecBytes {
 		return fmt.Errorf("it is %d bytes and the limit is %d; copy large files in with `bulkhead session cp`", size, maxSpecBytes)
 	}
+	if spec.GetNomad() != nil {
+		return errors.New("only the servers say that a session is a Nomad task's; leave out nomad")
+	}
 	if terminal := spec.GetTerminal(); max(terminal.GetRows(), terminal.GetColumns()) > math.MaxUint16 {
 		return fmt.Errorf("a terminal has at most %d rows and columns", math.MaxUint16)
 	}

@@ -103,7 +103,8 @@ func mergeForTenant(caller authz.Caller, current, applied *pb.Fleet, prune bool)
 	return next, nil
 }
 
-// withOwnTenant declares the tenant as it stands. A file may name it, and repeat its quota or leave that out.
+// withOwnTenant declares the tenant as it stands. A file may name it, and repeat its quota and its Nomad
+// namespaces or leave them out.
 func withOwnTenant(caller authz.Caller, own, applied *pb.Fleet) (*pb.Fleet, error) {
 	_, strays := splitFleet(applied, caller.Tenant)
 	var named []string
@@ -125,8 +126,12 @@ func withOwnTenant(caller authz.Caller, own, applied *pb.Fleet) (*pb.Fleet, erro
 		return nil, err
 	}
 	for _, tenant := range declared.GetTenants() {
-		if tenant.GetQuota() != nil && !slices.ContainsFunc(own.GetTenants(), func(set *pb.Tenant) bool { return proto.Equal(set, tenant) }) {
+		if tenant.GetQuota() != nil && !slices.ContainsFunc(own.GetTenants(), func(set *pb.Tenant) bool { return proto.Equal(set.GetQuota(), tenant.GetQuota()) }) {
 			return nil, operatorOnly("change the quota of tenant " + caller.Tenant)
+		}
+		namespaces := tenant.GetNomadNamespaces()
+		if namespaces != nil && !slices.ContainsFunc(own.GetTenants(), func(set *pb.Tenant) bool { return slices.Equal(set.GetNomadNamespaces(), namespaces) }) {
+			return nil, operatorOnly("change the Nomad namespaces of tenant " + caller.Tenant)
 		}
 	}
 	applied = proto.CloneOf(applied)
@@ -153,6 +158,9 @@ func checkReach(own, next *pb.Fleet) error {
 		if diskMiB(pool) > largestDisk {
 			return operatorOnly("give the tenant a disk of more than " + fleet.FormatSize(largestDisk))
 		}
+	}
+	if err := checkPoolExpiries(own, next); err != nil {
+		return err
 	}
 	return checkExceptions(own, next)
 }

@@ -3,6 +3,7 @@ package state
 import (
 	"connectrpc.com/connect"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -18,6 +19,8 @@ type Result struct {
 	Receipt *wire.ReceiptRecord
 	// Secret is the one that was stored.
 	Secret *wire.SealedSecret
+	// Trips are the reported stops that were news, and the pauses of pools that followed.
+	Trips []*pb.Trip
 }
 
 func (s *State) apply(command *wire.Command) Result {
@@ -65,6 +68,12 @@ func (s *State) apply(command *wire.Command) Result {
 		result = s.applyAddHold(kind.AddHold)
 	case *wire.Command_LiftHolds:
 		result = s.applyLiftHolds(kind.LiftHolds)
+	case *wire.Command_TakeTrips:
+		result.Trips = s.takeTrips(kind.TakeTrips)
+	case *wire.Command_Supervise:
+		result = s.supervise(kind.Supervise)
+	case *wire.Command_Unsupervise:
+		result = s.unsupervise(kind.Unsupervise)
 	case *wire.Command_AdvanceRamp:
 		s.advanceRamp(kind.AdvanceRamp)
 	case *wire.Command_ConfirmReceipts:
@@ -99,6 +108,18 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Secret, result.Err = s.putSecret(kind.PutSecret)
 	case *wire.Command_DeleteSecret:
 		result.Err = s.deleteSecret(kind.DeleteSecret)
+	case *wire.Command_RecordDrill:
+		result.Err = s.recordDrill(kind.RecordDrill)
+	case *wire.Command_AdmitNomadTask:
+		result.Sessions, result.Err = s.admitNomadTask(kind.AdmitNomadTask)
+	case *wire.Command_OrderNomadStop:
+		result.Err = s.orderNomadStop(kind.OrderNomadStop)
+	case *wire.Command_SettleNomadStop:
+		s.settleNomadStop(kind.SettleNomadStop)
+	case *wire.Command_FollowNomadDrain:
+		result.Err = s.followNomadDrain(kind.FollowNomadDrain)
+	case *wire.Command_ReviewArtifact:
+		result.Err = s.reviewArtifact(kind.ReviewArtifact)
 	case *wire.Command_RaiseLogVersion:
 		s.raiseLogVersion(kind.RaiseLogVersion.GetVersion())
 	}

@@ -44,6 +44,8 @@ func refuseDraining(drain *wire.DrainRecord) error {
 	fix := ", or run `bulkhead node drain " + drain.GetNode() + " --cancel`"
 	if drain.GetReleasing() {
 		fix = ""
+	} else if drain.GetByNomad() {
+		return refuse(api.RefusalNodeDraining, "cannot create a session on node %s: Nomad has drained it; choose another node, or make it eligible in Nomad", drain.GetNode())
 	}
 	return refuse(api.RefusalNodeDraining, "cannot create a session on node %s: an operator has drained it; choose another node%s", drain.GetNode(), fix)
 }

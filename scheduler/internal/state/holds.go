@@ -26,9 +26,16 @@ type Stop struct {
 	// Hold is the one that a pause or revoke placed, or the ramp that a resume left.
 	Hold              *pb.Hold
 	Lifted, Remaining []*pb.Hold
+	// Supervisions are those that the scope's pool has afterwards.
+	Supervisions []*pb.Hold
 	// Freed counts the sessions that a resume lets run, at Rate a second unless that is zero.
 	Freed int
 	Rate  uint32
+	// KeepEvidence is set for a revoke whose VMs are captured first.
+	KeepEvidence bool
+	// NomadJobs are the first of the jobs that a revoke stops, or that those which a resume ends have stopped.
+	NomadJobs     []*pb.NomadJob
+	NomadJobCount int
 }
 
 // Held reports whether any hold covers a live session.
@@ -189,6 +196,7 @@ func (s *State) addHold(hold *pb.Hold) (*Stop, error) {
 	}
 	stop.Hold = s.recordHold(scope, hold)
 	if hold.GetAction() == api.ActionRevoke {
+		s.stopNomadJobs(scope, stop)
 		s.revoke(scope, stop, Account(ForTenants(hold)))
 	}
 	return stop, nil

@@ -25,7 +25,9 @@ func (s *State) PreviewLift(command *wire.LiftHolds) (*Stop, error) {
 		stop.Lifted = append(stop.Lifted, record.GetHold())
 	}
 	stop.Remaining = s.remaining(scope, lifted, command.GetLocalHolds())
+	stop.Supervisions = s.supervisionsIn(scope)
 	stop.Freed = s.countFreed(scope, stop.Nodes, lifted, command.GetLocalHolds())
+	stop.nameJobs(s.nomadStopsEndedBy(lifted))
 	// One session needs no ramp.
 	if len(lifted) > 0 && stop.Sessions > 0 && scope.Kind != api.ScopeSession {
 		stop.Rate = command.GetRate()
@@ -43,6 +45,7 @@ func (s *State) liftHolds(command *wire.LiftHolds) (*Stop, error) {
 	if stop.Rate > 0 {
 		stop.Hold = s.beginRamp(command, lifted)
 	}
+	s.forgetNomadStops(lifted)
 	s.dropHolds(scope, lifted...)
 	s.stopOverdue(stop.Nodes)
 	return stop, nil

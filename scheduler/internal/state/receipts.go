@@ -38,7 +38,12 @@ func (s *State) Owed(node string) iter.Seq[*wire.ReceiptRecord] {
 
 func (s *State) applyAddHold(command *wire.AddHold) Result {
 	hold := command.GetHold()
-	return s.once(command.GetTicket(), hold.GetAction(), hold.GetScope(), func() (*Stop, error) { return s.addHold(hold) })
+	return s.once(command.GetTicket(), hold.GetAction(), hold.GetScope(), func() (*Stop, error) {
+		if command.GetKeepEvidence() && hold.GetAction() == api.ActionRevoke {
+			return s.revokeKeepingEvidence(hold)
+		}
+		return s.addHold(hold)
+	})
 }
 
 func (s *State) applyLiftHolds(command *wire.LiftHolds) Result {
@@ -69,7 +74,9 @@ func (s *State) once(ticket *wire.Ticket, action string, scope *pb.Scope, carryO
 func (stop *Stop) Head(ticket *wire.Ticket, action string, scope fleet.Scope) *pb.Receipt {
 	return &pb.Receipt{
 		Action: action, Scope: scope.Proto(), Who: ticket.GetWho(), Reason: ticket.GetReason(), Sessions: uint32(stop.Sessions),
-		Hold: stop.Hold, Lifted: stop.Lifted, Remaining: stop.Remaining, Freed: uint32(stop.Freed), Rate: stop.Rate,
+		Hold: stop.Hold, Lifted: stop.Lifted, Remaining: stop.Remaining, Freed: uint32(stop.Freed), Rate: stop.Rate, KeepEvidence: stop.KeepEvidence,
+		NomadJobs: stop.NomadJobs, NomadJobCount: uint32(stop.NomadJobCount),
+		Supervisions: stop.Supervisions,
 	}
 }
 
@@ -87,7 +94,7 @@ func (s *State) newReceipt(ticket *wire.Ticket, action string, scope fleet.Scope
 	}
 	for _, name := range slices.Sorted(maps.Keys(stop.Nodes)) {
 		party := &pb.Party{Kind: api.PartyNode, Name: name, Sessions: uint32(stop.Nodes[name])}
-		if action != api.ActionResume {
+		if action == api.ActionPause || action == api.ActionRevoke {
 			party.KeepRunning = s.nodes[name].keptRunning(scope)
 		}
 		record.Parties = append(record.Parties, party)

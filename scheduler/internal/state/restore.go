@@ -109,8 +109,18 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.serverGrants[string(kind.ServerGrant.GetTokenHash())] = kind.ServerGrant
 	case *wire.SnapshotRecord_Gateway:
 		s.gateways[kind.Gateway.GetName()] = kind.Gateway
+	case *wire.SnapshotRecord_Drill:
+		s.drills[kind.Drill.GetPool()] = kind.Drill
+	case *wire.SnapshotRecord_PoolTrips:
+		s.poolTrips[kind.PoolTrips.GetPool()] = kind.PoolTrips
+	case *wire.SnapshotRecord_Supervision:
+		s.keepSupervision(kind.Supervision)
+	case *wire.SnapshotRecord_Artifact:
+		s.artifacts.add(kind.Artifact)
 	case *wire.SnapshotRecord_Secret:
 		s.vault.put(kind.Secret)
+	case *wire.SnapshotRecord_NomadStop:
+		s.nomadStops.put(kind.NomadStop)
 	case *wire.SnapshotRecord_Pool:
 		pool, err := fleet.CompilePool(kind.Pool)
 		d.pools = append(d.pools, pool)
@@ -156,9 +166,9 @@ func (d *decoder) addNode(r *wire.NodeRecord) error {
 func (d *decoder) addSession(r *wire.SessionRecord) error {
 	session := &Session{
 		ID: r.GetId(), Sequence: r.GetSequence(), Spec: r.GetSpec(), phase: r.GetPhase(), Placement: r.GetPlacement().Decode(),
-		Termination: r.GetTermination(), Isolation: r.GetIsolation(), ExitCode: r.ExitCode, Reason: r.GetReason(),
+		Termination: r.GetTermination(), Isolation: r.GetIsolation(), ExitCode: r.ExitCode, Reason: r.GetReason(), Evidence: r.GetEvidence(),
 		created: r.GetCreatedUnixNano(), started: r.GetStartedUnixNano(), ended: r.GetEndedUnixNano(),
-		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(),
+		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), trips: r.GetTrips(),
 	}
 	if number := int(r.GetPool()); number > 0 && number <= len(d.pools) {
 		session.Pool = d.pools[number-1]

@@ -30,12 +30,16 @@ type Session struct {
 	Isolation   string
 	ExitCode    *int32
 	Reason      string
+	// Evidence is as in the API.
+	Evidence string
 
 	created, started, ended int64
 	endedSequence           uint64
 	changedIndex            uint64
 	phase                   wire.Phase
 	pruned                  bool
+	// trips counts its stops by each tripwire. It is replaced, never modified.
+	trips map[string]uint32
 }
 
 // Pending reports whether the session waits for a node.
@@ -62,6 +66,7 @@ func (s *Session) assignment() *wire.Assignment {
 		Placement:   wire.NewPlacement(s.Placement),
 		Started:     s.Started(),
 		Termination: s.Termination,
+		Trips:       s.trips,
 	}
 }
 
@@ -91,7 +96,10 @@ func (s *State) Pending() iter.Seq[*Session] { return s.pending.after(0) }
 
 // Request says what a pending session needs of a node, by its pool as it is now.
 func (s *State) Request(session *Session) placement.Request {
-	return s.fleet.Pools[session.Spec.GetPool()].Request(session.ID, session.Spec)
+	pool := s.fleet.Pools[session.Spec.GetPool()]
+	request := pool.Request(session.ID, session.Spec)
+	request.Runtimes = s.drilledRuntimes(pool, session.Spec)
+	return request
 }
 
 // StateOf returns the word for a session's state. "paused" is not stored: it follows from the holds.
@@ -160,6 +168,9 @@ func (s *State) VersionOf(session *Session) Version {
 	for record := range s.covering(session) {
 		version.newestHold, version.holds = max(version.newestHold, record.GetSequence()), version.holds+1
 	}
+	for _, record := range s.supervisionsOver(session) {
+		version.newestHold, version.holds = max(version.newestHold, record.GetSequence()), version.holds+1
+	}
 	return version
 }
 
@@ -194,12 +205,18 @@ func (s *State) Describe(session *Session) *pb.Session {
 		Labels:    spec.GetLabels(),
 		ExitCode:  session.ExitCode,
 		Reason:    session.Reason,
+		Evidence:  session.Evidence,
 		Holds:     s.HoldsOver(session),
 		CreatedAt: timestamp(session.created),
 		StartedAt: timestamp(session.started),
 		EndedAt:   timestamp(session.ended),
 
 		Traceparent: spec.GetTraceparent(),
+		Nomad:       spec.GetNomad(),
+		Drill:       spec.GetDrill(),
+	}
+	if !session.Ended() {
+		described.Supervisions = s.SupervisionsOf(spec.GetPool())
 	}
 	if id, err := s.IdentityOf(session); err == nil {
 		described.SpiffeId = id.String()

@@ -44,7 +44,7 @@ type load struct{ receipts, lines int }
 
 func (l *load) add(record *wire.ReceiptRecord, sign int) {
 	l.receipts += sign
-	l.lines += sign * (len(record.GetParties()) + len(record.GetHead().GetLifted()) + len(record.GetHead().GetRemaining()))
+	l.lines += sign * (len(record.GetParties()) + len(record.GetHead().GetLifted()) + len(record.GetHead().GetRemaining()) + len(record.GetHead().GetNomadJobs()))
 }
 
 func newReceiptShelves() receiptShelves {

@@ -69,6 +69,21 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, gateway := range s.Gateways() {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Gateway{Gateway: gateway}})
 	}
+	for _, pool := range slices.Sorted(maps.Keys(s.drills)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Drill{Drill: s.drills[pool]}})
+	}
+	for _, pool := range slices.Sorted(maps.Keys(s.poolTrips)) {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_PoolTrips{PoolTrips: s.poolTrips[pool]}})
+	}
+	for _, record := range s.Supervisions() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Supervision{Supervision: record}})
+	}
+	for _, order := range s.NomadStops() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_NomadStop{NomadStop: order}})
+	}
+	for _, artifact := range s.artifacts.records {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Artifact{Artifact: artifact}})
+	}
 	snapshot.secrets = maps.Clone(s.vault.byOwner)
 	for session := range s.Sessions(0) {
 		snapshot.sessions = append(snapshot.sessions, *session)
@@ -126,9 +141,9 @@ func (e *encoder) flush() {
 func (e *encoder) writeSession(s *Session) {
 	record := &wire.SessionRecord{
 		Id: s.ID, Sequence: s.Sequence, Spec: s.Spec, Phase: s.phase,
-		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason,
+		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason, Evidence: s.Evidence,
 		CreatedUnixNano: s.created, StartedUnixNano: s.started, EndedUnixNano: s.ended,
-		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex,
+		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips,
 	}
 	if s.Pool != nil {
 		record.Pool, record.Placement = e.poolNumber(s.Pool), wire.NewPlacement(s.Placement)

@@ -46,6 +46,11 @@ type State struct {
 	serverGrants map[string]*wire.ServerGrant    // by hash
 	gateways     map[string]*wire.GatewayRecord
 	vault        vault
+	artifacts    artifactShelf
+	nomadStops   nomadStops
+	supervisions map[string][]*wire.HoldRecord // by pool
+	drills       map[string]*wire.DrillRecord  // by pool
+	poolTrips    map[string]*wire.PoolTrips    // by pool
 
 	// The rest is derived, and rebuilt on restore.
 	all, pending  sessionList
@@ -84,9 +89,14 @@ func newState() *State {
 		queuedPerPool: map[string]int{},
 		receipts:      newReceiptShelves(),
 		ramping:       map[fleet.Scope]bool{},
+		poolTrips:     map[string]*wire.PoolTrips{},
 		placer:        placement.NewCluster(),
 		gateways:      map[string]*wire.GatewayRecord{},
 		vault:         newVault(),
+		nomadStops:    nomadStops{},
+		supervisions:  map[string][]*wire.HoldRecord{},
+		drills:        map[string]*wire.DrillRecord{},
+		artifacts:     newArtifactShelf(),
 		feed:          &egressFeed{},
 	}
 }

@@ -62,6 +62,9 @@ func (s *State) witnessCreation(session *Session) {
 	s.witness(func() *pb.AuditEvent {
 		event := session.Event(audit.KindSession, "create")
 		event.Details = map[string]string{"user": session.Spec.GetUser(), "group": session.Spec.GetGroup()}
+		if task := session.Spec.GetNomad(); task != nil {
+			event.Details["nomad_namespace"], event.Details["nomad_job"], event.Details["nomad_allocation"] = task.GetNamespace(), task.GetJob(), task.GetAllocation()
+		}
 		return event
 	})
 }

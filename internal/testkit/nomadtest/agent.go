@@ -1,0 +1,159 @@
+package nomadtest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+)
+
+// quiet keeps an agent from contacting anything. It would still poll Consul and Docker at their usual
+// sockets, which no network namespace hides, so both are pointed at paths where nothing is.
+const quiet = `
+name      = "%[1]s"
+data_dir  = "%[2]s/data"
+plugin_dir = "%[2]s/plugins"
+bind_addr = "127.0.0.1"
+advertise {
+  http = "127.0.0.1"
+  rpc  = "127.0.0.1"
+  serf = "127.0.0.1"
+}
+ports {
+  http = %[3]d
+  rpc  = %[4]d
+  serf = %[5]d
+}
+disable_update_check        = true
+disable_anonymous_signature = true
+acl { enabled = true }
+consul {
+  address          = "unix://%[2]s/no-consul.sock"
+  auto_advertise   = false
+  server_auto_join = false
+  client_auto_join = false
+}
+vault { enabled = false }
+plugin "docker" {
+  config { endpoint = "unix://%[2]s/no-docker.sock" }
+}
+`
+
+// maxLogBytes is how much of an agent's log a failed test shows.
+const maxLogBytes = 6 << 10
+
+// An Agent is one Nomad process, which is killed when its test ends.
+type Agent struct {
+	// Addr is the URL of its HTTP API.
+	Addr string
+	// NodeID is a client's.
+	NodeID string
+
+	cluster   *Cluster
+	name, dir string
+	rpcPort   int
+	process   *exec.Cmd // nil while stopped
+}
+
+// newAgent can count its ports off, because the network namespace is the test's own.
+func (c *Cluster) newAgent(name string, configs ...string) *Agent {
+	port := firstPort + 3*len(c.agents)
+	a := &Agent{Addr: fmt.Sprint("http://127.0.0.1:", port), cluster: c, name: name, dir: filepath.Join(c.dir, name), rpcPort: port + 1}
+	c.agents = append(c.agents, a)
+	for _, dir := range []string{"plugins", "config", "tmp"} {
+		check(c.t, os.MkdirAll(filepath.Join(a.dir, dir), 0o755))
+	}
+	// Later files win, and so nothing that a test adds can undo the last.
+	for i, config := range append(configs, fmt.Sprintf(quiet, name, a.dir, port, port+1, port+2)) {
+		check(c.t, os.WriteFile(filepath.Join(a.dir, "config", fmt.Sprint(i, ".hcl")), []byte(config), 0o600))
+	}
+	return a
+}
+
+// Kill ends the agent with SIGKILL, if it is running. Its plugins and tasks run on.
+func (a *Agent) Kill() {
+	if a.process != nil {
+		_ = a.process.Process.Kill()
+		_ = a.process.Wait()
+		a.process = nil
+	}
+}
+
+// Restart kills the agent if it is running, starts it with the same state, and waits until it answers.
+func (a *Agent) Restart() {
+	t := a.cluster.t
+	t.Helper()
+	a.Kill()
+	log, err := os.OpenFile(filepath.Join(a.dir, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	check(t, err)
+	defer log.Close()
+	process := exec.Command("nomad", "agent", "-config", filepath.Join(a.dir, "config"))
+	process.Dir, process.Env, process.Stdout, process.Stderr = a.dir, cleanEnv(a.dir, "TMPDIR="+filepath.Join(a.dir, "tmp")), log, log
+	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	check(t, process.Start())
+	a.process = process
+	testkit.Eventually(t, func() error {
+		if _, err := os.Readlink(fmt.Sprintf("/proc/%d/cwd", process.Process.Pid)); err != nil {
+			t.Fatalf("Nomad's agent %s has ended", a.name)
+		}
+		_, err := a.cluster.clientOf(a.Addr).Status().Leader()
+		return err
+	})
+}
+
+func cleanEnv(home string, more ...string) []string {
+	return append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "HOME=" + home, "CHECKPOINT_DISABLE=1"}, more...)
+}
+
+// Log returns all that the agent and its plugins have logged.
+func (a *Agent) Log() string {
+	log, _ := os.ReadFile(filepath.Join(a.dir, "log")) // There is none before its first start.
+	return string(log)
+}
+
+// PluginPIDs returns the running processes of the agent's external plugins.
+func (a *Agent) PluginPIDs() (pids []int) {
+	for _, pid := range a.descendants() {
+		if command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); strings.HasPrefix(string(command), filepath.Join(a.dir, "plugins")) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// descendants goes by working directory: plugins, log collectors and tasks leave the agent's process
+// group and outlive it, but all work in a directory that no other process can see.
+func (a *Agent) descendants() (pids []int) {
+	entries, err := os.ReadDir("/proc")
+	check(a.cluster.t, err)
+	for _, entry := range entries {
+		pid, notProcess := strconv.Atoi(entry.Name())
+		if cwd, _ := os.Readlink("/proc/" + entry.Name() + "/cwd"); notProcess == nil && strings.HasPrefix(cwd+"/", a.dir+"/") {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func (a *Agent) end() {
+	t := a.cluster.t
+	a.Kill()
+	testkit.Eventually(t, func() error {
+		left := a.descendants()
+		for _, pid := range left {
+			_ = syscall.Kill(pid, syscall.SIGKILL) // It may have ended meanwhile.
+		}
+		if len(left) > 0 {
+			return fmt.Errorf("processes %v of agent %s still run", left, a.name)
+		}
+		return nil
+	})
+	if log := a.Log(); t.Failed() {
+		t.Logf("the log of Nomad's agent %s ends with:\n%s", a.name, log[max(0, len(log)-maxLogBytes):])
+	}
+}
