@@ -32,15 +32,19 @@ var buildBinaries = sync.OnceValue(func() error {
 		binDir = prebuilt
 		return nil
 	}
-	flags := []string{"-tags=crashpoints"}
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		flags = append(flags, "-race")
-	}
-	if err := build("bulkhead", nil, flags); err != nil {
+	if err := build("bulkhead", nil, daemonFlags()); err != nil {
 		return err
 	}
 	return build("bulkhead-guest", []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"})
 })
+
+func daemonFlags() []string {
+	flags := []string{"-tags=crashpoints"}
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		flags = append(flags, "-race")
+	}
+	return flags
+}
 
 func build(name string, env, flags []string) error {
 	cmd := exec.Command("go", slices.Concat([]string{"build", "-buildvcs=false", "-o", binDir}, flags, []string{"github.com/bulkhead-fleet/bulkhead/cmd/" + name})...)

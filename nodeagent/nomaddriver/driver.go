@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"strings"
 	"sync"
 	"time"
 
@@ -22,9 +23,10 @@ var capabilities = &plugpb.CapabilitiesReply{Capabilities: &plugpb.Capabilities{
 }}
 
 func introduction() *plugpb.Introduction {
-	version := "(devel)"
-	if build, ok := debug.ReadBuildInfo(); ok {
-		version = cmp.Or(build.Main.Version, version)
+	// An agent does not start if a plugin's version is not a semantic one, as "(devel)" is not.
+	version := "v0.0.0-devel"
+	if build, ok := debug.ReadBuildInfo(); ok && strings.HasPrefix(build.Main.Version, "v") {
+		version = build.Main.Version
 	}
 	return &plugpb.Introduction{Kind: plugpb.Kind_KIND_DRIVER, ApiVersions: []string{"v0.1.0"}, Version: version, Name: driverName}
 }
