@@ -66,6 +66,7 @@ const (
 	HoldOperator = "operator"
 	HoldTenant   = "tenant"
 	HoldHarness  = "harness"
+	HoldTripwire = "tripwire"
 	HoldLocal    = "local"
 	HoldRestore  = "restore"
 	HoldRamp     = "ramp"
@@ -135,6 +136,8 @@ const (
 	RefusalNodeReleasing  = "node_releasing"
 	RefusalRateLimited    = "rate_limited"
 	RefusalUpgradePending = "upgrade_pending"
+	RefusalDrillRequired  = "drill_required"
+	RefusalDrillStale     = "drill_stale"
 	// RefusalNoLeader means that the call was not attempted, so that any call may be repeated after it.
 	RefusalNoLeader = "no_leader"
 )

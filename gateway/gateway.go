@@ -8,16 +8,18 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"path/filepath"
 	"time"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-fleet/bulkhead/gateway/internal/proxy"
-	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit/spool"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/trip"
 	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -25,10 +27,15 @@ import (
 // callTimeout bounds one attempt to register, to report or to get an SVID.
 const callTimeout = 10 * time.Second
 
+// lastWords is how long a gateway that is stopping ships its audit trail. Its next start ships the rest.
+const lastWords = time.Second
+
 // Config describes a gateway.
 type Config struct {
-	// DataDir holds the gateway's key, and nothing of any tenant's.
+	// DataDir holds the gateway's key and its audit spool, and no tenant's secret.
 	DataDir string
+	// AuditSpoolBytes bounds the audit records that have yet to be shipped: 64 MiB if zero.
+	AuditSpoolBytes int
 	// Servers are the fleet's servers, as https://HOST:PORT.
 	Servers []string
 
@@ -56,6 +63,8 @@ type Config struct {
 type gateway struct {
 	Config
 	uplink *uplink.Link
+	trail  *spool.Spool
+	trips  *trip.Reporter
 	*holder
 }
 
@@ -90,10 +99,16 @@ func run(ctx context.Context, config Config) error {
 	defer link.Close()
 
 	config.Log = config.Log.With().Str("gateway", name).Logger()
-	trail := audit.Discard
+	trail, err := spool.Open(spool.Config{Dir: filepath.Join(config.DataDir, "audit"), Writer: "gateway/" + name, MaxBytes: config.AuditSpoolBytes, Log: config.Log})
+	if err != nil {
+		return err
+	}
+	defer trail.Close()
+	defer trail.Ship(link.Trail)(lastWords)
+	trips := trip.NewReporter(trail, config.Log)
 	svids := newIdentities(link.Identity)
-	g := &gateway{Config: config, uplink: link, holder: &holder{
-		proxy:      proxy.New(proxy.Config{Identities: svids, AlsoMetadata: config.AlsoMetadata, Hosts: config.Hosts, Log: config.Log, Observe: proxy.RecordTo(trail)}),
+	g := &gateway{Config: config, uplink: link, trail: trail, trips: trips, holder: &holder{
+		proxy:      proxy.New(proxy.Config{Identities: svids, Approvers: link.Approvers, Trips: trips, AlsoMetadata: config.AlsoMetadata, Hosts: config.Hosts, Log: config.Log, Observe: proxy.RecordTo(trail)}),
 		identities: svids, log: config.Log, stopping: ctx.Done(), news: make(chan struct{}, 1),
 	}}
 	m.gateway.Store(g)
@@ -108,6 +123,7 @@ func (g *gateway) serve(ctx context.Context) error {
 	group.Go(func() error { return port.serveBeckons(running, g.uplink, g.Log) })
 	group.Go(func() error { return g.uplink.Run(running) })
 	group.Go(func() error { return g.keepReporting(running, g.uplink.Sync) })
+	group.Go(func() error { return g.trips.Run(running, g.uplink.Sync) })
 	group.Go(func() error { return g.holdLease(running) })
 	group.Go(func() error {
 		select {

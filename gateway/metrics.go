@@ -43,6 +43,8 @@ func (m *monitor) collect(s metrics.Scrape) {
 	s.Counter("gateway_sent_bytes_total", "Bytes of bodies and streams that went to origins.", float64(stats.BytesSent))
 	s.Counter("gateway_received_bytes_total", "Bytes of bodies and streams that came from origins.", float64(stats.BytesReceived))
 	s.Counter("gateway_dropped_events_total", "Requests and refusals that were left out of the log.", float64(stats.DroppedEvents))
+	g.trips.Collect(s, "gateway")
+	g.trail.Collect(s)
 	s.Time("gateway_certificate_start_timestamp_seconds", "When the gateway's certificate became valid.", leaf.NotBefore)
 	s.Time("gateway_certificate_expiry_timestamp_seconds", "When the gateway's certificate expires.", leaf.NotAfter)
 }

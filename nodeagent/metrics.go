@@ -79,6 +79,8 @@ func (m *monitor) collect(s metrics.Scrape) {
 	s.Gauge("node_gateways", "Gateways that the servers last named to this node.", float64(out.Gateways))
 	s.Gauge("node_egress_connections", "Connections that sessions have open to their destinations.", float64(out.Connections))
 	s.Counter("node_egress_refusals_total", "What sessions tried to reach and could not, recorded or not.", float64(out.Refusals))
+	a.tripwires.Reporter.Collect(s, "node")
+	a.trail.Collect(s)
 	leaf := a.uplink.Certificate()
 	s.Time("node_certificate_start_timestamp_seconds", "When the node's certificate became valid.", leaf.NotBefore)
 	s.Time("node_certificate_expiry_timestamp_seconds", "When the node's certificate expires.", leaf.NotAfter)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"net/netip"
 	"sync/atomic"
 
 	"connectrpc.com/connect"
@@ -15,17 +16,20 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	auditspool "github.com/bulkhead-fleet/bulkhead/internal/audit/spool"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/capture"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/egress"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestapi"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/svid"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/tripwire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/workloadapi"
@@ -62,6 +66,13 @@ type Config struct {
 	// RegistryAuthDir holds a Docker config.json for each tenant, as TENANT.json. If it is empty,
 	// every tenant's images are pulled with the node's own Docker credentials.
 	RegistryAuthDir string
+	Evidence        EvidenceLimits
+	// ArtifactStoreMiB is the disk that artifacts may take: 4 GiB if zero.
+	ArtifactStoreMiB uint32
+	// AlsoMetadata trips a session that tries it, as the clouds' metadata addresses do.
+	AlsoMetadata []netip.Prefix
+	// AuditSpoolBytes bounds the audit records that have yet to be shipped: 64 MiB if zero.
+	AuditSpoolBytes int
 
 	RuntimeConfig
 	Log zerolog.Logger
@@ -76,7 +87,9 @@ type agent struct {
 	servers    wireconnect.SyncServiceClient
 	reconciler *reconcile.Reconciler
 	egress     *egress.Service
+	tripwires  *tripwire.Service
 	audit      audit.Recorder
+	trail      *auditspool.Spool
 	monitor    monitor
 	// checkRuntime says why the runtime cannot start a VM just now.
 	checkRuntime func(context.Context) error
@@ -152,8 +165,21 @@ func (a *agent) address() string {
 	return a.Listener.Addr().String()
 }
 
-func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
+func (a *agent) manage(ctx context.Context, machines *vm.Host) (err error) {
+	closeTrail, err := a.openTrail()
+	if err != nil {
+		return err
+	}
+	defer func() { closeTrail(err) }()
 	logs, err := spool.Open(a.layout.logs(), spool.DefaultLimits)
+	if err != nil {
+		return err
+	}
+	artifacts, err := a.openArtifacts()
+	if err != nil {
+		return err
+	}
+	evidence, err := a.openEvidence()
 	if err != nil {
 		return err
 	}
@@ -165,9 +191,9 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	}
 	var seen *wire.Position
 	a.reconciler, seen, err = reconcile.New(ctx, reconcile.Config{
-		Dir: a.layout.sessions(), Node: a.shape(),
-		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Audit: a.audit, Log: a.Log,
-		Listeners: []reconcile.Listener{a.egress, workloadapi.Service{Identities: identities}},
+		Dir: a.layout.sessions(), Node: a.shape(), Artifacts: artifacts,
+		Host: machines, Logs: logs, Local: a.layout.localHolds(), Watchdog: guard, Keeper: evidence, Audit: a.audit, Log: a.Log,
+		Listeners: []reconcile.Listener{a.tripwires, a.egress, workloadapi.Service{Identities: identities}},
 	})
 	if err != nil {
 		return err
@@ -176,14 +202,20 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) error {
 	a.monitor.agent.Store(a)
 
 	mux := http.NewServeMux()
+	mux.Handle(wireconnect.NewArtifactStoreServiceHandler(artifacts, transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes)))
 	mux.Handle(wireconnect.NewBeckonServiceHandler(a.uplink, connect.WithReadMaxBytes(maxRequestBytes)))
 	mux.Handle(bulkheadv1connect.NewGuestServiceHandler(&guestapi.Service{Sessions: a.reconciler, Logs: logs},
+		transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes)))
+	mux.Handle(bulkheadv1connect.NewEvidenceServiceHandler(capture.Service{Sessions: a.reconciler, Store: evidence},
 		transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes)))
 
 	group, running := errgroup.WithContext(ctx)
 	group.Go(func() error { return transport.Serve(running, a.Listener, a.uplink.Listener(), mux, a.Log) })
 	group.Go(func() error { return a.uplink.Run(running) })
 	group.Go(func() error { return a.watchCPUs(running) })
+	group.Go(func() error { return evidence.Run(running) })
+	group.Go(func() error { return a.expireArtifacts(running, artifacts.Store) })
+	group.Go(func() error { return a.tripwires.Reporter.Run(running, a.servers) })
 	teller := &teller{agent: a}
 	group.Go(func() error {
 		// No lease comes before the offer and a first check, so that nothing is placed here on the

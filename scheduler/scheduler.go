@@ -28,6 +28,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/absence"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/approval"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/auditserver"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
@@ -84,6 +85,10 @@ type Config struct {
 	// MinIsolation is the weakest isolation that is given sessions: "kvm" if empty.
 	MinIsolation string
 	Exceptions   Exceptions
+	// AuditSpoolBytes bounds the server's own events that have yet to be shipped: 64 MiB if zero.
+	AuditSpoolBytes int
+	AuditLimits     AuditLimits
+
 	TenantLimits TenantLimits
 	Signing      Signing
 	Nomad        Nomad
@@ -111,7 +116,7 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
-	if err := cmp.Or(c.completeAddresses(), c.checkExceptions(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete(), c.Webhook.Check()); err != nil {
+	if err := cmp.Or(c.completeAddresses(), c.AuditLimits.Complete(), c.checkExceptions(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete(), c.Webhook.Check()); err != nil {
 		return err
 	}
 	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
@@ -155,6 +160,7 @@ type server struct {
 	raft    *raftstore.Store
 	monitor *monitor.Monitor
 	audit   audit.Recorder
+	trail   atomic.Pointer[auditserver.Trail]
 	emit    func(authz.Event)
 	limiter *authz.Limiter
 	webhook *webhook.Sender
@@ -192,7 +198,8 @@ func Run(ctx context.Context, config Config) error {
 	s := &server{Config: config, nomad: toNomad, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), audit: audit.Discard}
 	s.webhook = webhook.New(config.Webhook, config.Log)
 	s.monitor = monitor.New(s.state)
-	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log, metrics.Collector(s.webhook.Collect))()
+	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log, metrics.Collector(s.webhook.Collect), metrics.Collector(s.collectTrail))()
+	defer s.closeTrail()
 	if err := s.open(ctx); err != nil {
 		if ctx.Err() != nil {
 			return nil
@@ -210,6 +217,9 @@ func (s *server) open(ctx context.Context) (err error) {
 	if s.certificate, err = newCertificate(s.ca, s.hosts()); err != nil {
 		return err
 	}
+	if err := s.openTrail(); err != nil {
+		return err
+	}
 	s.keys = signing.NewKeys(s.Signing, s.state, s.ring, s.ca.TrustDomain())
 	s.emit = authz.RecordTo(s.audit, s.state, s.monitor.Counting(authz.LogTo(s.Log)))
 	s.options = connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes),
@@ -224,6 +234,7 @@ func (s *server) run(ctx context.Context) error {
 	local.Handle(bulkheadv1connect.NewArtifactContentServiceHandler(guests, s.options))
 	local.Handle(bulkheadv1connect.NewEvidenceServiceHandler(guests.Evidence(), s.options))
 	s.cluster.Mount(local, s.options)
+	s.trail.Load().Mount(local, s.options)
 
 	var background sync.WaitGroup
 	defer background.Wait()
@@ -233,7 +244,9 @@ func (s *server) run(ctx context.Context) error {
 	background.Go(func() { s.webhook.Run(ctx) })
 
 	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
-	return s.cluster.Run(ctx, cluster.Work{
+	lingering, stopTrail := s.runTrail(ctx)
+	defer stopTrail()
+	return s.cluster.Run(lingering, cluster.Work{
 		Local: s.guard(local), Documents: s.keys.Documents(), Lead: s.lead,
 		Serve: func(ctx context.Context, server transport.Server) error { return server.Serve(ctx, s.Listener) },
 	})

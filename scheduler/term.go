@@ -54,6 +54,7 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 		CertificateLifetime: s.NodeCertificateLifetime, Keyring: s.ring, ToGateway: s.certificate.toGateway, Tripped: s.tripped,
 	}
 	mux.Handle(nodes.Handler(s.options))
+	keepTrail := s.trail.Load().Lead(term, s.cluster, mux, s.options)
 	defer s.monitor.Lead(monitor.Term{Presence: presence, CAExpiry: s.ca.Certificate().NotAfter})()
 	serve(s.guard(mux))
 
@@ -63,6 +64,7 @@ func (s *server) lead(term context.Context, serve func(http.Handler)) error {
 		drain.Expire(term, drain.Config{State: s.state, Raft: s.raft, WallClock: time.Now, Log: s.Log})
 	})
 	loops.Go(func() { receipts.Run(term) })
+	loops.Go(keepTrail)
 	loops.Go(func() { ramp.Run(term, ramp.Config{State: s.state, Raft: s.raft, Log: s.Log}) })
 	loops.Go(func() {
 		absence.Watch(term, absence.Config{State: s.state, Raft: s.raft, Silence: presence.Silence, After: s.LostAfter, Log: s.Log})

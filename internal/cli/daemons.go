@@ -106,6 +106,7 @@ func (a *app) nodeRunCommand() *cobra.Command {
 	})
 	nodeDirFlag(cmd, &config.DataDir)
 	withMetrics(cmd, &config.MetricsListener)
+	addAuditSpoolFlag(cmd, &config.AuditSpoolBytes)
 	flags := cmd.Flags()
 	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
 	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead node token`; needed only to join")
@@ -114,7 +115,10 @@ func (a *app) nodeRunCommand() *cobra.Command {
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores that this node may use, such as 0-15,32-47 (default: all)")
 	flags.Var((*cpuList)(&config.ReservedCPUs), "reserved-cpus", "CPUs whose cores are kept for the host and the agent, or none (default: the first core)")
 	flags.Var((*size)(&memoryMiB), "memory", "the memory that sessions may use (default: nine tenths of the host's)")
+	flags.Var((*size)(&config.ArtifactStoreMiB), "artifact-store", "the disk that sessions' artifacts may take (default 4GiB)")
 	flags.StringVar(&config.RegistryAuthDir, "registry-auth", "", "`directory` of each tenant's registry credentials, as TENANT.json (default: root's Docker credentials, for all)")
+	metadataFlag(flags, &config.AlsoMetadata)
+	evidenceFlags(cmd, &config.Evidence)
 	runtimeFlags(flags, &config.RuntimeConfig)
 	return cmd
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/netip"
 	"strings"
 	"time"
 
@@ -28,7 +27,6 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 	var (
 		config             gateway.Config
 		address, tokenFile string
-		metadata           []string
 	)
 	cmd := a.daemon(&cobra.Command{
 		Use:     "run",
@@ -41,13 +39,6 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 		}
 		if config.DrainTimeout < 0 {
 			return usagef("--drain-timeout cannot be negative; 0s closes open connections at once")
-		}
-		for _, text := range metadata {
-			prefix, err := netip.ParsePrefix(text)
-			if err != nil {
-				return usagef("cannot use --metadata-range %q: write a CIDR range, such as 192.0.2.7/32", text)
-			}
-			config.AlsoMetadata = append(config.AlsoMetadata, prefix)
 		}
 		token, err := readOptional(tokenFile)
 		if err != nil {
@@ -63,15 +54,16 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 		return gateway.Run(ctx, config)
 	})
 	withMetrics(cmd, &config.MetricsListener)
+	addAuditSpoolFlag(cmd, &config.AuditSpoolBytes)
 	addHostFlag(cmd, &config.Hosts)
 	flags := cmd.Flags()
-	flags.StringVar(&config.DataDir, "data-dir", defaultGatewayDir, "the gateway's `directory`, which holds its key")
+	flags.StringVar(&config.DataDir, "data-dir", defaultGatewayDir, "the gateway's `directory`, which holds its key and its audit spool")
 	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
 	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead gateway token`; needed only to join")
 	flags.StringVar(&address, "listen", ":7422", "`HOST:PORT` for the nodes' tunnels")
 	flags.StringVar(&config.Advertise, "advertise", "", "`HOST:PORT` at which nodes and servers reach this gateway (default: the address that the servers see)")
 	flags.DurationVar(&config.DrainTimeout, "drain-timeout", 30*time.Second, "how long open connections have to finish after SIGTERM")
-	flags.StringSliceVar(&metadata, "metadata-range", nil, "further CIDR `ranges` to refuse always, as the well-known metadata addresses are")
+	metadataFlag(flags, &config.AlsoMetadata)
 	return cmd
 }
 

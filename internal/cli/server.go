@@ -55,6 +55,7 @@ func (a *app) serverCommand() *cobra.Command {
 	flags.DurationVar(&config.ApprovalTimeout, "approval-timeout", scheduler.DefaultApprovalTimeout, "how long a request in a supervised pool waits for a decision")
 	exceptionFlags(flags, &config.Exceptions)
 	addTenantLimitFlags(run, &config.TenantLimits)
+	addAuditFlags(run, &config)
 	signingFlags(flags, &config.Signing)
 	flags.AddFlagSet(nomadFlags(&config.Nomad))
 	webhookFlags(flags, &config.Webhook.URL, &webhookSecretFile)

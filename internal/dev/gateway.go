@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -29,7 +30,7 @@ func (f *fleet) startGateway(ctx context.Context, env Env) error {
 		return err
 	}
 	args := []string{"gateway", "run", "--data-dir", dir, "--name", gatewayName, "--addr", env.Addr, "--cacert", env.CACert,
-		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0", "--drain-timeout", "2s"}
+		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0", "--drain-timeout", "2s", "--metadata-range", f.metadataRanges()}
 	for host, addresses := range f.Hosts {
 		for _, address := range addresses {
 			args = append(args, "--add-host", host+"="+address.String())
@@ -52,6 +53,14 @@ func (f *fleet) startGateway(ctx context.Context, env Env) error {
 		}
 		return nil
 	})
+}
+
+func (f *fleet) metadataRanges() string {
+	var ranges []string
+	for _, prefix := range f.AlsoMetadata {
+		ranges = append(ranges, prefix.String())
+	}
+	return strings.Join(ranges, ",")
 }
 
 // gateway returns nil until it has joined.

@@ -108,7 +108,7 @@ func (f *fleet) startNode(ctx context.Context, env Env, name string, partition *
 		return err
 	}
 	return f.children.start(name, "node", "run", "--data-dir", dir, "--name", name, "--addr", env.Addr, "--cacert", env.CACert,
-		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0",
+		"--join-token-file", tokenFile, "--listen", "127.0.0.1:0", "--metadata-range", f.metadataRanges(),
 		"--runtime", f.Runtime.Runtime, "--insecure-runtime="+strconv.FormatBool(f.Runtime.Insecure), "--accel", f.Runtime.Accel,
 		"--containerd", f.Runtime.Containerd, "--kata-shim", f.Runtime.KataShim, "--kata-config", f.Runtime.KataConfig,
 		"--cpus", share.cpus.String(), "--reserved-cpus", "none", "--memory", strconv.Itoa(share.memoryMiB)+"MiB")

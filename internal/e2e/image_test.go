@@ -30,13 +30,15 @@ print("written", flush=True)
 time.sleep(3600)
 `
 
-func pushDebian(t *testing.T) (reference string, digest v1.Hash) {
+func pushDebian(t *testing.T, more ...v1.Layer) (reference string, digest v1.Hash) {
 	t.Helper()
 	root, err := os.ReadFile(testkit.RepoPath(t, ".cache", "debian-tools.tar"))
 	if err != nil {
 		testkit.Missing(t, "the Debian image; `make test` makes it")
 	}
 	image, err := mutate.AppendLayers(mutate.MediaType(empty.Image, types.OCIManifestSchema1), static.NewLayer(root, types.OCIUncompressedLayer))
+	check(t, err)
+	image, err = mutate.AppendLayers(image, more...)
 	check(t, err)
 	config, err := image.ConfigFile()
 	check(t, err)

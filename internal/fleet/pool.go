@@ -49,8 +49,11 @@ func normalizePool(at site, p *pb.Pool) {
 	p.Overcommit = checkCount(at.field("overcommit"), cmp.Or(p.Overcommit, defaultOvercommit), maxOvercommit)
 	p.Ttl = normalizeTTL(at.field("ttl"), p.Ttl)
 	p.OnDisconnect = normalizeWord(at.field("on_disconnect"), cmp.Or(p.OnDisconnect, api.OnDisconnectFreeze), onDisconnects)
+	normalizePoolExceptions(at, p)
 	checkEnv(at.field("env"), p.Env)
 	checkGrants(at.field("tools"), p.Tools)
+	normalizeArtifacts(at.field("artifacts"), p.Artifacts)
+	normalizeTripwires(at.field("tripwires"), p)
 }
 
 func normalizeImage(at site, image string) string {

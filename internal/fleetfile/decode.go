@@ -21,7 +21,10 @@ const extensionPrefix = "x-"
 var standardTags = []string{"!!str", "!!int", "!!float", "!!bool", nullTag, "!!map", "!!seq"}
 
 // restrictions are the keys, besides those of a quota, whose absence allows more.
-var restrictions = []protoreflect.Name{"expires", "users", "max_request_bytes", "max_response_bytes"}
+var restrictions = []protoreflect.Name{
+	"expires", "users", "max_request_bytes", "max_response_bytes",
+	"dns_tunnel", "address_probe", "denial_burst", "outbound_volume", "canary", "pause_pool_after",
+}
 
 // A decoder fills messages from YAML nodes. It knows the schema only by reflection.
 type decoder struct {
@@ -95,6 +98,10 @@ func (d *decoder) unknownKey(e entry, m protoreflect.Message, siblings []entry) 
 	kind := "a " + strings.ToLower(string(m.Descriptor().Name()))
 	if _, ok := m.Interface().(*pb.Example); ok {
 		kind = "an example"
+	} else if strings.HasSuffix(kind, "tripwire") {
+		kind = "a tripwire"
+	} else if kind == "a tripwires" {
+		kind = "a pool's tripwires"
 	}
 	cause := fmt.Sprintf("unknown key %s in %s", spell.Quote(e.key), kind)
 	nearest, ok := spell.Nearest(e.key, keys)

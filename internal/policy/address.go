@@ -3,6 +3,8 @@ package policy
 import (
 	"net/netip"
 	"slices"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 )
 
 func prefixes(cidrs ...string) []netip.Prefix {
@@ -67,7 +69,8 @@ func (d *Destination) CheckAddress(a netip.Addr, alsoMetadata []netip.Prefix) *D
 	a = a.WithZone("").Unmap()
 	forms := append(embeddedIPv4(a), a)
 	for _, form := range forms {
-		if within(metadata, form) || within(alsoMetadata, form) {
+		// Not even a test can open the way to a real one.
+		if within(metadata, form) || within(alsoMetadata, form) && !crashpoint.Removed("metadata") {
 			return deny(RuleMetadata, "destination %s resolves to a cloud's metadata address, which no session may reach", d.spec.GetName())
 		}
 	}
@@ -80,6 +83,12 @@ func (d *Destination) CheckAddress(a netip.Addr, alsoMetadata []netip.Prefix) *D
 		}
 	}
 	return nil
+}
+
+// ReachesMetadata reports whether packets for a could arrive at a cloud's metadata service, or in one of the further ranges.
+func ReachesMetadata(a netip.Addr, also []netip.Prefix) bool {
+	a = a.WithZone("").Unmap()
+	return a.IsValid() && slices.ContainsFunc(append(embeddedIPv4(a), a), func(form netip.Addr) bool { return within(metadata, form) || within(also, form) })
 }
 
 func within(ranges []netip.Prefix, a netip.Addr) bool {

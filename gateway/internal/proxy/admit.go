@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/identity"
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
+	"github.com/bulkhead-fleet/bulkhead/internal/trip"
 	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
 )
 
@@ -28,6 +29,8 @@ type visit struct {
 	payer  payer
 	// event holds what all of the visit's events have in common.
 	event Event
+	// watch is set once the session is known.
+	watch *trip.Watch
 
 	// A tunnel that reaches the HTTP server has one of these. A refused one is there to explain itself.
 	link    *link
@@ -173,6 +176,7 @@ func (v *visit) join() (end func(), _ *refusal) {
 		return nil, refuse(RuleSession, "this session has ended, or the gateway has not heard of it")
 	}
 	v.event.User, v.event.Node, v.event.Traceparent = session.spec.GetUser(), session.spec.GetNode(), session.spec.GetTraceparent()
+	v.watch = p.watchOf(session)
 	g, why := p.state.grant(session, v.id.Destination())
 	if why != nil {
 		return nil, why
@@ -192,6 +196,9 @@ func (v *visit) allowed(g *grant) *refusal {
 	if denial := g.CheckConnect(g.subject(), v.target.Host, v.target.Port); denial != nil {
 		return denied(denial)
 	}
+	if g.supervised && g.Scheme() == policy.SchemeTCP {
+		return refuseUnread("uninspected TCP")
+	}
 	if (v.target.Leaf != nil) != (g.Scheme() == policy.SchemeHTTPS) {
 		return refuse(RuleTunnel, "destination %s is %s, and a node sends a leaf for https and nothing else", v.id.Destination(), g.Scheme())
 	}
@@ -199,7 +206,7 @@ func (v *visit) allowed(g *grant) *refusal {
 }
 
 func (v *visit) refuse(why *refusal) {
-	v.proxy.events.record(v.event.refused(why))
+	v.record(v.event.refused(why))
 	_ = v.conn.Refuse(&tunnel.Refusal{Rule: why.rule, Message: why.message, TryAnother: why.tryAnother()})
 }
 
@@ -215,7 +222,7 @@ func (v *visit) canExplain(why *refusal) bool {
 func (v *visit) explain(ctx context.Context, why *refusal) {
 	defer time.AfterFunc(v.proxy.config.Limits.Head, v.socket.abort).Stop()
 	v.refusal = why
-	v.proxy.events.record(v.event.refused(why))
+	v.record(v.event.refused(why))
 	if v.conn.Refuse(&tunnel.Refusal{Rule: why.rule, Message: why.message, Explainer: v.conn}) == nil {
 		v.serveHTTP(ctx)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -16,6 +17,8 @@ type grant struct {
 	*destination
 	session *wire.EgressSession
 	tools   []string
+	// supervised says that only reads go ahead without a person's approval.
+	supervised bool
 }
 
 func (g *grant) subject() policy.Subject {
@@ -39,15 +42,21 @@ func (g *grant) sameOrigin(other *grant) bool {
 
 // grant returns what the session may now do at a destination.
 func (s *state) grant(session *session, name string) (*grant, *refusal) {
-	if s.holds(session) {
-		return nil, refuse(RuleHeld, "this session is paused or revoked")
+	if s.holds(session) && !crashpoint.Removed("gateway-holds") {
+		return nil, refuseHeld()
 	}
-	g := &grant{s.destinations[[2]string{session.tenant, name}], session.spec, s.tools[session.spec.GetPool()][name]}
+	pool := session.spec.GetPool()
+	g := &grant{s.destinations[[2]string{session.tenant, name}], session.spec, s.tools[pool][name], s.supervised[pool]}
+	if decoy, ok := session.decoys[name]; ok {
+		g.destination, g.tools = decoy.destination, decoy.tools
+	}
 	if g.destination == nil || len(g.tools) == 0 {
-		return nil, refuse(RuleGrant, "pool %s is not granted destination %s", session.spec.GetPool(), name)
+		return nil, refuse(RuleGrant, "pool %s is not granted destination %s", pool, name)
 	}
 	return g, g.expired()
 }
+
+func refuseHeld() *refusal { return refuse(RuleHeld, "this session is paused or revoked") }
 
 // Extend lets the proxy forward until a time on host.Uptime's clock.
 func (p *Proxy) Extend(until time.Duration) {
@@ -94,6 +103,7 @@ func (p *Proxy) review(session *session) {
 	if session == nil {
 		return
 	}
+	p.state.rearm(session)
 	for name, l := range session.links {
 		g, why := p.state.grant(session, name)
 		if why == nil {

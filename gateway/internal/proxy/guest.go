@@ -65,7 +65,7 @@ func (v *visit) serveHTTP(ctx context.Context) {
 		if err := secure.Handshake(); err != nil {
 			if v.refusal == nil {
 				why := refuse(RuleTunnel, "the guest's TLS handshake failed; it may not trust the session's CA").because(err)
-				v.proxy.events.record(v.event.refused(why))
+				v.record(v.event.refused(why))
 			}
 			return
 		}

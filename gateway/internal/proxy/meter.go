@@ -3,6 +3,7 @@ package proxy
 import (
 	"io"
 	"sync/atomic"
+	"time"
 )
 
 // A meter counts one direction of a stream, and lets no byte past its limit.
@@ -10,6 +11,8 @@ type meter struct {
 	// most is zero for no limit.
 	most    int64
 	tooMuch *refusal
+	// withhold, if set, is shown each piece, and says whether the stream must end before it.
+	withhold func(time.Time, []byte) bool
 
 	count    atomic.Int64
 	exceeded atomic.Pointer[refusal]
@@ -25,6 +28,9 @@ func (m *meter) allows(size int64) bool { return m.most == 0 || size <= m.most }
 
 func (m *meter) read(src io.Reader, p []byte) (int, error) {
 	n, err := src.Read(p)
+	if m.withhold != nil && m.withhold(time.Now(), p[:n]) {
+		return 0, refuseHeld()
+	}
 	if before := m.count.Load(); !m.allows(before + int64(n)) {
 		m.exceeded.Store(m.tooMuch)
 		n, err = int(m.most-before), m.tooMuch

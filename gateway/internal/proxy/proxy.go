@@ -17,6 +17,8 @@ import (
 	"sync/atomic"
 
 	"github.com/rs/zerolog"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/trip"
 )
 
 // Identities gets a session's SVIDs for a destination, which is named without its tenant.
@@ -34,6 +36,8 @@ type Resolver interface {
 // Config describes a proxy. Only Identities is required.
 type Config struct {
 	Identities Identities
+	// Without Approvers, a supervised session can only read.
+	Approvers Approvers
 	// AlsoMetadata is refused as the clouds' metadata addresses are.
 	AlsoMetadata []netip.Prefix
 	// Hosts are not looked up. Their addresses are checked like any others.
@@ -44,6 +48,8 @@ type Config struct {
 	Log      zerolog.Logger
 	// Observe, if set, is shown every event, even those that the log drops. It must not block.
 	Observe func(Event)
+	// Trips is told of the sessions that trip their tripwires here.
+	Trips *trip.Reporter
 }
 
 // Proxy is safe for concurrent use. It refuses everything until it has a snapshot and a lease.
@@ -58,7 +64,7 @@ type Proxy struct {
 	leaseEnd atomic.Int64
 	draining atomic.Bool
 
-	handshakes, tunnels, requests, origins *quota
+	handshakes, tunnels, requests, origins, held *quota
 	// unused counts the tunnels whose first request has yet to come.
 	unused atomic.Int64
 
@@ -74,6 +80,9 @@ func New(config Config) *Proxy {
 	if config.Resolver == nil {
 		config.Resolver = absoluteResolver{}
 	}
+	if config.Trips == nil {
+		config.Trips = trip.NewReporter(nil, zerolog.Nop())
+	}
 	p := &Proxy{
 		config:     config,
 		events:     newRecorder(config.Log, config.Observe),
@@ -82,6 +91,7 @@ func New(config Config) *Proxy {
 		tunnels:    newQuota("connections", config.Limits.Tunnels),
 		requests:   newQuota("requests", config.Limits.Requests),
 		origins:    newQuota("connections to origins", config.Limits.Origins),
+		held:       newQuota("requests that need approval", config.Limits.Held),
 		handoff:    newHandoff(),
 	}
 	p.guests = p.newGuestServer()

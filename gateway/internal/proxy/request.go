@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/gateway/internal/scrub"
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 )
 
@@ -22,6 +23,10 @@ type exchange struct {
 	r *http.Request
 
 	allowance policy.Allowance
+	// needsApproval is fixed when the request is first checked. Then held is its body, and approval its id.
+	needsApproval bool
+	held          []byte
+	approval      string
 	// scrubber is nil if the request carries no secret.
 	scrubber       *scrub.Scrubber
 	sent, received meter
@@ -34,6 +39,7 @@ type exchange struct {
 
 func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
 	v.used()
+	withheld := v.checkHead(r)
 	if v.refusal != nil {
 		w.Header().Set("Connection", "close")
 		v.refusal.answer(w, r)
@@ -42,10 +48,13 @@ func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
 	began := time.Now()
 	x := &exchange{visit: v, w: w, r: r}
 	x.bodyRead.Store(r.ContentLength == 0)
-	err := x.forward()
+	var err error = withheld
+	if withheld == nil {
+		err = x.forward()
+	}
 
 	event := v.event
-	event.Kind, event.Method, event.Tool = KindRequest, r.Method, x.allowance.Tool
+	event.Kind, event.Method, event.Tool, event.Approval = KindRequest, r.Method, x.allowance.Tool, x.approval
 	event.Path, _, _ = strings.Cut(r.RequestURI, "?")
 	var why *refusal
 	if err != nil {
@@ -63,7 +72,7 @@ func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
 	}
 	event.Status, event.Duration = x.status, time.Since(began)
 	event.BytesSent, event.BytesReceived = x.sent.count.Load(), x.received.count.Load()
-	v.proxy.events.record(event)
+	v.record(event)
 	if !told {
 		// The guest must not take part of a reply for all of it.
 		panic(http.ErrAbortHandler)
@@ -125,10 +134,22 @@ func (x *exchange) forward() error {
 		return why
 	}
 	defer end()
+	x.sent.limit(x.allowance.MaxRequestBytes, policy.RuleSize, x.allowance.Tool, "a request")
+	x.received.limit(x.allowance.MaxResponseBytes, RuleResponseSize, x.allowance.Tool, "a reply")
 
 	ctx, cancel := context.WithCancel(x.r.Context())
 	defer cancel()
 	defer context.AfterFunc(x.link.ctx, cancel)()
+	if x.needsApproval {
+		release, why := x.proxy.held.take(x.payer)
+		if why != nil {
+			return why
+		}
+		defer release()
+		if err := x.awaitApproval(ctx); err != nil {
+			return err
+		}
+	}
 	request, why := x.outbound(ctx)
 	if why != nil {
 		return why
@@ -162,11 +183,11 @@ func (x *exchange) check() (end func(), _ *refusal) {
 		case denial != nil:
 			return denied(denial)
 		case first:
-			x.allowance, first = allowance, false
+			x.allowance, x.needsApproval, first = allowance, g.supervised && !allowance.Read, false
 		case tighter(allowance.MaxRequestBytes, x.allowance.MaxRequestBytes) || tighter(allowance.MaxResponseBytes, x.allowance.MaxResponseBytes):
 			return refuse(RuleGrant, "tool %s now allows less than it did; try again", x.allowance.Tool)
 		}
-		return nil
+		return x.checkSupervision(g, allowance)
 	})
 }
 
@@ -198,9 +219,10 @@ func (x *exchange) outbound(ctx context.Context) (*http.Request, *refusal) {
 	target.Opaque, target.RawQuery, target.ForceQuery = strings.Cut(x.allowance.Target, "?")
 	request := (&http.Request{Method: x.r.Method, URL: target, Host: target.Host, Header: outboundHeader(x.r.Header)}).WithContext(ctx)
 
-	x.sent.limit(x.allowance.MaxRequestBytes, policy.RuleSize, x.allowance.Tool, "a request")
-	x.received.limit(x.allowance.MaxResponseBytes, RuleResponseSize, x.allowance.Tool, "a reply")
-	if x.r.ContentLength != 0 {
+	x.sent.withhold = x.scanner()
+	if x.needsApproval {
+		x.attachHeld(request)
+	} else if x.r.ContentLength != 0 {
 		_ = http.NewResponseController(x.w).EnableFullDuplex() // HTTP/2 always is.
 		request.Body, request.ContentLength = &requestBody{exchange: x, ctx: ctx}, x.r.ContentLength
 	}
@@ -223,7 +245,9 @@ func (x *exchange) outbound(ctx context.Context) (*http.Request, *refusal) {
 	dropHeaders(request.Header, disguising...)
 	request.Header.Set("Accept-Encoding", "identity")
 	credential.addTo(request.Header)
-	x.scrubber = scrub.New(credential.secrets...)
+	if !crashpoint.Removed("scrubbing") {
+		x.scrubber = scrub.New(credential.secrets...)
+	}
 	return request, nil
 }
 

@@ -20,7 +20,7 @@ func (v *visit) splice() {
 	}
 	defer origin.Close()
 
-	var sent, received meter
+	sent, received := meter{withhold: v.scanner()}, meter{}
 	err := v.conn.Admit()
 	if err == nil {
 		guest := &guestConn{Conn: v.conn, visit: v}
@@ -38,7 +38,7 @@ func (v *visit) splice() {
 			event.Cause = err.Error()
 		}
 	}
-	v.proxy.events.record(event)
+	v.record(event)
 }
 
 // both runs the two directions of a stream to their ends. The first failure ends the other too.

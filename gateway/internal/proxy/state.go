@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -17,6 +18,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
+	"github.com/bulkhead-fleet/bulkhead/internal/trip"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -27,10 +29,13 @@ type state struct {
 	// destinations are by tenant and name.
 	destinations map[[2]string]*destination
 	// tools are by pool, and then by destination.
-	tools    map[string]map[string][]string
-	sessions map[string]*session
-	secrets  map[owner]map[string]secret
-	held     map[fleet.Scope]bool
+	tools     map[string]map[string][]string
+	tripwires map[string]*pb.Tripwires // by pool
+	sessions  map[string]*session
+	secrets   map[owner]map[string]secret
+	held      map[fleet.Scope]bool
+	// supervised is by pool.
+	supervised map[string]bool
 
 	// changed is closed, and replaced, by each update.
 	changed chan struct{}
@@ -52,12 +57,18 @@ type session struct {
 	// These are by destination. Tokens outlive links, which a pause ends.
 	links  map[string]*link
 	tokens map[string]*tokens
+	// watch is nil until the session first calls.
+	watch  *trip.Watch
+	decoys map[string]decoy
 }
 
 type destination struct {
 	*policy.Destination
 	// roots is nil for the system's.
 	roots *x509.CertPool
+	// Only a decoy has these: what its host resolves to, and what is to be taken for metadata addresses.
+	address  netip.Addr
+	metadata []netip.Prefix
 }
 
 func newState() state {
@@ -138,7 +149,7 @@ func (s *state) setHeld(scopes []*pb.Scope) (changed bool) {
 func (s *state) holds(session *session) bool {
 	spec := session.spec
 	scopes := fleet.ScopesOver(spec.GetId(), spec.GetPool(), spec.GetNode())
-	return spec.GetHeld() || slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return s.held[scope] })
+	return spec.GetHeld() || session.tripped() || slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return s.held[scope] })
 }
 
 func (s *state) setPolicy(next *wire.EgressPolicy) (problems error) {
@@ -154,14 +165,16 @@ func (s *state) setPolicy(next *wire.EgressPolicy) (problems error) {
 			s.destinations[key] = compiled
 		}
 	}
-	s.tools = map[string]map[string][]string{}
+	s.tools, s.tripwires = map[string]map[string][]string{}, map[string]*pb.Tripwires{}
+	s.supervised = map[string]bool{}
 	for _, pool := range next.GetPools() {
+		s.supervised[pool.GetName()] = pool.GetSupervised()
 		tools := map[string][]string{}
 		for _, granted := range pool.GetTools() {
 			destination, tool, _ := strings.Cut(granted, "/")
 			tools[destination] = append(tools[destination], tool)
 		}
-		s.tools[pool.GetName()] = tools
+		s.tools[pool.GetName()], s.tripwires[pool.GetName()] = tools, pool.GetTripwires()
 	}
 	return problems
 }
@@ -189,7 +202,7 @@ func (s *state) setSessions(update *wire.EgressUpdate, snapshot bool) {
 			continue
 		}
 		s.end(spec.GetId())
-		s.sessions[spec.GetId()] = &session{spec: spec, tenant: fleet.TenantOf(spec.GetPool())}
+		s.sessions[spec.GetId()] = &session{spec: spec, tenant: fleet.TenantOf(spec.GetPool()), decoys: decoysOf(spec)}
 	}
 	for _, id := range update.GetRemovedSessions() {
 		s.end(id)

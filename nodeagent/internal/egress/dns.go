@@ -120,7 +120,11 @@ func (s *session) lookUp(question dns.Question) (answer []dns.RR, code int) {
 		return nil, code
 	}
 	name, err := policy.NormalizeHost(question.Name)
-	if err != nil || len(s.granted().covering(name)) == 0 {
+	covering := s.granted().covering(name)
+	if err != nil || len(covering) == 0 || covering[0].wildcard() {
+		s.recorder.observer.LookedUp(question.Name)
+	}
+	if err != nil || len(covering) == 0 {
 		return refuse(RuleHost, errNotGranted, dns.RcodeNameError)
 	}
 	if question.Qtype != dns.TypeA {

@@ -34,6 +34,8 @@ type Config struct {
 	Record func(Refusal)
 	// Audit is given the same refusals, and the lookups and connections that were allowed.
 	Audit audit.Recorder
+	// Observer, if set, is asked for each session's as the session is bound.
+	Observer func(session string) Observer
 }
 
 // Service is a reconcile.Listener.

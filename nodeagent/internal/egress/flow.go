@@ -18,8 +18,9 @@ var errUnwanted = errors.New("the other end takes no more")
 
 // flow is one of the guest's connections, and its tunnel.
 type flow struct {
-	grant grant
-	guest *net.TCPConn
+	grant    grant
+	guest    *net.TCPConn
+	observer Observer
 	// Once ctx has ended, no write begins.
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -78,6 +79,9 @@ func (f *flow) copy(to, from net.Conn) error {
 	buffer := make([]byte, copyBytes)
 	for {
 		n, err := from.Read(buffer)
+		if n > 0 && from == f.guest {
+			f.observer.Sending(n)
+		}
 		if f.ctx.Err() != nil {
 			return f.ctx.Err()
 		}

@@ -18,7 +18,7 @@ const (
 
 // forward does not wait for the connection to end.
 func (s *session) forward(guest *net.TCPConn, host string, port uint16) {
-	f := &flow{guest: guest}
+	f := &flow{guest: guest, observer: s.recorder.observer}
 	refuse := func(rule, message string) {
 		s.recorder.record(Refusal{Rule: rule, Protocol: "tcp", Host: host, Port: port, Destination: f.grant.destination, Message: message})
 	}

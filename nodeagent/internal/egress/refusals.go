@@ -92,6 +92,7 @@ type recorder struct {
 	session, pool string
 	limit         *rate.Limiter
 	trail         *trail
+	observer      Observer
 
 	mu      sync.Mutex
 	dropped uint64
@@ -101,10 +102,12 @@ func newRecorder(service *Service, assignment *wire.Assignment) *recorder {
 	return &recorder{
 		service: service, session: assignment.GetSession(), pool: assignment.GetSpec().GetPool(),
 		limit: rate.NewLimiter(recordRate, recordBurst), trail: &trail{service.Audit, assignment},
+		observer: service.observerOf(assignment.GetSession()),
 	}
 }
 
 func (r *recorder) record(refusal Refusal) {
+	r.observer.Refused(refusal)
 	if !r.limit.Allow() {
 		r.drop(1)
 		return
@@ -150,7 +153,10 @@ func (s *session) watchRefusals() error {
 			if ok {
 				s.recorder.record(s.explain(attempt))
 			}
-			s.recorder.drop(uint64(watcher.Missed()))
+			if missed := uint64(watcher.Missed()); missed > 0 {
+				s.recorder.observer.Refused(Refusal{Dropped: missed})
+				s.recorder.drop(missed)
+			}
 		}
 	})
 	return nil

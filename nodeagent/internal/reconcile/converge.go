@@ -62,7 +62,8 @@ func (r *Reconciler) converge() {
 	}
 
 	r.advance(&r.progress.frozen, !unfrozen.Load())
-	r.advance(&r.progress.destroyed, !destroying)
+	// The servers know which VMs wait for the Keeper, and go on waiting for those.
+	r.advance(&r.progress.destroyed, !destroying && (!unfrozen.Load() || !r.keeping()))
 	r.advance(&r.progress.thawed, !unthawed.Load())
 	close(r.converged)
 	r.converged = make(chan struct{})
@@ -122,7 +123,7 @@ func (r *Reconciler) thaw(s *session, wait bool) bool {
 }
 
 func (r *Reconciler) isHeld(s *session) bool {
-	return s.isUnder(r.held, r.Node.Name) || r.isHeldLocally(s)
+	return s.isUnder(r.held, r.Node.Name) || r.isHeldLocally(s) || s.audience.holds(s.assignment)
 }
 
 func (s *session) isUnder(held map[fleet.Scope]bool, node string) bool {
@@ -132,7 +133,7 @@ func (s *session) isUnder(held map[fleet.Scope]bool, node string) bool {
 
 func (r *Reconciler) destroying() bool {
 	for _, s := range r.sessions {
-		if s.doomed && s.outcome == nil {
+		if s.doomed && s.outcome == nil && !s.awaitsKeeper() {
 			return true
 		}
 	}

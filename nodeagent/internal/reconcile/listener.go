@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
@@ -24,6 +25,8 @@ type Bound struct {
 	Gate    *gate.Gate
 	// Dir is for small files that are to last as long as the VM does.
 	Dir string
+	// Converge returns once the node has acted on what the session's Holders now say. It must not be called from Change or Holds.
+	Converge func()
 }
 
 // Follower is told the rest of one session's life. Its calls never overlap.
@@ -38,13 +41,25 @@ type Follower interface {
 	End()
 }
 
+// Holder is a Follower that can hold its session, as a hold of the servers does.
+type Holder interface {
+	// Holds is asked at any time, even after End, and must not block.
+	Holds(*wire.Assignment) bool
+}
+
 // audience is a session's followers, and what they were last told. The reconciler's lock guards it.
 type audience struct {
-	followers  []Follower
+	followers []Follower
+	// holders outlast the followers, so that nothing thaws a VM that is left to the next process.
+	holders    []Holder
 	assignment *wire.Assignment
 	open       bool
 	// awaited keeps an adopted VM frozen until it has its followers.
 	awaited bool
+}
+
+func (a *audience) holds(assignment *wire.Assignment) bool {
+	return slices.ContainsFunc(a.holders, func(h Holder) bool { return h.Holds(assignment) })
 }
 
 func (a *audience) tell(assignment *wire.Assignment, open bool) (settles []func()) {
@@ -62,14 +77,19 @@ func (a *audience) tell(assignment *wire.Assignment, open bool) (settles []func(
 
 // bind introduces the session to the listeners. Even if it fails, unbind must follow.
 func (w *worker) bind(run *wire.Run, adopted bool) error {
+	bound := Bound{Run: run, Adopted: adopted, Gate: w.machine.Gate(), Dir: w.machine.RunDir(), Converge: func() { w.r.update(func() {}) }}
+	var holders []Holder
 	for _, listener := range w.r.Listeners {
-		follower, err := listener.Bind(Bound{Run: run, Adopted: adopted, Gate: w.machine.Gate(), Dir: w.machine.RunDir()})
+		follower, err := listener.Bind(bound)
 		if err != nil {
 			return fmt.Errorf("its node cannot serve its gate: %w", err)
 		}
 		w.followers = append(w.followers, follower)
+		if holder, ok := follower.(Holder); ok {
+			holders = append(holders, holder)
+		}
 	}
-	w.r.update(func() { w.s.audience = audience{followers: w.followers} })
+	w.r.update(func() { w.s.audience = audience{followers: w.followers, holders: holders} })
 	return nil
 }
 

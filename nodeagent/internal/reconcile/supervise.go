@@ -6,9 +6,12 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"syscall"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -40,6 +43,7 @@ func (w *worker) supervise(ctx context.Context) (exitCode int, err error) {
 	if exitCode, err = w.runCommand(ctx); err != nil {
 		return 0, cmp.Or(context.Cause(ctx), err)
 	}
+	w.copyArtifacts(ctx)
 	return exitCode, nil
 }
 
@@ -137,13 +141,15 @@ func (w *worker) watchVM(ctx context.Context) error {
 	}
 }
 
-// keepRecord saves the lifetime used now and then, and a change of on_disconnect at once: an agent
-// that starts while the node is cut off has only the record to go by.
+// keepRecord saves the lifetime used now and then, and a change of on_disconnect or tripwires at once: an
+// agent that starts while the node is cut off has only the record to go by.
 func (w *worker) keepRecord(ctx context.Context) {
 	for {
-		saved, setting := time.Now(), w.run.GetAssignment().GetPool().GetOnDisconnect()
+		saved, recorded := time.Now(), w.run.GetAssignment()
 		due := func() bool {
-			return time.Since(saved) >= savePeriod || w.s.assignment.GetPool().GetOnDisconnect() != setting
+			now := w.s.assignment
+			return time.Since(saved) >= savePeriod || now.GetPool().GetOnDisconnect() != recorded.GetPool().GetOnDisconnect() ||
+				!proto.Equal(now.GetTripwires(), recorded.GetTripwires()) || !maps.Equal(now.GetTrips(), recorded.GetTrips())
 		}
 		if w.r.await(ctx, due) != nil {
 			return

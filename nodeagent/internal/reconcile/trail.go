@@ -18,6 +18,8 @@ func (r *Reconciler) whyFrozen(s *session) string {
 		return "it is to be destroyed"
 	case r.isHeldLocally(s):
 		return "a local hold covers it"
+	case s.audience.holds(s.assignment):
+		return "it has tripped a tripwire"
 	case r.isHeld(s):
 		return "a hold covers it"
 	}

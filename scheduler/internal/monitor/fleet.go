@@ -25,7 +25,7 @@ var (
 		api.NodeSuspended, api.NodePaused, api.NodeRevoked,
 	}
 	gatewayStates = []string{api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeSuspended, api.NodeRevoked}
-	holdKinds     = []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldLocal, api.HoldRestore, api.HoldRamp}
+	holdKinds     = []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldTripwire, api.HoldLocal, api.HoldRestore, api.HoldRamp}
 )
 
 // Term is what a leader knows beside the state.
@@ -67,6 +67,7 @@ func (m *Monitor) collectFleet(s metrics.Scrape) {
 	s.Counts("fleet_nodes", "The nodes of the fleet.", "state", nodeStates, nodes)
 	s.Counts("fleet_gateways", "The gateways of the fleet.", "state", gatewayStates, gateways)
 	s.Counts("fleet_holds", "Holds in force.", "kind", holdKinds, census.Holds)
+	s.Gauge("fleet_supervised_pools", "Pools whose execs and writes wait for approval.", float64(census.Supervised))
 	s.Gauge("fleet_queue_depth", "Sessions that wait for a node, and not for a hold.", float64(census.Waiting))
 	s.Gauge("fleet_queue_age_seconds", "The age of the oldest of them.", age.Seconds())
 	s.Gauge("fleet_overdue_receipts", "Pauses and revocations past their deadline that a node or gateway has yet to confirm.", float64(overdue(census.Receipts, now)))
@@ -79,7 +80,7 @@ func overdue(receipts []*wire.ReceiptRecord, now time.Time) (count int) {
 	owes := func(party *pb.Party) bool { return !party.GetConfirmed() && !party.GetRemoved() }
 	for _, record := range receipts {
 		head := record.GetHead()
-		if head.GetAction() != api.ActionResume && now.After(head.GetDeadline().AsTime()) && slices.ContainsFunc(record.GetParties(), owes) {
+		if head.GetAction() != api.ActionResume && head.GetAction() != api.ActionUnsupervise && now.After(head.GetDeadline().AsTime()) && slices.ContainsFunc(record.GetParties(), owes) {
 			count++
 		}
 	}

@@ -27,7 +27,7 @@ type Monitor struct {
 	cluster atomic.Pointer[cluster.Cluster]
 	term    atomic.Pointer[Term]
 
-	calls                    *prometheus.CounterVec
+	calls, trips             *prometheus.CounterVec
 	callSeconds, stepSeconds *prometheus.HistogramVec
 }
 
@@ -37,7 +37,7 @@ func New(store *state.Store) *Monitor {
 		return prometheus.NewHistogramVec(prometheus.HistogramOpts{Namespace: metrics.Namespace, Name: name, Help: help, Buckets: buckets}, []string{label})
 	}
 	return &Monitor{
-		state: store,
+		state: store, trips: newTripCounter(),
 		calls: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Namespace: metrics.Namespace, Name: "calls_total", Help: "Calls that this server has answered or refused itself.",
 		}, []string{"procedure", "code"}),
@@ -47,15 +47,15 @@ func New(store *state.Store) *Monitor {
 }
 
 // Start serves on listener, if that is not nil, until stop is called. The server is not ready once ctx has ended.
-func (m *Monitor) Start(ctx context.Context, listener net.Listener, dataDir string, log zerolog.Logger) (stop func()) {
+func (m *Monitor) Start(ctx context.Context, listener net.Listener, dataDir string, log zerolog.Logger, more ...prometheus.Collector) (stop func()) {
 	ready := func() error { return m.ready(ctx) }
 	collect := func(s metrics.Scrape) {
 		s.Flag("server_ready", "Whether /readyz passes.", ready() == nil)
 		s.Disk(dataDir)
 	}
-	return metrics.Start(metrics.Config{Listener: listener, Ready: ready, Log: log, Collectors: []prometheus.Collector{
-		m.calls, m.callSeconds, m.stepSeconds, metrics.Collector(collect), metrics.Collector(m.collectRaft), metrics.Collector(m.collectFleet),
-	}})
+	return metrics.Start(metrics.Config{Listener: listener, Ready: ready, Log: log, Collectors: append(more,
+		m.calls, m.trips, m.callSeconds, m.stepSeconds, metrics.Collector(collect), metrics.Collector(m.collectRaft), metrics.Collector(m.collectFleet),
+	)})
 }
 
 // Opened tells the monitor of the server's cluster.

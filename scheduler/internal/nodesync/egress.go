@@ -2,6 +2,7 @@ package nodesync
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
@@ -28,11 +29,14 @@ type egressView struct {
 	keys   uint64
 	fleet  *fleet.Compiled
 	policy *wire.EgressPolicy
+	// supervised is as in the news.
+	supervised []string
 }
 
 type told struct {
 	live, held bool
 	secrets    []*wire.SealedSecret
+	trips      map[string]uint32
 }
 
 // tell sends the difference that news makes. The last message is last, with the rest of that difference.
@@ -59,9 +63,9 @@ func (v *egressView) tellSettings(news *state.EgressNews, snapshot bool, update 
 	if keys := news.Cluster.GetKeysSequence(); snapshot || keys != v.keys {
 		v.keys, update.X509Roots = keys, svidRoots(news.Cluster)
 	}
-	if snapshot || news.Fleet != v.fleet {
-		v.fleet = news.Fleet
-		if policy := policyOf(news.Fleet); snapshot || !proto.Equal(policy, v.policy) {
+	if snapshot || news.Fleet != v.fleet || !slices.Equal(news.Supervised, v.supervised) {
+		v.fleet, v.supervised = news.Fleet, news.Supervised
+		if policy := policyOf(news.Fleet, news.Supervised); snapshot || !proto.Equal(policy, v.policy) {
 			v.policy, update.Policy = policy, policy
 		}
 	}
@@ -75,12 +79,15 @@ func svidRoots(cluster *wire.Cluster) (roots [][]byte) {
 	return roots
 }
 
-func policyOf(f *fleet.Compiled) *wire.EgressPolicy {
+func policyOf(f *fleet.Compiled, supervised []string) *wire.EgressPolicy {
 	policy := &wire.EgressPolicy{Destinations: f.Spec.GetDestinations()}
 	for _, pool := range f.Spec.GetPools() {
-		if len(pool.GetTools()) > 0 {
-			policy.Pools = append(policy.Pools, &wire.EgressPool{Name: pool.GetTenant() + "/" + pool.GetName(), Tools: pool.GetTools()})
+		if len(pool.GetTools()) > 0 || pool.GetTripwires() != nil {
+			policy.Pools = append(policy.Pools, &wire.EgressPool{Name: pool.GetTenant() + "/" + pool.GetName(), Tools: pool.GetTools(), Tripwires: pool.GetTripwires()})
 		}
+	}
+	for _, pool := range policy.Pools {
+		_, pool.Supervised = slices.BinarySearch(supervised, pool.GetName())
 	}
 	return policy
 }
@@ -103,15 +110,15 @@ func (v *egressView) missingFrom(news *state.EgressNews) (missing []state.Egress
 }
 
 func (v *egressView) tellEntry(entry state.EgressEntry, out *chunker) error {
-	was, now := v.told[entry.Owner], told{live: entry.Spec != nil, held: entry.Held, secrets: entry.Secrets}
+	was, now := v.told[entry.Owner], told{live: entry.Spec != nil, held: entry.Held, secrets: entry.Secrets, trips: entry.Trips}
 	if v.told[entry.Owner] = now; !now.live && len(now.secrets) == 0 {
 		delete(v.told, entry.Owner)
 	}
 	switch id, spec := entry.Owner.Session, entry.Spec; {
-	case now.live && (!was.live || was.held != now.held):
+	case now.live && (!was.live || was.held != now.held || !maps.Equal(was.trips, now.trips)):
 		session := &wire.EgressSession{
 			Id: id, Pool: spec.GetPool(), User: spec.GetUser(), Params: spec.GetParams(), Node: entry.Node, Held: now.held,
-			Traceparent: spec.GetTraceparent(),
+			Traceparent: spec.GetTraceparent(), Trips: entry.Trips, Decoy: spec.GetDecoy(),
 		}
 		out.update.Sessions = append(out.update.Sessions, session)
 		out.added(proto.Size(session))

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -46,6 +47,8 @@ type Service struct {
 	Servers func() []string
 	// CertificateLifetime is that of the certificates that nodes are given.
 	CertificateLifetime time.Duration
+	// Tripped is told of each trip once it has been acted on. It must not block.
+	Tripped func(*pb.Trip)
 
 	// allowances holds an *allowance for each node and gateway that has called.
 	allowances sync.Map
@@ -162,6 +165,9 @@ func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.
 
 // Report commits endings before it confirms receipts, so that a confirmed revoke shows its sessions revoked.
 func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wire.ReportResponse, error) {
+	if len(request.GetTrips()) > 0 {
+		return &wire.ReportResponse{}, v.reportTrips(ctx, request.GetTrips())
+	}
 	caller := authz.CallerOf(ctx)
 	if isGateway(ctx) {
 		return v.reportGateway(caller, request.GetProgress())
@@ -233,6 +239,8 @@ func bounded(status *wire.SessionStatus) *wire.SessionStatus {
 	}
 	if outcome := status.GetOutcome(); outcome != nil {
 		copied.Outcome = &wire.Outcome{ExitCode: outcome.ExitCode, Failure: transport.Clip(outcome.GetFailure(), maxTextBytes)}
+		copied.Outcome.EvidenceKept, copied.Outcome.EvidenceFailure = outcome.GetEvidenceKept(), transport.Clip(outcome.GetEvidenceFailure(), maxTextBytes)
+		copied.Outcome.Artifacts = boundedExports(outcome.GetArtifacts())
 	}
 	return copied
 }

@@ -44,6 +44,8 @@ const (
 type allowance struct {
 	calls  map[string]*rate.Limiter
 	offers *rate.Limiter
+	// These are for trips.
+	stops, loggedTrips *rate.Limiter
 
 	mu      sync.Mutex
 	follows []*context.CancelFunc
@@ -54,6 +56,7 @@ func (v *Service) allowanceOf(node string) *allowance {
 		return known.(*allowance)
 	}
 	fresh := &allowance{calls: map[string]*rate.Limiter{}, offers: rate.NewLimiter(rate.Every(offerPeriod), offerBurst)}
+	fresh.stops, fresh.loggedTrips = rate.NewLimiter(stopRate, stopBurst), rate.NewLimiter(loggedRate, loggedBurst)
 	for procedure, calls := range callsPerSecond {
 		fresh.calls[procedure] = rate.NewLimiter(rate.Limit(calls*callBytes), burstSeconds*calls*callBytes)
 	}

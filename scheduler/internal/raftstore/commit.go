@@ -46,7 +46,9 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	}
 	lane := s.ordinary
 	// Resumes share the stops' lane, or one could be overtaken by a later pause and then lift it.
-	urgent := command.GetAddHold() != nil || command.GetLiftHolds() != nil || command.GetRevokeToken() != nil || command.GetChangeGateway().GetRevoke()
+	urgent := command.GetAddHold() != nil || command.GetLiftHolds() != nil || command.GetTakeTrips() != nil ||
+		command.GetRevokeToken() != nil || command.GetChangeGateway().GetRevoke()
+	urgent = urgent || command.GetSupervise() != nil || command.GetUnsupervise() != nil
 	if urgent {
 		lane = s.urgent
 	}

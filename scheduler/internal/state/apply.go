@@ -120,6 +120,8 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Err = s.followNomadDrain(kind.FollowNomadDrain)
 	case *wire.Command_ReviewArtifact:
 		result.Err = s.reviewArtifact(kind.ReviewArtifact)
+	case *wire.Command_AnchorTrail:
+		s.anchorTrail(kind.AnchorTrail)
 	case *wire.Command_RaiseLogVersion:
 		s.raiseLogVersion(kind.RaiseLogVersion.GetVersion())
 	}

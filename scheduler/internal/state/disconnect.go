@@ -34,12 +34,13 @@ func (s *State) announceOnDisconnect(was *fleet.Compiled) {
 	}
 }
 
-// assignmentOf gives the node the pool as it was placed, but with today's on_disconnect and grants.
+// assignmentOf gives the node the pool as it was placed, but with today's on_disconnect, grants and tripwires.
 func (s *State) assignmentOf(session *Session) *wire.Assignment {
 	assignment := session.assignment()
 	if pool := s.fleet.Pools[session.Spec.GetPool()]; pool != nil {
 		assignment.Pool = session.Pool.WithKeepRunning(pool.KeepRunning).Spec
-		assignment.Grants, assignment.WorkloadApi = s.grants[pool.Name], pool.Spec.GetWorkloadApi()
+		assignment.Tripwires = pool.Spec.GetTripwires()
+		assignment.Grants, assignment.WorkloadApi = session.withDecoys(s.grants[pool.Name]), pool.Spec.GetWorkloadApi() && !s.Supervised(pool.Name)
 	}
 	if id, err := s.IdentityOf(session); err == nil {
 		assignment.SpiffeId = id.String()

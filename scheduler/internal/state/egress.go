@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -71,6 +72,8 @@ type EgressNews struct {
 	Fleet    *fleet.Compiled
 	// Held lists the held scopes that are wider than a session.
 	Held []*pb.Scope
+	// Supervised lists the pools that are, by name.
+	Supervised []string
 	// Entries may have changed, and may repeat. If Whole is set, they are all that there are.
 	Entries []EgressEntry
 	Whole   bool
@@ -81,9 +84,10 @@ type EgressEntry struct {
 	Owner   Owner
 	Secrets []*wire.SealedSecret
 	// The rest is set for a session that may use a gateway, unless it is held.
-	Spec *pb.SessionSpec
-	Node string
-	Held bool
+	Spec  *pb.SessionSpec
+	Node  string
+	Held  bool
+	Trips map[string]uint32
 }
 
 // EgressSince returns what has changed since the cursor, or nil, and advances it. It only gathers
@@ -98,6 +102,7 @@ func (s *State) EgressSince(cursor *EgressCursor) *EgressNews {
 		cursor.held = s.wideHolds()
 	}
 	news := &EgressNews{Position: s.Position(), Cluster: s.cluster, Fleet: s.fleet, Held: cursor.held, Whole: fresh || cursor.next < f.from}
+	news.Supervised = slices.Sorted(maps.Keys(s.supervisions))
 	if news.Whole {
 		news.Entries = s.allEgress()
 	} else {
@@ -152,12 +157,12 @@ func (s *State) egressOf(owner Owner) EgressEntry {
 // node revokes its sessions.
 func (s *State) hasEgress(session *Session) bool {
 	return session.phase == wire.Phase_PHASE_PLACED && !session.Termination.GetRevoke() && !session.Termination.GetWithoutThaw() &&
-		len(s.grants[session.Spec.GetPool()]) > 0
+		(len(s.grants[session.Spec.GetPool()]) > 0 || session.Spec.GetDecoy() != "")
 }
 
 func (s *State) sessionEgress(session *Session) EgressEntry {
 	owner := Owner{Session: session.ID}
-	entry := EgressEntry{Owner: owner, Secrets: s.Secrets(owner), Spec: session.Spec, Node: session.Placement.Node}
+	entry := EgressEntry{Owner: owner, Secrets: s.Secrets(owner), Spec: session.Spec, Node: session.Placement.Node, Trips: session.trips}
 	if len(s.holds) > 0 {
 		for scope := range s.heldScopes(session) {
 			entry.Held = entry.Held || scope.Kind == api.ScopeSession

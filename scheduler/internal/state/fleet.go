@@ -35,6 +35,9 @@ func (s *State) setFleet(command *wire.SetFleet) error {
 	s.announceOnDisconnect(was)
 	s.announceGrants(was, granted)
 	s.dropOrphanedSecrets(was)
+	s.artifacts.keepOnly(next.Tenants)
+	s.dropStaleDrills(was)
+	s.dropPoolTrips()
 	s.trimTokens()
 	s.fleetRevision++
 	return nil

@@ -47,12 +47,13 @@ func newGrant(destination *pb.Destination) *wire.Grant {
 	return &wire.Grant{Destination: destination.GetName(), Scheme: origin.Scheme, Host: origin.Hostname(), Port: uint32(port), Origin: destination.GetUrl()}
 }
 
-// announceGrants has each placed session whose pool's grants have changed sent again, to its node and to gateways.
+// announceGrants has each placed session whose pool's grants or tripwires have changed sent again, to its node and to gateways.
 func (s *State) announceGrants(was *fleet.Compiled, granted map[string][]*wire.Grant) {
 	changed := map[string]bool{}
 	for name := range s.livePerPool {
 		before, after := was.Pools[name], s.fleet.Pools[name]
 		if before != nil && after != nil && (before.Spec.GetWorkloadApi() != after.Spec.GetWorkloadApi() ||
+			!proto.Equal(before.Spec.GetTripwires(), after.Spec.GetTripwires()) ||
 			!slices.EqualFunc(granted[name], s.grants[name], func(a, b *wire.Grant) bool { return proto.Equal(a, b) })) {
 			changed[name] = true
 		}

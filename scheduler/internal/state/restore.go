@@ -121,6 +121,8 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.vault.put(kind.Secret)
 	case *wire.SnapshotRecord_NomadStop:
 		s.nomadStops.put(kind.NomadStop)
+	case *wire.SnapshotRecord_AuditAnchor:
+		s.anchors[kind.AuditAnchor.GetProducer()] = kind.AuditAnchor
 	case *wire.SnapshotRecord_Pool:
 		pool, err := fleet.CompilePool(kind.Pool)
 		d.pools = append(d.pools, pool)

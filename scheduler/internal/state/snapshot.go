@@ -84,6 +84,9 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, artifact := range s.artifacts.records {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Artifact{Artifact: artifact}})
 	}
+	for _, anchor := range s.SortedAuditAnchors() {
+		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_AuditAnchor{AuditAnchor: anchor}})
+	}
 	snapshot.secrets = maps.Clone(s.vault.byOwner)
 	for session := range s.Sessions(0) {
 		snapshot.sessions = append(snapshot.sessions, *session)

@@ -46,6 +46,7 @@ type State struct {
 	serverGrants map[string]*wire.ServerGrant    // by hash
 	gateways     map[string]*wire.GatewayRecord
 	vault        vault
+	anchors      map[string]*pb.AuditAnchor // by producer
 	artifacts    artifactShelf
 	nomadStops   nomadStops
 	supervisions map[string][]*wire.HoldRecord // by pool
@@ -93,6 +94,7 @@ func newState() *State {
 		placer:        placement.NewCluster(),
 		gateways:      map[string]*wire.GatewayRecord{},
 		vault:         newVault(),
+		anchors:       map[string]*pb.AuditAnchor{},
 		nomadStops:    nomadStops{},
 		supervisions:  map[string][]*wire.HoldRecord{},
 		drills:        map[string]*wire.DrillRecord{},

@@ -14,7 +14,7 @@ import (
 func ForTenants(hold *pb.Hold) *pb.Hold {
 	who, reason := "an operator", hold.GetReason()
 	switch hold.GetKind() {
-	case api.HoldTenant, api.HoldHarness:
+	case api.HoldTenant, api.HoldHarness, api.HoldTripwire:
 		who = hold.GetWho()
 	case api.HoldRamp:
 		who = "a tenant or an operator"
