@@ -33,7 +33,8 @@ type slot struct {
 // a whole window has passed with nothing counted.
 func (t *tally) add(now time.Time, window time.Duration, key string, amount uint64) uint64 {
 	for len(t.slots) > 0 && now.Sub(t.slots[0].began) >= window {
-		t.total, t.slots = t.total-t.slots[0].amount, slices.Delete(t.slots, 0, 1)
+		t.total -= t.slots[0].amount
+		t.slots = slices.Delete(t.slots, 0, 1)
 	}
 	if len(t.slots) == 0 {
 		t.seen = nil
