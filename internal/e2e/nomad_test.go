@@ -31,6 +31,7 @@ func TestNomadRunsJobsAsSessions(t *testing.T) {
 	s := startNomadSite(t)
 	s.step("a job gets no other tenant's pool, and no stanza that cannot be honoured", refuseJobs)
 	s.step("a job on the wrong partition ends up on the right one", rescheduleJob)
+	s.step("a task is restarted after a pause and when asked to, but not after a revoke", restartTask)
 
 	var job nomadJob
 	var alloc *nomad.AllocationListStub
@@ -56,17 +57,19 @@ func TestNomadRunsJobsAsSessions(t *testing.T) {
 }
 
 func refuseJobs(s *nomadSite) {
-	refusals := map[nomadJob]string{
-		s.runBatch("globex", "foreign", "acme/support"):                                                     "Bulkhead refused the task",
-		s.runBatch("globex", "posing", "acme/support", `TOPIC = `, `NOMAD_NAMESPACE = "acme"`+"\nTOPIC = "): "Bulkhead refused the task",
-		s.runBatch("acme", "serving", "acme/support", inGroup, inGroup+"\nnetwork {\nport \"http\" {}\n}"):  "cannot honour port",
-	}
-	for job, why := range refusals {
-		alloc := s.awaitAlloc(job, 0, nomad.AllocClientStatusFailed, why)
+	foreign := []string{`namespace "globex" run as tenant globex, and cannot use pool acme/support`}
+	network := inGroup + `
+    network {
+      port "http" {}
+      dns { searches = ["example.test"] }
+    }`
+	for job, why := range map[nomadJob][]string{
+		s.runBatch("globex", "foreign", "acme/support"):                                                       foreign,
+		s.runBatch("globex", "posing", "acme/support", "TOPIC = ", "NOMAD_NAMESPACE = \"acme\"\nTOPIC = "):    foreign,
+		s.runBatch("acme", "serving", "acme/support", inGroup, network, inTask, inTask+"\nuser = \"nobody\""): {"cannot honour user:", "Nor port:", "Nor dns:"},
+	} {
+		s.awaitAlloc(job, 0, nomad.AllocClientStatusFailed, why...)
 		s.stopJob(job)
-		if events := taskEvents(alloc); job.namespace == "globex" && !strings.Contains(events, "PermissionDenied") {
-			s.t.Errorf("job %s was refused, but not for its tenant:\n%s", job.id, events)
-		}
 		equal(s.t, "sessions of "+job.id, len(s.sessionsOf(job)), 0)
 	}
 }
@@ -88,6 +91,49 @@ func rescheduleJob(s *nomadSite) {
 	if kernel := s.logFile(alloc, "stderr"); !strings.HasPrefix(kernel, "Its kernel is ") || strings.Contains(kernel, s.read("/proc/sys/kernel/osrelease")) {
 		s.t.Errorf("stderr is %q, want a kernel that is not the host's", kernel)
 	}
+}
+
+func restartTask(s *nomadSite) {
+	s.stopScope("pool", "pause", "acme/support")
+	job := s.runBatch("acme", "patient", "acme/support", "attempts = 0", "attempts = 1000\ndelay = \"1s\"",
+		`echo "Its kernel is $(uname -r)" >&2`, `trap "echo interrupted; exit 9" INT; echo waiting; while :; do sleep 0.2; done`,
+		inTask, inTask+`
+      kill_signal  = "SIGINT"
+      kill_timeout = "30s"
+      template {
+        destination = "local/setting"
+        data        = "{{ range nomadVarList }}{{ .Path }}{{ end }}"
+        splay       = "0s"
+        change_mode = "script"
+        change_script {
+          command = "sh"
+          args    = ["-c", "exit 6"]
+          timeout = "2m"
+        }
+        wait {
+          min = "0s"
+          max = "1s"
+        }
+      }`)
+	alloc := s.awaitAlloc(job, 0, nomad.AllocClientStatusPending, "Bulkhead refused the task", "Restarting: ")
+	s.stopScope("pool", "resume", "acme/support")
+	s.awaitAlloc(job, 0, nomad.AllocClientStatusRunning)
+	s.until("the task waits", func() bool { return strings.Contains(s.logFile(alloc, "stdout"), "waiting\n") })
+
+	// A change_script is the one caller of ExecTask that needs no Consul.
+	_, _, err := s.cluster.API.Variables().Create(&nomad.Variable{Path: "nomad/jobs/patient", Items: nomad.VariableItems{"a": "b"}}, &nomad.WriteOptions{Namespace: "acme"})
+	check(s.t, err)
+	s.awaitAlloc(job, 0, nomad.AllocClientStatusRunning, "exited with code: 6")
+
+	s.nomad("acme", "", "alloc", "restart", alloc.ID).exits(0)
+	s.until("the log has the end of one session and the start of the next", func() bool {
+		return strings.Contains(s.logFile(alloc, "stdout"), "waiting\ninterrupted\nA report")
+	})
+	sessions := s.sessionsOf(job)
+	equal(s.t, "the first session's exit code", sessions[0].GetExitCode(), 9)
+	s.stopScope("session", "revoke", sessions[1].GetId())
+	s.awaitAlloc(job, 0, nomad.AllocClientStatusFailed, "Exit Code: 137", "was revoked, so the task is not restarted")
+	s.stopJob(job)
 }
 
 func dispatchCounter(s *nomadSite) (nomadJob, *nomad.AllocationListStub, *pb.Session) {
