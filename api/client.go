@@ -49,6 +49,7 @@ type Client struct {
 	Recovery bulkheadv1connect.RecoveryServiceClient
 	Gateways bulkheadv1connect.GatewayServiceClient
 	Secrets  bulkheadv1connect.SecretServiceClient
+	Audit    bulkheadv1connect.AuditServiceClient
 	Drills   bulkheadv1connect.DrillServiceClient
 
 	Approvals bulkheadv1connect.ApprovalServiceClient
@@ -91,6 +92,7 @@ func NewClient(config Config) (*Client, error) {
 		Servers:  bulkheadv1connect.NewServerServiceClient(caller, transport.BaseURL, options),
 		Recovery: bulkheadv1connect.NewRecoveryServiceClient(caller, transport.BaseURL, options),
 		Gateways: bulkheadv1connect.NewGatewayServiceClient(caller, transport.BaseURL, options),
+		Audit:    bulkheadv1connect.NewAuditServiceClient(caller, transport.BaseURL, options),
 		Secrets:  bulkheadv1connect.NewSecretServiceClient(caller, transport.BaseURL, options),
 		Drills:   bulkheadv1connect.NewDrillServiceClient(caller, transport.BaseURL, options),
 		servers:  servers,

@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// enrolmentFile is all that a gateway stores. Secrets never reach its disk.
+	// enrolmentFile and the audit spool are all that a gateway stores. Secrets never reach its disk.
 	enrolmentFile    = "enrolment"
 	enrolmentVersion = 1
 )

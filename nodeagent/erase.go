@@ -22,7 +22,7 @@ import (
 
 // tenantDirs are the parts of a data directory that hold anything of a tenant's. The one with the
 // claim goes last, so that an erasure that is cut short leaves the rest claimed.
-var tenantDirs = []string{"images", "logs", "vms", "sessions"}
+var tenantDirs = []string{"images", "logs", auditDir, evidenceDir, "artifacts", "vms", "sessions"}
 
 // nodeMarks are the names that tell a node's data directory from any other that has images or logs.
 var nodeMarks = []string{"enrolment", "sessions", "vms", "microvm", "containerd"}
@@ -30,7 +30,7 @@ var nodeMarks = []string{"enrolment", "sessions", "vms", "microvm", "containerd"
 var errReleased = errors.New("the node was released")
 
 // Erase destroys the VMs of the node in dataDir, whose agent must not be running, and deletes its
-// images, logs, records, claim and enrolment. Other files stay. After a failure, call it again.
+// images, logs, evidence, artifacts, records, claim and enrolment. Other files stay. After a failure, call it again.
 // It tells the servers nothing, and unlinks files without overwriting them.
 func Erase(ctx context.Context, dataDir string, log zerolog.Logger) error {
 	l, err := newLayout(dataDir)

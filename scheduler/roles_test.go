@@ -30,8 +30,8 @@ import (
 var admitted = func() map[string][]string {
 	const (
 		anyToken = " GetBundle GetOwnToken GetReceipt "
-		read     = " ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts GetDrillStatus "
-		readAll  = read + "ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
+		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts GetDrillStatus "
+		readAll  = read + "ExportAudit CheckAuditManifest ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
 		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
 		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool RecordDrill CreateToken ListTokens RevokeToken "
@@ -55,8 +55,8 @@ var admitted = func() map[string][]string {
 		"another pool's harness": "GetArtifact DownloadArtifact GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
 		"a suspended operator":   anyToken + "Pause",
 		"a suspended auditor":    anyToken,
-		"a node":                 identity + "AdmitTask GetBundle RenewCertificate Register Follow Renew Report ConfirmErasure",
-		"a gateway":              identity + "GetBundle RenewCertificate Register Follow Renew Report",
+		"a node":                 identity + "AdmitTask GetBundle RenewCertificate Register Follow Renew Report ShipTrail ConfirmErasure",
+		"a gateway":              identity + "GetBundle RenewCertificate Register Follow Renew Report ShipTrail",
 	} {
 		callers[caller] = strings.Fields(methods)
 	}
@@ -76,7 +76,7 @@ var admitted = func() map[string][]string {
 var driverMethods = strings.Fields("GetSession WatchSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward")
 
 // admittedToNone are for servers alone, or are served by nodes.
-var admittedToNone = []string{"Status", "ReadIndex", "Rescue", "Beckon", "ReadArtifact"}
+var admittedToNone = []string{"ListTrailHeads", "PutTrail", "GetTrail", "Status", "ReadIndex", "Rescue", "Beckon", "ReadArtifact"}
 
 // target is what requests are aimed at.
 type target struct{ tenant, pool, session, receipt, destination string }
@@ -89,6 +89,10 @@ func (at target) request(t *testing.T, method string) proto.Message {
 		return &pb.ApplyRequest{Fleet: &pb.Fleet{Pools: []*pb.Pool{newPool(at.tenant, "new")}}, DryRun: true}
 	case "ListArtifacts":
 		return &pb.ListArtifactsRequest{Pool: at.pool}
+	case "SearchAudit":
+		return &pb.SearchAuditRequest{Pool: at.pool}
+	case "TailAudit":
+		return &pb.TailAuditRequest{Filter: &pb.SearchAuditRequest{Pool: at.pool}}
 	case "DeletePool":
 		return &pb.DeletePoolRequest{Pool: at.pool}
 	case "GetDrillStatus":

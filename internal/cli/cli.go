@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -41,6 +42,8 @@ type app struct {
 	client *api.Client
 	// terminal is set while a process in a guest is given the user's terminal.
 	terminal *terminal
+	// startAwaitsApproval is set while an exec is known not to have begun.
+	startAwaitsApproval atomic.Bool
 }
 
 func newApp() *app {
@@ -98,8 +101,9 @@ func (a *app) rootCommand() *cobra.Command {
 	root.AddCommand(
 		a.validateCommand(), a.applyCommand(), a.policyCommand(), a.runCommand(),
 		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
-		a.holdCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
-		a.devCommand(), a.doctorCommand(), a.serverCommand(), a.gatewayCommand(), a.secretCommand(),
+		a.holdCommand(), a.approvalCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
+		a.drillCommand(), a.devCommand(), a.doctorCommand(), a.serverCommand(), a.gatewayCommand(), a.secretCommand(), a.artifactCommand(),
+		a.auditCommand(), a.evidenceCommand(), a.exceptionsCommand(),
 	)
 	root.InitDefaultCompletionCmd()
 	refuseUnknownCommands(root)

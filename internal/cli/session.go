@@ -17,7 +17,7 @@ const exampleID = `"$ID"`
 
 func (a *app) sessionCommand() *cobra.Command {
 	return noun("session", "Inspect, enter and stop sessions", slices.Concat([]*cobra.Command{
-		a.sessionListCommand(), a.sessionShowCommand(), a.explainCommand(), a.waitCommand(),
+		a.sessionListCommand(), a.sessionShowCommand(), a.explainCommand(), a.timelineCommand(), a.waitCommand(),
 		a.execCommand(), a.logsCommand(), a.copyCommand(), a.forwardCommand(), a.captureCommand(), a.stopCommand(),
 	}, a.holdVerbs(api.ScopeSession, "ID", exampleID))...)
 }

@@ -34,9 +34,12 @@ type Config struct {
 
 // Link is safe for concurrent use. It implements wireconnect.BeckonServiceHandler.
 type Link struct {
-	// Sync and Identity reach whichever server answers.
+	// Sync, Trail and Identity reach whichever server answers.
+	Trail    wireconnect.TrailServiceClient
 	Sync     wireconnect.SyncServiceClient
 	Identity bulkheadv1connect.IdentityServiceClient
+	// Approvers is for a gateway.
+	Approvers wireconnect.AskServiceClient
 
 	config Config
 	root   *x509.Certificate
@@ -65,6 +68,8 @@ func New(config Config) (*Link, error) {
 	dialer.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return l.own.Load(), nil }
 	l.client = transport.NewClient(l.addrs(), dialer)
 	l.Sync = wireconnect.NewSyncServiceClient(l.client, transport.BaseURL)
+	l.Approvers = wireconnect.NewAskServiceClient(l.client, transport.BaseURL)
+	l.Trail = wireconnect.NewTrailServiceClient(l.client, transport.BaseURL)
 	l.Identity = bulkheadv1connect.NewIdentityServiceClient(l.client, transport.BaseURL)
 	return l, nil
 }

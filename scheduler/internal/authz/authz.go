@@ -47,6 +47,8 @@ type call struct {
 	traceparent string
 	peer        string
 	observed    bool
+	// created are the sessions that the call has made.
+	created []*pb.Session
 	// refused is the Limiter's verdict.
 	refused error
 	// recheck judges the caller again.

@@ -36,6 +36,7 @@ type Event struct {
 	// request is the first message, if one was read. Only what describeRequest picks from it is kept.
 	request     any
 	traceparent string
+	created     []*pb.Session
 }
 
 // LogTo returns an emitter that writes events to a log.
@@ -90,7 +91,7 @@ func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.P
 	}
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
-		Routine: routine(spec), Took: time.Since(began), Err: err, request: request, traceparent: TraceparentOf(ctx),
+		Routine: routine(spec), Took: time.Since(began), Err: err, request: request, traceparent: TraceparentOf(ctx), created: callOf(ctx).created,
 	})
 	return err
 }
@@ -98,6 +99,7 @@ func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.P
 func routine(spec connect.Spec) bool {
 	switch spec.Procedure {
 	case wireconnect.SyncServiceRenewProcedure, wireconnect.SyncServiceReportProcedure,
+		wireconnect.TrailServiceShipTrailProcedure, wireconnect.TrailCopyServicePutTrailProcedure,
 		bulkheadv1connect.GuestServiceWriteStdinProcedure, bulkheadv1connect.GuestServiceResizeTerminalProcedure:
 		return true
 	}
@@ -114,6 +116,10 @@ func (emit observer) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			}
 		}
 		response, err := next(ctx, request)
+		if err == nil {
+			made, _ := response.Any().(*pb.CreateSessionsResponse)
+			callOf(ctx).created = made.GetSessions()
+		}
 		return response, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -34,7 +35,16 @@ func RecordTo(recorder audit.Recorder, store *state.Store, next func(Event)) fun
 		event.Details = map[string]string{"peer": e.Peer}
 		event.Outcome, event.Rule = outcomeOf(e.Err)
 		describeRequest(event, e.request)
-		recorder.Record(event)
+		if len(e.created) == 0 {
+			recorder.Record(event)
+		}
+		// The call begins the timeline of each session that it made.
+		for _, session := range e.created {
+			each := proto.CloneOf(event)
+			each.Session, each.Pool, each.Subject = session.GetId(), session.GetPool(), session.GetPool()
+			each.Traceparent = cmp.Or(e.traceparent, session.GetTraceparent())
+			recorder.Record(each)
+		}
 	}
 }
 
@@ -55,6 +65,9 @@ func (e Event) audited() bool {
 // about files the call under what it named only if that is the caller's own. Otherwise a tenant could
 // write in another's trail, and a node in that of a session elsewhere.
 func (e Event) about(s *state.State) *pb.AuditEvent {
+	if event := e.aboutDownload(s); event != nil {
+		return event
+	}
 	action, scope := path.Base(e.Procedure), scopeOf(e.request)
 	event := s.ScopeEvent(scope, audit.KindCall, action)
 	if !e.Caller.Owns(s, scope) || e.Caller.Role == Anonymous || e.Caller.Role == Node && event.GetNode() != e.Caller.Name {
@@ -117,6 +130,12 @@ func describeRequest(event *pb.AuditEvent, request any) {
 		is(audit.KindExec, "download", r.GetPath())
 	case *pb.ForwardRequest:
 		is(audit.KindExec, "forward", strconv.Itoa(int(r.GetPort())))
+	case *pb.CaptureSessionRequest, *pb.EvidenceRequest:
+		event.Kind = audit.KindCapture
+	case *pb.StopRequest:
+		if r.GetKeepEvidence() {
+			event.Details["keep_evidence"] = "true"
+		}
 	case *pb.IssueX509SVIDRequest:
 		is(audit.KindIdentity, "x509", r.GetDestination())
 	case *pb.IssueJWTSVIDRequest:

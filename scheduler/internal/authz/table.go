@@ -167,6 +167,17 @@ var table = map[string]rule{
 
 	private.NomadServiceAdmitTaskProcedure: only().orDriver(),
 
+	// A chain has every tenant's events in it.
+	public.AuditServiceSearchAuditProcedure:        readers,
+	public.AuditServiceTailAuditProcedure:          readers,
+	public.AuditServiceExportAuditProcedure:        fleetReaders,
+	public.AuditServiceCheckAuditManifestProcedure: fleetReaders,
+
+	private.TrailServiceShipTrailProcedure:          only(Node, Gateway, Server),
+	private.TrailCopyServiceListTrailHeadsProcedure: only(Server),
+	private.TrailCopyServicePutTrailProcedure:       only(Server),
+	private.TrailCopyServiceGetTrailProcedure:       only(Server),
+
 	private.RescueServiceRescueProcedure: only(Server),
 
 	// The server token is in the request.

@@ -123,11 +123,7 @@ func (r *router) routeTo(leader string) *route {
 	if leader == "" || leader == r.config.Self.ID {
 		return nil
 	}
-	address := func() string {
-		member, _ := r.member(func(m raftstore.Member) bool { return m.ID == leader })
-		return r.directory.addressOf(raftstore.Member{ID: leader, Address: member.Address})
-	}
-	to := &route{leader: leader, line: transport.NewLine(address, toServer(r.config.DialTLS, leader))}
+	to := &route{leader: leader, line: r.LineTo(leader)}
 	to.open, to.close = context.WithCancelCause(context.Background())
 	return to
 }
@@ -211,7 +207,8 @@ func (r *router) dispatch(w http.ResponseWriter, request *http.Request, work Wor
 		}
 		return nil
 
-	case procedure == private.PeerServiceStatusProcedure || procedure == private.PeerServiceReadIndexProcedure:
+	case procedure == private.PeerServiceStatusProcedure || procedure == private.PeerServiceReadIndexProcedure,
+		strings.HasPrefix(procedure, "/"+private.TrailCopyServiceName+"/"):
 		local.ServeHTTP(w, request)
 		return nil
 
@@ -223,7 +220,7 @@ func (r *router) dispatch(w http.ResponseWriter, request *http.Request, work Wor
 		local.ServeHTTP(w, request)
 		return nil
 
-	case strings.HasPrefix(procedure, "/"+public.GuestServiceName+"/"):
+	case strings.HasPrefix(procedure, "/"+public.GuestServiceName+"/"), strings.HasPrefix(procedure, "/"+public.EvidenceServiceName+"/"), procedure == public.ArtifactContentServiceDownloadArtifactProcedure:
 		// Streams into guests stay on this server, so that an election does not break them.
 		if err := r.catchUp(ctx); err != nil {
 			return err

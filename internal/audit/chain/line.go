@@ -1,0 +1,199 @@
+// Package chain is the audit trail's format: hash chains in JSON Lines, the files that hold one, and
+// their verification.
+package chain
+
+import (
+	"bytes"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf16"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+)
+
+// MaxLineBytes is more than a clean event takes with every character escaped.
+const MaxLineBytes = 64 << 10
+
+// A line has one layout, so that its hash is that of its bytes and needs no canonical JSON.
+const (
+	beforeVersion  = `{"v":`
+	beforeProducer = beforeVersion + `1,"producer":"`
+	beforeSequence = `","seq":`
+	beforePrevious = `,"prev":"`
+	beforeEvent    = `","event":`
+	beforeTime     = `{"time":"`
+	beforeHash     = `,"hash":"`
+	ending         = "\"}\n"
+	disownedEnding = "\",\"disowned\":true}\n"
+
+	hashDigits = 2 * sha256.Size
+)
+
+var (
+	producerPattern = regexp.MustCompile(`^(server|node|gateway)/[a-z0-9-]{1,63}/[a-z2-7]{10}$`)
+
+	errMalformed = errors.New("it is not a record")
+)
+
+// NewProducer names a new chain of a writer, which is "server/NAME", "node/NAME" or "gateway/NAME".
+func NewProducer(writer string) string { return writer + "/" + strings.ToLower(rand.Text()[:10]) }
+
+// WriterOf returns whose chain this is, or "" if that is no chain's name.
+func WriterOf(producer string) string {
+	if !producerPattern.MatchString(producer) {
+		return ""
+	}
+	return producer[:strings.LastIndexByte(producer, '/')]
+}
+
+// Head is the end of a chain. That of an empty one is zero.
+type Head struct {
+	Sequence uint64
+	Hash     string
+}
+
+// Append adds the record that follows head to lines, and returns the new head. The event must have a time.
+func Append(lines []byte, producer string, head Head, event *pb.AuditEvent) ([]byte, Head, error) {
+	spaced, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(event)
+	var compact bytes.Buffer
+	if err = errors.Join(err, json.Compact(&compact, spaced)); err != nil {
+		return lines, head, err
+	}
+	if !bytes.HasPrefix(compact.Bytes(), []byte(beforeTime)) {
+		return lines, head, errors.New("the event has no time")
+	}
+	line := fmt.Appendf(nil, "%s%s%s%d%s%s%s", beforeProducer, producer, beforeSequence, head.Sequence+1, beforePrevious, head.Hash, beforeEvent)
+	line = appendASCII(line, compact.String())
+	next := Head{head.Sequence + 1, digest(line)}
+	if line = append(line, beforeHash+next.Hash+ending...); len(line) > MaxLineBytes {
+		return lines, head, errors.New("the event is too large")
+	}
+	return append(lines, line...), next, nil
+}
+
+// appendASCII escapes the rest of Unicode, so that what makes a line safe to print never changes with a release.
+func appendASCII(line []byte, text string) []byte {
+	for _, r := range text {
+		if r <= '~' {
+			line = append(line, byte(r))
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			line = fmt.Appendf(line, `\u%04x`, unit)
+		}
+	}
+	return line
+}
+
+func digest(content []byte) string {
+	sum := sha256.Sum256(content)
+	return hex.EncodeToString(sum[:])
+}
+
+// Record is a line that was taken apart, and not yet checked. It refers to the line's bytes.
+type Record struct {
+	Producer string
+	Head
+	Previous string
+	// Disowned is a server's mark, outside the hash, on an event that was not its producer's to record.
+	Disowned bool
+
+	hashed, event []byte
+}
+
+// Parse reads a line, with its newline.
+func Parse(line []byte) (r Record, err error) {
+	rest, known := bytes.CutPrefix(line, []byte(beforeProducer))
+	if !known {
+		if bytes.HasPrefix(line, []byte(beforeVersion)) && !bytes.HasPrefix(line, []byte(beforeVersion+"1,")) {
+			return r, errors.New("it has a version that this release does not read")
+		}
+		return r, errMalformed
+	}
+	producer, rest, _ := bytes.Cut(rest, []byte(beforeSequence))
+	sequence, rest, _ := bytes.Cut(rest, []byte(beforePrevious))
+	previous, rest, _ := bytes.Cut(rest, []byte(beforeEvent))
+	start := len(line) - len(rest)
+	rest, whole := bytes.CutSuffix(rest, []byte(ending))
+	if !whole {
+		rest, r.Disowned = bytes.CutSuffix(rest, []byte(disownedEnding))
+	}
+	size := len(rest) - len(beforeHash) - hashDigits
+	r.Sequence, err = strconv.ParseUint(string(sequence), 10, 63)
+	if err != nil || sequence[0] == '0' || !whole && !r.Disowned || size < 0 || !bytes.HasPrefix(rest[size:], []byte(beforeHash)) {
+		return Record{}, errMalformed
+	}
+	r.Producer, r.Previous, r.Hash = string(producer), string(previous), string(rest[len(rest)-hashDigits:])
+	r.hashed, r.event = line[:start+size], rest[:size]
+	return r, nil
+}
+
+// Intact reports whether the record is what its hash was made of.
+func (r Record) Intact() bool { return digest(r.hashed) == r.Hash }
+
+// Follows reports whether the record is the next after head.
+func (r Record) Follows(head Head) bool {
+	return r.Sequence == head.Sequence+1 && r.Previous == head.Hash
+}
+
+// Event decodes the event, which is not clean if its producer is hostile.
+func (r Record) Event() (*pb.AuditEvent, error) {
+	event := &pb.AuditEvent{}
+	return event, protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(r.event, event)
+}
+
+// Time is the event's, at a small part of the cost of decoding it. It is zero if the event has none.
+func (r Record) Time() time.Time {
+	rest, _ := bytes.CutPrefix(r.event, []byte(beforeTime))
+	text, _, _ := bytes.Cut(rest, []byte(`"`))
+	at, _ := time.Parse(time.RFC3339Nano, string(text))
+	return at
+}
+
+// AppendTo adds the record's line to lines.
+func (r Record) AppendTo(lines []byte) []byte {
+	lines = append(append(append(lines, r.hashed...), beforeHash...), r.Hash...)
+	if r.Disowned {
+		return append(lines, disownedEnding...)
+	}
+	return append(lines, ending...)
+}
+
+// Split parses a piece of a chain, which must be nothing but the producer's consecutive, intact records.
+func Split(producer string, lines []byte) (records []Record, err error) {
+	for line := range bytes.Lines(lines) {
+		r, err := Parse(line)
+		switch {
+		case err != nil:
+		case len(line) > MaxLineBytes || slices.ContainsFunc(line[:len(line)-1], func(b byte) bool { return b < ' ' || b > '~' }):
+			err = errors.New("it is not a short line of printable ASCII")
+		case r.Producer != producer:
+			err = errors.New("it is of another chain")
+		case !r.Intact():
+			err = errors.New("it does not match its hash")
+		case r.Time().IsZero():
+			err = errors.New("its event does not begin with a time")
+		case len(records) > 0 && !r.Follows(records[len(records)-1].Head):
+			err = errors.New("it does not follow the line before")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("line %d: %w", len(records)+1, err)
+		}
+		records = append(records, r)
+	}
+	if len(records) == 0 {
+		return nil, errors.New("there is no record")
+	}
+	return records, nil
+}

@@ -1,0 +1,137 @@
+package spool
+
+import (
+	"context"
+	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+const (
+	maxPieceBytes = 512 << 10
+	shipTimeout   = 15 * time.Second
+	// complainEvery keeps an outage from filling the daemon's log.
+	complainEvery = time.Minute
+)
+
+// Servers is wireconnect.TrailServiceClient.
+type Servers interface {
+	ShipTrail(context.Context, *wire.ShipTrailRequest) (*wire.ShipTrailResponse, error)
+}
+
+// Ship sends the records to the servers as they are written, until stop is called. That first gives
+// what has been recorded so long to get there. What does not stays in the spool.
+func (s *Spool) Ship(servers Servers) (stop func(patience time.Duration)) {
+	ctx, cancel := context.WithCancel(context.Background())
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		s.keepShipping(ctx, servers)
+	}()
+	return func(patience time.Duration) {
+		flushing, done := context.WithTimeout(ctx, patience)
+		defer done()
+		_ = s.Flush(flushing)
+		cancel()
+		<-stopped
+	}
+}
+
+// Flush returns once the servers have all that was recorded before the call.
+func (s *Spool) Flush(ctx context.Context) error {
+	for due := s.write(allTallies).Sequence; ; {
+		s.mu.Lock()
+		done, progressed := s.shipped >= min(due, s.log.Head().Sequence), s.progressed
+		s.mu.Unlock()
+		if done {
+			return nil
+		}
+		select {
+		case <-progressed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
+	var pauses transport.Backoff
+	for quietSince := time.Now(); ctx.Err() == nil; {
+		idle, err := s.shipPiece(ctx, servers)
+		if err != nil {
+			if time.Since(quietSince) > complainEvery {
+				s.config.Log.Warn().Err(err).Msg("cannot ship the audit trail; it is being spooled")
+				quietSince = time.Now()
+			}
+			_ = pauses.Wait(ctx)
+			continue
+		}
+		if idle {
+			select {
+			case <-s.written:
+			case <-ctx.Done():
+			}
+		}
+		pauses, quietSince = transport.Backoff{}, time.Now()
+	}
+}
+
+func (s *Spool) shipPiece(ctx context.Context, servers Servers) (idle bool, err error) {
+	piece, records, err := s.nextPiece()
+	if err != nil || piece == nil {
+		return err == nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, shipTimeout)
+	defer cancel()
+	answer, err := servers.ShipTrail(ctx, &wire.ShipTrailRequest{Piece: piece})
+	if err != nil {
+		return false, err
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch have := min(answer.GetSequence(), records[len(records)-1].Sequence); {
+	case answer.GetForked():
+		return false, s.beginChain("the servers have other records of it")
+	case have+1 < s.log.Segments()[0].First:
+		s.shipped = records[0].Sequence - 1
+		return false, s.beginChain("the servers no longer have its beginning")
+	case have == s.shipped:
+		return false, s.beginChain("its spool lacks a record")
+	default:
+		// The last segment stays, for the head.
+		err := s.log.Trim(min(have, s.log.Head().Sequence-1))
+		s.advance(have)
+		return false, err
+	}
+}
+
+// nextPiece returns nil if everything has been shipped.
+func (s *Spool) nextPiece() (*wire.TrailPiece, []chain.Record, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for mended := false; s.shipped < s.log.Head().Sequence; mended = true {
+		lines, err := s.log.After(s.shipped, maxPieceBytes)
+		var records []chain.Record
+		if err == nil {
+			records, err = chain.Split(s.producer, lines)
+		}
+		if err == nil || mended {
+			return &wire.TrailPiece{Producer: s.producer, Lines: lines}, records, err
+		}
+		if err := s.beginChain("its spool was damaged"); err != nil {
+			return nil, nil, err
+		}
+	}
+	return nil, nil, nil
+}
+
+// advance needs s.mu.
+func (s *Spool) advance(shipped uint64) {
+	s.shipped = shipped
+	s.measure()
+	close(s.progressed)
+	s.progressed = make(chan struct{})
+}

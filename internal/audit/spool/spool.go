@@ -1,0 +1,253 @@
+// Package spool is a daemon's own end of the audit trail. It chains the events that the daemon records,
+// and keeps them on disk until the servers have them.
+package spool
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
+	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/internal/metrics"
+)
+
+const (
+	// DefaultBytes holds about 100,000 events.
+	DefaultBytes = 64 << 20
+	minBytes     = 1 << 20
+
+	// producerFile names the chain, whose records are in the directory of the name's last part.
+	producerFile = "producer"
+	// writePause lets events share an fsync and a call.
+	writePause = 100 * time.Millisecond
+	// tallyPeriod is how often what was dropped is written down.
+	tallyPeriod = time.Second
+)
+
+// Config describes a spool.
+type Config struct {
+	Dir string
+	// Writer is "server/NAME", "node/NAME" or "gateway/NAME".
+	Writer string
+	// MaxBytes is DefaultBytes if zero.
+	MaxBytes int
+	Log      zerolog.Logger
+}
+
+// Spool is an audit.Recorder.
+type Spool struct {
+	config Config
+	intake *intake
+	// written wakes Ship.
+	written chan struct{}
+	stop    func()
+
+	// mu is held while the disk is at work, so Record never takes it.
+	mu       sync.Mutex
+	producer string
+	log      *chain.Log
+	// shipped is the last record that the servers have confirmed to this process.
+	shipped uint64
+	// progressed is closed and replaced when that changes.
+	progressed chan struct{}
+}
+
+// Open goes on with the chain in the directory, or begins one. The spool writes until Close.
+func Open(config Config) (*Spool, error) {
+	config.MaxBytes = max(cmp.Or(config.MaxBytes, DefaultBytes), minBytes)
+	s := &Spool{config: config, intake: newIntake(int64(config.MaxBytes)), written: make(chan struct{}, 1), progressed: make(chan struct{})}
+	if err := s.load(); err != nil {
+		return nil, fmt.Errorf("cannot open the audit spool in %s: %w", config.Dir, err)
+	}
+	s.measure()
+	ctx, cancel := context.WithCancel(context.Background())
+	var writing sync.WaitGroup
+	writing.Go(func() { s.keepWriting(ctx) })
+	s.stop = func() {
+		cancel()
+		writing.Wait()
+	}
+	return s, nil
+}
+
+// load writes nothing as a rule, so that a daemon can start on a full disk.
+func (s *Spool) load() error {
+	content, err := os.ReadFile(filepath.Join(s.config.Dir, producerFile))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if s.producer = strings.TrimSpace(string(content)); chain.WriterOf(s.producer) == "" {
+		s.producer = chain.NewProducer(s.config.Writer)
+	}
+	if s.log, err = s.openLog(s.producer); err != nil || s.log.Head().Sequence == 0 || chain.WriterOf(s.producer) == s.config.Writer {
+		return err
+	}
+	return s.beginChain("its producer has a new name")
+}
+
+func (s *Spool) openLog(producer string) (*chain.Log, error) {
+	return chain.OpenLog(filepath.Join(s.config.Dir, path.Base(producer)), min(int64(s.config.MaxBytes)/32, maxPieceBytes))
+}
+
+// Record implements audit.Recorder.
+func (s *Spool) Record(event *pb.AuditEvent) {
+	if event.Time == nil {
+		event.Time = timestamppb.Now()
+	}
+	s.intake.offer(event)
+}
+
+// Close writes what has been recorded. It ships nothing.
+func (s *Spool) Close() {
+	s.stop()
+	s.write(allTallies)
+}
+
+func (s *Spool) keepWriting(ctx context.Context) {
+	tallies := time.NewTicker(tallyPeriod)
+	defer tallies.Stop()
+	for {
+		select {
+		case <-s.intake.offered:
+			s.write(noTallies)
+		case <-tallies.C:
+			s.write(talliesIfRoom)
+		case <-ctx.Done():
+			return
+		}
+		select {
+		case <-time.After(writePause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// write returns the head after all that was recorded before the call.
+func (s *Spool) write(tallies tallying) chain.Head {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	events := s.intake.take(tallies)
+	if len(events) == 0 {
+		return s.log.Head()
+	}
+	for _, event := range events {
+		audit.Clean(event)
+	}
+	left, err := events, error(nil)
+	if s.log.Head().Sequence == 0 { // Under its old name, the servers may have records that are gone from here.
+		err = s.beginChain("")
+	}
+	if err == nil {
+		left, err = s.appendTo(s.log, s.producer, events)
+	}
+	if err != nil {
+		s.config.Log.Error().Err(err).Int("events", len(left)).Msg("cannot write the audit spool")
+		s.intake.drop(left...)
+	}
+	s.measure()
+	select {
+	case s.written <- struct{}{}:
+	default:
+	}
+	return s.log.Head()
+}
+
+// appendTo returns the events that a failure has left unwritten.
+func (s *Spool) appendTo(log *chain.Log, producer string, events []*pb.AuditEvent) (left []*pb.AuditEvent, err error) {
+	for len(events) > 0 {
+		var lines []byte
+		head, count := log.Head(), 0
+		for ; count < len(events) && len(lines) < maxPieceBytes; count++ {
+			if lines, head, err = chain.Append(lines, producer, head, events[count]); err != nil {
+				s.intake.drop(events[count])
+			}
+		}
+		if len(lines) > 0 {
+			if err := log.Append(lines, log.Head().Sequence+1, head); err != nil {
+				return events, err
+			}
+		}
+		events = events[count:]
+	}
+	return nil, nil
+}
+
+// beginChain moves the events that have not been shipped to a new chain. That is the one way out of
+// every disagreement with the servers, and it changes nothing that they have. It needs s.mu.
+func (s *Spool) beginChain(reason string) error {
+	producer := chain.NewProducer(s.config.Writer)
+	log, err := s.openLog(producer)
+	err = errors.Join(err, os.MkdirAll(s.config.Dir, 0o700), durable.SyncParent(s.config.Dir))
+	if err == nil && reason != "" {
+		s.config.Log.Warn().Str("chain", s.producer).Str("reason", reason).Msg("beginning a new audit chain")
+		err = s.carryOver(log, producer, reason)
+	}
+	if err == nil {
+		err = durable.WriteFile(filepath.Join(s.config.Dir, producerFile), []byte(producer+"\n"), 0o600)
+	}
+	if err == nil {
+		s.producer, s.log = producer, log
+		s.advance(0)
+	}
+	entries, listErr := os.ReadDir(s.config.Dir)
+	for _, entry := range entries {
+		if entry.IsDir() && entry.Name() != path.Base(s.producer) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(s.config.Dir, entry.Name())))
+		}
+	}
+	return errors.Join(err, listErr)
+}
+
+func (s *Spool) carryOver(log *chain.Log, producer, reason string) error {
+	var damaged uint64
+	for _, segment := range s.log.Segments() {
+		content, _ := segment.Read(0) // What cannot be read is counted.
+		var events []*pb.AuditEvent
+		for line := range bytes.Lines(content) {
+			if record, err := chain.Parse(line); err == nil && record.Sequence > s.shipped && record.Intact() {
+				if event, err := record.Event(); err == nil {
+					events = append(events, event)
+				}
+			}
+		}
+		due := segment.Last - min(max(segment.First-1, s.shipped), segment.Last)
+		damaged += due - min(due, uint64(len(events)))
+		if _, err := s.appendTo(log, producer, events); err != nil {
+			return err
+		}
+	}
+	s.intake.dropped.Add(damaged)
+	note := &pb.AuditEvent{Kind: audit.KindDropped, Action: "chain", Subject: s.producer, Reason: "this chain replaces that one: " + reason, Count: damaged}
+	audit.Clean(note)
+	_, err := s.appendTo(log, producer, []*pb.AuditEvent{note})
+	return err
+}
+
+// measure needs s.mu.
+func (s *Spool) measure() {
+	s.intake.spooled.Store(s.log.Size())
+	s.intake.unshipped.Store(s.log.Head().Sequence - min(s.shipped, s.log.Head().Sequence))
+}
+
+// Collect adds the spool's metrics to a scrape.
+func (s *Spool) Collect(scrape metrics.Scrape) {
+	scrape.Counter("audit_dropped_events_total", "Events that are in the audit trail only as a count.", float64(s.intake.dropped.Load()))
+	scrape.Gauge("audit_unshipped_records", "Audit records that the servers have yet to confirm.", float64(s.intake.unshipped.Load()))
+	scrape.Gauge("audit_spool_bytes", "The size of the audit spool.", float64(s.intake.spooled.Load()))
+	scrape.Gauge("audit_spool_limit_bytes", "The size at which the audit spool takes nothing more.", float64(s.config.MaxBytes))
+}
