@@ -69,6 +69,13 @@ var admitted = func() map[string][]string {
 	} {
 		callers[caller] = append(callers[caller], strings.Fields(methods)...)
 	}
+	const see, capture = "ListExceptions ListEvidence ", "CaptureSession FetchEvidence "
+	for caller, methods := range map[string]string{
+		"an operator": see + capture + "DeleteEvidence", "on-call": see + capture, "the tenant's admin": see + capture,
+		"an auditor": see, "the tenant's auditor": see,
+	} {
+		callers[caller] = append(callers[caller], strings.Fields(methods)...)
+	}
 	return callers
 }()
 
@@ -111,6 +118,10 @@ func (at target) request(t *testing.T, method string) proto.Message {
 		return &pb.GetSessionRequest{Id: at.session}
 	case "ListApprovals", "WatchApprovals":
 		return &pb.ListApprovalsRequest{Filter: &pb.ApprovalFilter{Pool: at.pool}}
+	case "CaptureSession", "ListEvidence", "FetchEvidence", "DeleteEvidence":
+		return &pb.EvidenceRequest{Session: at.session}
+	case "ListExceptions":
+		return &pb.ListExceptionsRequest{Tenant: at.tenant}
 	case "Pause", "Resume", "Revoke", "Supervise", "Unsupervise":
 		return noWait(stopOf(api.ScopeSession, at.session))
 	case "GetReceipt":

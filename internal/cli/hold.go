@@ -50,6 +50,9 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 		cmd.Flags().StringVar(&request.Reason, "reason", "", "why, for the record")
 		cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask (only revoke does)")
 		cmd.Flags().BoolVar(&noWait, "no-wait", false, "give the nodes one second to confirm, not until the deadline")
+		if action == api.ActionRevoke {
+			cmd.Flags().BoolVar(&request.KeepEvidence, "keep-evidence", false, "capture each VM's disk and memory on its node before it is destroyed (not for a node)")
+		}
 		if action == api.ActionResume {
 			cmd.Flags().BoolVar(&request.DryRun, "dry-run", false, "show what would be lifted and what would run, and change nothing")
 		}
@@ -97,7 +100,10 @@ func (a *app) changeHold(ctx context.Context, action string, request *pb.StopReq
 	if receipt.DryRun {
 		return a.print(receipt, func(p *page) { renderPreview(p, receipt) })
 	}
-	return a.settle(ctx, receipt, !noWait)
+	if err := a.settle(ctx, receipt, !noWait); err != nil || !request.KeepEvidence {
+		return err
+	}
+	return a.reportEvidence(ctx, receipt)
 }
 
 // settle prints a receipt, having waited for its missing parties if asked to, and fails unless it is confirmed.
@@ -109,7 +115,7 @@ func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error 
 		if final, err := a.awaitReceipt(ctx, receipt); err != nil {
 			a.report(fmt.Errorf("cannot wait for confirmations: %w", err))
 		} else {
-			receipt = final
+			receipt = a.awaitCaptures(ctx, final)
 		}
 	}
 	if err := a.printReceipt(receipt); err != nil {
@@ -158,7 +164,7 @@ func (a *app) holdCommand() *cobra.Command {
 		}),
 	}
 	addLimitFlag(list, &limit)
-	return noun("hold", "See what is paused or revoked", list)
+	return noun("hold", "See what is paused, revoked or supervised", list)
 }
 
 func renderHolds(p *page, holds []*pb.Hold) {
@@ -185,6 +191,8 @@ func liftCommands(holds []*pb.Hold) []string {
 	for _, hold := range holds {
 		kind, name := hold.Scope.GetKind(), hold.Scope.GetName()
 		switch {
+		case hold.Action == api.ActionSupervise:
+			commands = append(commands, "bulkhead pool unsupervise "+name)
 		case hold.Kind != api.HoldLocal:
 			commands = append(commands, strings.TrimSpace("bulkhead "+kind+" resume "+name))
 		case kind == api.ScopeNode:

@@ -27,8 +27,8 @@ const filesDir = "files"
 
 // In a VM's state directory.
 const (
-	scratchFile = "scratch.ext4"
-	scratchDir  = "scratch"
+	scratchFile = vm.ScratchDisk
+	scratchDir  = vm.ScratchMount
 	rootDir     = "root"
 	initFile    = "init"
 )

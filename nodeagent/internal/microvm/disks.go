@@ -14,11 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/image"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
 
 const (
 	rootDiskFile    = "root.ext4"
-	scratchDiskFile = "scratch.ext4"
+	scratchDiskFile = vm.ScratchDisk
 )
 
 // Unpack implements vm.Runtime. The image's files go straight into a disk image: the host neither

@@ -48,8 +48,10 @@ type Config struct {
 	Logs     *spool.Store
 	Local    local.Store
 	Watchdog Watchdog
+	Keeper   Keeper
 	// Listeners are told of each session's life.
 	Listeners []Listener
+	Artifacts Exporter
 	Audit     audit.Recorder
 	Log       zerolog.Logger
 }
@@ -96,6 +98,8 @@ type session struct {
 	// doom interrupts the worker, which then destroys the VM.
 	doom   context.CancelCauseFunc
 	doomed bool
+	// keep means that the VM goes to the Keeper before it is destroyed.
+	keep bool
 	// unlisted means that the servers have dropped it, so it is forgotten once its VM is gone.
 	unlisted bool
 
@@ -293,6 +297,7 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 	case order.GetWithoutThaw():
 		s.condemn(errStopped)
 	}
+	s.takeKeepOrder()
 }
 
 func (r *Reconciler) unlist(id string) {
@@ -334,5 +339,5 @@ func (r *Reconciler) DestroyAll(ctx context.Context) error {
 			s.condemn(errRevoked)
 		}
 	})
-	return r.await(ctx, func() bool { return !r.destroying() })
+	return r.await(ctx, func() bool { return !r.destroying() && !r.keeping() })
 }

@@ -37,6 +37,7 @@ type worker struct {
 	run       *wire.Run
 	output    *spool.Writer
 	followers []Follower
+	exports   []*wire.ExportedPath
 	// fault ends the session before it begins.
 	fault error
 }
@@ -47,6 +48,7 @@ func (r *Reconciler) launch(s *session, w *worker) {
 	w.log = r.Log.With().Str("session", s.assignment.GetSession()).Logger()
 	ctx, doom := context.WithCancelCause(r.lifetime)
 	s.doom = doom
+	s.takeKeepOrder()
 	r.sessions[s.assignment.GetSession()] = s
 	r.workers.Go(func() {
 		defer doom(nil)
@@ -92,12 +94,13 @@ func (w *worker) work(ctx context.Context) {
 	if outcome == nil {
 		outcome = w.live(ctx)
 		w.unbind()
+		w.keepEvidence(outcome)
 	}
 	if w.r.lifetime.Err() != nil {
 		w.detach()
 		return
 	}
-	if w.finish(outcome) != nil {
+	if w.finish(ctx, outcome) != nil {
 		return
 	}
 	w.forget()
@@ -117,7 +120,7 @@ func (w *worker) live(ctx context.Context) *wire.Outcome {
 	if err != nil {
 		return &wire.Outcome{Failure: transport.Clip(err.Error(), maxFailureBytes)}
 	}
-	return &wire.Outcome{ExitCode: new(int32(code))}
+	return &wire.Outcome{ExitCode: new(int32(code)), Artifacts: w.exports}
 }
 
 // detach leaves the VM for the next process to adopt.
@@ -132,7 +135,7 @@ func (w *worker) detach() {
 
 // finish tells the servers only when nothing is left, since that is when they give the cores away.
 // It fails only if the process is shutting down.
-func (w *worker) finish(outcome *wire.Outcome) error {
+func (w *worker) finish(ctx context.Context, outcome *wire.Outcome) error {
 	w.halt()
 	crashpoint.Reach("destroy: frozen")
 	if w.run != nil {
@@ -144,6 +147,9 @@ func (w *worker) finish(outcome *wire.Outcome) error {
 		return err
 	}
 	crashpoint.Reach("destroy: files")
+	if err := w.scanArtifacts(ctx, outcome); err != nil {
+		return err
+	}
 	if w.output != nil {
 		w.note(w.output.Finish(), "finish the log")
 	}

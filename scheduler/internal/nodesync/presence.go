@@ -24,6 +24,8 @@ type Presence struct {
 	lease        time.Duration
 	minIsolation string
 	improved     chan struct{}
+	// MinIsolationExpires, unless it is zero, is when the minimum becomes KVM. It must be set before any use.
+	MinIsolationExpires time.Time
 	// term tells this leadership from any other.
 	term  uint64
 	began time.Time
@@ -127,6 +129,9 @@ func (p *Presence) StateOf(s *state.State, node *state.Node) (word, problem stri
 		return api.NodeUnfit, cmp.Or(node.Problem, last.problem)
 	case slices.Index(isolations, node.Offer.GetIsolation()) < slices.Index(isolations, p.minIsolation):
 		return api.NodeUnfit, fmt.Sprintf("its isolation is %s and the fleet demands %s; give it a working KVM, or lower the server's --min-isolation", node.Offer.GetIsolation(), p.minIsolation)
+	case node.Offer.GetIsolation() != api.IsolationKVM && !p.MinIsolationExpires.IsZero() && !time.Now().Before(p.MinIsolationExpires):
+		return api.NodeUnfit, fmt.Sprintf("its isolation is %s, which the fleet allowed only until %s; give it a working KVM, or give the servers a later --min-isolation-expires",
+			node.Offer.GetIsolation(), p.MinIsolationExpires.UTC().Format(time.RFC3339))
 	}
 	return api.NodeReady, ""
 }

@@ -55,6 +55,8 @@ type entry struct {
 	heard   map[string]*durationpb.Duration
 	unsaved []*wire.Confirmation
 	missing int
+	// capturing counts, for each node that has done all else, the VMs that it has yet to capture and destroy.
+	capturing map[string]uint32
 	// confirmed closes when no party is missing.
 	confirmed chan struct{}
 }
@@ -78,7 +80,7 @@ func (b *Book) entryOf(record *wire.ReceiptRecord) *entry {
 	}
 	// However wrong the wall clock is, nobody waits for longer than from the acknowledgement to the deadline.
 	age := max(0, b.config.WallClock().Sub(record.GetHead().GetAcknowledgedAt().AsTime()))
-	e := &entry{record: record, acknowledged: time.Now().Add(-age), heard: map[string]*durationpb.Duration{}, confirmed: make(chan struct{})}
+	e := &entry{record: record, acknowledged: time.Now().Add(-age), heard: map[string]*durationpb.Duration{}, capturing: map[string]uint32{}, confirmed: make(chan struct{})}
 	for _, party := range record.GetParties() {
 		if !party.GetConfirmed() {
 			e.missing++
@@ -110,8 +112,12 @@ func (b *Book) Advance(node string, progress *wire.Progress) {
 	defer b.mu.Unlock()
 	b.config.State.Read(func(s *state.State) {
 		for record := range s.Owed(node) {
-			if reached(progress, record.GetHead().GetAction()).Compare(record.GetPosition()) >= 0 {
-				b.confirm(b.entryOf(record), node)
+			if reached(progress, record.GetHead().GetAction()).Compare(record.GetPosition()) < 0 {
+				continue
+			}
+			e := b.entryOf(record)
+			if e.capturing[node] = s.Capturing(node, record.GetHead()); e.capturing[node] == 0 {
+				b.confirm(e, node)
 			}
 		}
 	})
@@ -119,7 +125,7 @@ func (b *Book) Advance(node string, progress *wire.Progress) {
 
 func reached(progress *wire.Progress, action string) *wire.Position {
 	switch action {
-	case api.ActionPause:
+	case api.ActionPause, api.ActionSupervise:
 		return progress.GetFrozen()
 	case api.ActionRevoke:
 		return progress.GetDestroyed()
@@ -176,6 +182,8 @@ func (b *Book) Await(ctx context.Context, record *wire.ReceiptRecord) (*pb.Recei
 		party = proto.CloneOf(party)
 		if after := e.heard[state.PartyKey(party)]; after != nil {
 			party.Confirmed, party.ConfirmedAfter, party.Removed = true, after, false
+		} else if !party.GetConfirmed() && !party.GetRemoved() {
+			party.Capturing = e.capturing[state.PartyKey(party)]
 		}
 		receipt.Parties = append(receipt.Parties, party)
 	}

@@ -29,6 +29,7 @@ type Service struct {
 	state *state.Store
 	// tlsFor accepts only the node that it is given.
 	tlsFor func(pki.Node) *tls.Config
+	ask    Ask
 	// open ends with Close.
 	open  context.Context
 	close context.CancelFunc
@@ -38,8 +39,8 @@ type Service struct {
 }
 
 // New returns a relay that dials nodes as it needs them.
-func New(store *state.Store, tlsFor func(pki.Node) *tls.Config) *Service {
-	v := &Service{state: store, tlsFor: tlsFor, links: map[pki.Node]*link{}}
+func New(store *state.Store, tlsFor func(pki.Node) *tls.Config, ask Ask) *Service {
+	v := &Service{state: store, tlsFor: tlsFor, ask: ask, links: map[pki.Node]*link{}}
 	v.open, v.close = context.WithCancel(context.Background())
 	return v
 }
@@ -123,10 +124,18 @@ func (v *Service) explain(ctx context.Context, id string, l *link, err error) er
 			return false, nil
 		})
 	}
-	failure, ok := errors.AsType[*connect.Error](err)
-	if api.RefusalOf(err).GetReason() == api.RefusalHeld {
+	if failure, ok := errors.AsType[*connect.Error](err); ok && api.RefusalOf(err).GetReason() == api.RefusalHeld {
 		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld}, "%s", failure.Message())
 	}
+	return l.explain(err)
+}
+
+// explain is for a failure that has nothing to do with the state of a session.
+func (l *link) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	failure, ok := errors.AsType[*connect.Error](err)
 	if ok && connect.IsWireError(err) && failure.Code() != connect.CodeUnauthenticated && failure.Code() != connect.CodePermissionDenied {
 		return transport.Errorf(failure.Code(), "%s", failure.Message())
 	}
@@ -154,12 +163,20 @@ func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequ
 	if request.GetProcess() == "" {
 		request.Process = "p-" + strings.ToLower(rand.Text()[:16])
 	}
-	return call(ctx, v, request, running("run a command in"), bulkheadv1connect.GuestServiceClient.StartProcess)
+	ready := running("run a command in")
+	if err := v.approveStart(ctx, request, ready); err != nil {
+		return nil, err
+	}
+	return call(ctx, v, request, ready, bulkheadv1connect.GuestServiceClient.StartProcess)
 }
 
 // WriteStdin waits through a pause.
 func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest) (*pb.WriteStdinResponse, error) {
-	return call(ctx, v, request, started("write to"), bulkheadv1connect.GuestServiceClient.WriteStdin)
+	ready := started("write to")
+	if err := v.approveInput(ctx, request, ready); err != nil {
+		return nil, err
+	}
+	return call(ctx, v, request, ready, bulkheadv1connect.GuestServiceClient.WriteStdin)
 }
 
 // SignalProcess is refused during a pause.

@@ -40,7 +40,11 @@ func (f fleetService) Apply(ctx context.Context, request *pb.ApplyRequest) (*pb.
 	}
 	changes, err := f.change(ctx, request.GetDryRun(), func(current *pb.Fleet) (*pb.Fleet, error) {
 		if caller := authz.CallerOf(ctx); caller.Confined() {
-			return mergeForTenant(caller, current, request.GetFleet(), request.GetPrune())
+			next, err := mergeForTenant(caller, current, request.GetFleet(), request.GetPrune())
+			if err != nil {
+				return nil, err
+			}
+			return next, f.checkReads(caller, current, next)
 		}
 		merged, err := fleet.Merge(current, request.GetFleet(), request.GetPrune())
 		if err != nil {
@@ -52,6 +56,7 @@ func (f fleetService) Apply(ctx context.Context, request *pb.ApplyRequest) (*pb.
 		return nil, err
 	}
 	changes.Warnings = f.missingSecrets(authz.CallerOf(ctx), request.GetFleet())
+	changes.Warnings = append(changes.Warnings, expiredPools(request.GetFleet())...)
 	return changes, nil
 }
 

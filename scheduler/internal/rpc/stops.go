@@ -47,8 +47,17 @@ func (v stopService) hold(ctx context.Context, action string, request *pb.StopRe
 	if request.GetDryRun() || request.GetRate() > 0 {
 		return nil, invalid("dry_run and rate are only for a resume, so this %s was not carried out; leave them out", action)
 	}
+	// A pause keeps the evidence as it is, and so is not refused for asking.
+	keep := request.GetKeepEvidence() && action == api.ActionRevoke
+	if keep && request.GetScope().GetKind() == api.ScopeNode {
+		return nil, invalid("a revoked node is banned, so no evidence could be had from it, and nothing was revoked; " +
+			"run `bulkhead node pause`, then `bulkhead session capture` for each of its sessions, and then revoke it")
+	}
 	ticket := newTicket(authz.CallerOf(ctx), action, request)
-	add := &wire.AddHold{Ticket: ticket, Hold: &pb.Hold{
+	if keep {
+		ticket.Digest = digest(string(ticket.GetDigest()), "keep_evidence")
+	}
+	add := &wire.AddHold{Ticket: ticket, KeepEvidence: keep, Hold: &pb.Hold{
 		Id: newID("h-"), Scope: fleet.ScopeOf(request.GetScope()).Proto(), Action: action,
 		Kind: ticket.GetKind(), Who: ticket.GetWho(), Reason: ticket.GetReason(),
 	}}
@@ -170,7 +179,7 @@ func (v stopService) ListHolds(ctx context.Context, request *pb.ListHoldsRequest
 	}
 	caller, local, page := authz.CallerOf(ctx), v.Presence.LocalHolds(), &pb.ListHoldsResponse{}
 	v.State.Read(func(s *state.State) {
-		records := s.Holds()
+		records := s.HoldsAndSupervisions()
 		for i, hold := range local {
 			// A node can name any scope, and must not get to write in the list of a tenant that it does not run.
 			if !caller.Confined() || s.HoldsLocally(hold, fleet.ScopeOf(hold.GetScope())) {

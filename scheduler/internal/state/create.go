@@ -54,6 +54,7 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
 		s.addSession(session)
 		s.touchSession(session)
+		s.beginDrill(session)
 		s.witnessCreation(session)
 	}
 	for _, secret := range command.GetSecrets() {
@@ -131,6 +132,12 @@ func (s *State) admitOne(spec *pb.SessionSpec) error {
 	}
 	if holds := s.holdsOn(fleet.ScopesOver("", pool.Name, spec.GetNode())); len(holds) > 0 {
 		return refuseHeld("create a session in pool "+pool.Name, holds)
+	}
+	if err := s.checkDrilled(pool, spec); err != nil {
+		return err
+	}
+	if err := s.checkExceptions(pool); err != nil {
+		return err
 	}
 	if drain := s.drains[spec.GetNode()]; drain != nil {
 		return refuseDraining(drain)

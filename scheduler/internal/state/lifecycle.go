@@ -114,6 +114,7 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 
 // conclude lets an order outrank the node's account: a revoked session is revoked, however it ended.
 func (s *State) conclude(session *Session, outcome *wire.Outcome) {
+	session.settleEvidence(outcome)
 	if session.lingers() {
 		s.vacate(session)
 		return
@@ -122,6 +123,7 @@ func (s *State) conclude(session *Session, outcome *wire.Outcome) {
 		s.endSession(session, wire.Phase_PHASE_REVOKED, session.Reason)
 		return
 	}
+	s.recordArtifacts(session, outcome.GetArtifacts())
 	session.ExitCode = outcome.ExitCode
 	if session.Termination != nil || outcome.ExitCode != nil {
 		s.endSession(session, wire.Phase_PHASE_EXITED, session.Reason)
@@ -167,6 +169,7 @@ func (s *State) endSession(session *Session, phase wire.Phase, reason string) {
 
 // vacate frees whatever an ended session had, and lets it be pruned.
 func (s *State) vacate(session *Session) {
+	session.settleEvidence(nil)
 	if node := s.nodes[session.Placement.Node]; node != nil {
 		delete(node.sessions, session.ID)
 		count(node.perPool, session.Spec.GetPool(), -1)

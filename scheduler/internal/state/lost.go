@@ -47,5 +47,5 @@ func (s *State) lose(session *Session, reason string) {
 		reason = session.Reason + "; then " + reason
 	}
 	s.closeSession(session, wire.Phase_PHASE_LOST, reason)
-	session.Termination = &wire.Termination{Revoke: true, Lost: true}
+	session.Termination = &wire.Termination{Revoke: true, Lost: true, KeepEvidence: session.Termination.GetKeepEvidence()}
 }
