@@ -10,7 +10,7 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/nomad/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo test test-long test-lab test-units chaos fuzz lint generate bench scale install clean
+.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -23,6 +23,10 @@ demo: setup build
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
 # The slowest package goes first, so that all the others run beside it.
+demo-nomad: setup build
+	@scripts/setup nomad
+	@scripts/as-root "run Nomad and VMs, in namespaces of their own" scripts/demo-nomad
+
 test:
 	@scripts/setup test
 	$(GO) mod download
@@ -34,7 +38,7 @@ test-long:
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -p 1 -timeout 40m \
-		-run 'TestBootsOnBusyCores|TestTheAgentMayDieAtAnyStep' $(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e
+		-run 'TestBootsOnBusyCores|TestTripwires|TestTheAgentMayDieAtAnyStep' $(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e
 
 test-lab:
 	@scripts/setup lab
@@ -59,7 +63,7 @@ lint:
 	@scripts/setup lint
 	CGO_ENABLED=0 $(GO) vet ./...
 	CGO_ENABLED=0 golangci-lint run
-	shellcheck scripts/* deploy/lab/* .ci/run
+	shellcheck $$(find examples -name '*.sh') scripts/* deploy/lab/* .ci/run
 	promtool check config deploy/prometheus/prometheus.yml
 	promtool test rules deploy/prometheus/alerts_test.yml
 	buf lint

@@ -124,6 +124,31 @@ groups:
           summary: The fleet's CA certificate expires within 90 days.
           runbook: docs/operations.md#a-token-or-certificate-is-about-to-expire
 
+  - name: bulkhead-tripwires
+    rules:
+      - alert: BulkheadTripwireStop
+        expr: sum by (fleet, tripwire, action) (increase(bulkhead_trips_total{action!="log"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Tripwire {{ $labels.tripwire }} has made a stop: {{ $labels.action }}."
+          runbook: docs/operations.md#a-tripwire-has-stopped-a-session
+
+      - alert: BulkheadTripwireHolds
+        # A drill's holds are gone sooner.
+        expr: max by (fleet) (bulkhead_fleet_holds{kind="tripwire"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Holds by tripwires that wait for an operator: {{ $value }}."
+          runbook: docs/operations.md#a-tripwire-has-stopped-a-session
+
+      - alert: BulkheadWebhookMissesTrips
+        expr: sum by (fleet, instance) (increase(bulkhead_webhook_trips_total{outcome!="delivered"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Server {{ $labels.instance }} could not tell the webhook of every trip."
+          runbook: docs/operations.md#the-webhook-misses-trips
+
   - name: bulkhead-nodes
     rules:
       - alert: BulkheadNodeAgentDown

@@ -144,6 +144,26 @@ tests:
           - {labels: '{alertname="BulkheadWatchdogMissing", instance="n"}', value: 1}
           - {labels: '{alertname="BulkheadNodeCertificateExpires", instance="n"}', value: 1}
 
+  - name: a tripwire stops a session in one fleet, and only logs in another
+    interval: 1m
+    input_series:
+      - {series: 'bulkhead_trips_total{fleet="x", instance="a", tripwire="canary", action="pause"}', values: 0 0 1x20}
+      - {series: 'bulkhead_fleet_holds{fleet="x", instance="a", kind="tripwire"}', values: 0 0 1x20}
+      - {series: 'bulkhead_webhook_trips_total{fleet="x", instance="a", outcome="failed"}', values: 0x3 1x18}
+      - {series: 'bulkhead_trips_total{fleet="y", instance="b", tripwire="canary", action="log"}', values: 0+1x22}
+      - {series: 'bulkhead_fleet_holds{fleet="y", instance="b", kind="operator"}', values: 1x22}
+      - {series: 'bulkhead_webhook_trips_total{fleet="y", instance="b", outcome="delivered"}', values: 0+1x22}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="BulkheadTripwireStop", fleet="x"}', value: 1}
+          - {labels: '{alertname="BulkheadWebhookMissesTrips", fleet="x", instance="a"}', value: 1}
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="BulkheadTripwireHolds", fleet="x"}', value: 1}
+
   - name: an upgrade that is left half done
     interval: 1m
     input_series:
