@@ -99,6 +99,7 @@ func TestUnsafeDestinationsAreRefusedWithTheirFix(t *testing.T) {
 		{[]edit{func(d *pb.Destination) { d.Tools[0].Query = map[string]string{"id": "1", "ID": "*"} }}, "tools.0.query", "as one key"},
 		{[]edit{func(d *pb.Destination) { d.Tools[0].AllowInPath = []string{"space"} }}, "tools.0.allow_in_path.0", `did you mean "spaces"?`},
 		{[]edit{func(d *pb.Destination) { d.Tools[0].Method, d.Tools[0].Websocket = "POST", true }}, "tools.0.websocket", "opens with GET"},
+		{[]edit{func(d *pb.Destination) { d.Tools[0].Method, d.Tools[0].Read = "DELETE", true }}, "tools.0.read", "changes what it names"},
 
 		{[]edit{expecting(&pb.Example{Allow: "POST /a"})}, "expect.0", "should be allowed, but is denied by rule tool"},
 		{[]edit{expecting(&pb.Example{Allow: "GET http://tickets.test:443/a"})}, "expect.0", "does not speak http"},
@@ -196,6 +197,20 @@ func TestPresetsExpandOnceAndMeetTheirExamples(t *testing.T) {
 				t.Errorf("%s expands to %v", name, d)
 			}
 		}
+	}
+}
+
+func TestPresetsMarkAllButWhatPushesOrGenerates(t *testing.T) {
+	var writes []string
+	for _, name := range presetNames {
+		for _, tool := range presets[name]("acme/app").Tools {
+			if !tool.Read {
+				writes = append(writes, name+"/"+tool.Name)
+			}
+		}
+	}
+	if got, want := strings.Join(writes, " "), "anthropic/messages gemini/generate gemini/stream github-push/push openai/responses openai/chat"; got != want {
+		t.Errorf("the tools that are not reads are %s, want %s", got, want)
 	}
 }
 

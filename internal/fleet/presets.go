@@ -31,6 +31,13 @@ func newTool(name, method, path string, query ...string) *pb.Tool {
 	return tool
 }
 
+// newRead is newTool for one that changes nothing at its origin.
+func newRead(name, method, path string, query ...string) *pb.Tool {
+	tool := newTool(name, method, path, query...)
+	tool.Read = true
+	return tool
+}
+
 // github is git's smart HTTP protocol for one repository, whose URL may or may not end in ".git".
 func github(repository string, push bool) *pb.Destination {
 	owner, name, _ := strings.Cut(repository, "/")
@@ -40,8 +47,8 @@ func github(repository string, push bool) *pb.Destination {
 		Purpose:    "Clone and fetch " + repository,
 		Credential: &pb.Credential{As: asBasic, Username: "x-access-token"},
 		Tools: []*pb.Tool{
-			newTool("fetch-refs", "GET", base+"/info/refs", "service", "git-upload-pack"),
-			newTool("fetch", "POST", base+"/git-upload-pack"),
+			newRead("fetch-refs", "GET", base+"/info/refs", "service", "git-upload-pack"),
+			newRead("fetch", "POST", base+"/git-upload-pack"),
 		},
 		Expect: []*pb.Example{
 			{Allow: "GET " + sample + "/info/refs?service=git-upload-pack"},
@@ -57,7 +64,7 @@ func github(repository string, push bool) *pb.Destination {
 	}
 	d.Purpose = "Fetch from and push to " + repository
 	d.Tools = append(d.Tools,
-		newTool("push-refs", "GET", base+"/info/refs", "service", "git-receive-pack"),
+		newRead("push-refs", "GET", base+"/info/refs", "service", "git-receive-pack"),
 		newTool("push", "POST", base+"/git-receive-pack"))
 	d.Expect = append(d.Expect,
 		&pb.Example{Allow: "POST " + sample + "/git-receive-pack"},
@@ -69,7 +76,7 @@ func github(repository string, push bool) *pb.Destination {
 func pypi(string) *pb.Destination {
 	d := pypiFiles("")
 	d.Url, d.Purpose = "https://pypi.org", "Find Python packages"
-	d.Tools = append(d.Tools, newTool("index", "GET", "/simple/*/"))
+	d.Tools = append(d.Tools, newRead("index", "GET", "/simple/*/"))
 	d.Expect = append(d.Expect, &pb.Example{Allow: "GET /simple/requests/"}, &pb.Example{Deny: "GET /manage/account/"})
 	return d
 }
@@ -80,8 +87,8 @@ func pypiFiles(string) *pb.Destination {
 		Purpose:    "Download Python packages",
 		Credential: &pb.Credential{As: asBasic, Username: "__token__"},
 		Tools: []*pb.Tool{
-			newTool("download", "GET", "/packages/**"),
-			newTool("probe", "HEAD", "/packages/**"), // before reading a wheel's metadata by range
+			newRead("download", "GET", "/packages/**"),
+			newRead("probe", "HEAD", "/packages/**"), // before reading a wheel's metadata by range
 		},
 		Expect: []*pb.Example{
 			{Allow: "GET /packages/ab/cd/ef01/demo-1.0%2Bcpu-py3-none-any.whl.metadata"},
@@ -96,10 +103,10 @@ func npm(string) *pb.Destination {
 		Purpose:    "Install npm packages",
 		Credential: &pb.Credential{As: asBearer},
 		Tools: []*pb.Tool{
-			newTool("package", "GET", "/*"),
-			newTool("scoped-package", "GET", "/@*%2f*"),
-			newTool("tarball", "GET", "/*/-/*.tgz"),
-			newTool("scoped-tarball", "GET", "/@*/*/-/*.tgz"),
+			newRead("package", "GET", "/*"),
+			newRead("scoped-package", "GET", "/@*%2f*"),
+			newRead("tarball", "GET", "/*/-/*.tgz"),
+			newRead("scoped-tarball", "GET", "/@*/*/-/*.tgz"),
 		},
 		Expect: []*pb.Example{
 			{Allow: "GET /left-pad"},
@@ -113,7 +120,7 @@ func npm(string) *pb.Destination {
 }
 
 // The model APIs leave out files, batches and stored responses, through which sessions that share a
-// key could read each other's work.
+// key could read each other's work. Generating is no read: a request can have the provider call tools of its own.
 
 func anthropic(string) *pb.Destination {
 	return &pb.Destination{
@@ -122,9 +129,9 @@ func anthropic(string) *pb.Destination {
 		Credential: &pb.Credential{As: asHeader, Header: "X-Api-Key"},
 		Tools: []*pb.Tool{
 			newTool("messages", "POST", "/v1/messages", "beta", "*"),
-			newTool("count-tokens", "POST", "/v1/messages/count_tokens", "beta", "*"),
-			newTool("models", "GET", "/v1/models", "beta", "*", "limit", "*", "after_id", "*", "before_id", "*"),
-			newTool("model", "GET", "/v1/models/*", "beta", "*"),
+			newRead("count-tokens", "POST", "/v1/messages/count_tokens", "beta", "*"),
+			newRead("models", "GET", "/v1/models", "beta", "*", "limit", "*", "after_id", "*", "before_id", "*"),
+			newRead("model", "GET", "/v1/models/*", "beta", "*"),
 		},
 		Expect: []*pb.Example{
 			{Allow: "POST /v1/messages"},
@@ -143,9 +150,9 @@ func openAI(string) *pb.Destination {
 		Tools: []*pb.Tool{
 			newTool("responses", "POST", "/v1/responses"),
 			newTool("chat", "POST", "/v1/chat/completions"),
-			newTool("embeddings", "POST", "/v1/embeddings"),
-			newTool("models", "GET", "/v1/models"),
-			newTool("model", "GET", "/v1/models/*"),
+			newRead("embeddings", "POST", "/v1/embeddings"),
+			newRead("models", "GET", "/v1/models"),
+			newRead("model", "GET", "/v1/models/*"),
 		},
 		Expect: []*pb.Example{
 			{Allow: "POST /v1/responses"},
@@ -165,11 +172,11 @@ func gemini(string) *pb.Destination {
 		Tools: []*pb.Tool{
 			newTool("generate", "POST", models+"/*:generateContent"),
 			newTool("stream", "POST", models+"/*:streamGenerateContent", "alt", "*"),
-			newTool("count-tokens", "POST", models+"/*:countTokens"),
-			newTool("embed", "POST", models+"/*:embedContent"),
-			newTool("embed-many", "POST", models+"/*:batchEmbedContents"),
-			newTool("models", "GET", models, "pageSize", "*", "pageToken", "*"),
-			newTool("model", "GET", models+"/*"),
+			newRead("count-tokens", "POST", models+"/*:countTokens"),
+			newRead("embed", "POST", models+"/*:embedContent"),
+			newRead("embed-many", "POST", models+"/*:batchEmbedContents"),
+			newRead("models", "GET", models, "pageSize", "*", "pageToken", "*"),
+			newRead("model", "GET", models+"/*"),
 		},
 		Expect: []*pb.Example{
 			{Allow: "POST /v1beta/models/gemini-2.5-flash:generateContent"},

@@ -27,6 +27,8 @@ const (
 var (
 	methods    = []string{"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 	pathExtras = []string{policy.AllowSpaces, policy.AllowUnicode}
+	// writingMethods leaves out POST, by which many APIs search.
+	writingMethods = []string{"PUT", "PATCH", "DELETE"}
 )
 
 func normalizeTools(at site, d *pb.Destination, uninspected bool) {
@@ -92,6 +94,9 @@ func normalizeRequest(at site, tool *pb.Tool) {
 	}
 	if tool.MaxRequestBytes > math.MaxInt64 || tool.MaxResponseBytes > math.MaxInt64 {
 		at.failf("has a size limit that is too large; remove the key to have no limit")
+	}
+	if tool.Read && slices.Contains(writingMethods, tool.Method) {
+		at.field("read").failf("does not apply to %s, which changes what it names; remove it, or change the method", spell.Quote(tool.Method))
 	}
 	if tool.Websocket && tool.Method != http.MethodGet {
 		at.field("websocket").failf("does not apply to %s, as a WebSocket opens with GET; remove it, or change the method", spell.Quote(tool.Method))

@@ -66,6 +66,7 @@ type Allowance struct {
 	// Zero is no limit. Whoever forwards the bodies must count them.
 	MaxRequestBytes, MaxResponseBytes int64
 	Upgrade                           bool // the request asks for a WebSocket, and may open it
+	Read                              bool // every granted tool that allows the request is marked as a read
 }
 
 // Destination is a destination that is ready to judge requests. It is safe for concurrent use.
@@ -180,6 +181,8 @@ func (d *Destination) match(s Subject, granted []*tool, r Request) (Allowance, *
 		}
 		allowance, denial := t.admit(s, r, target)
 		if denial == nil {
+			// A wide read must not excuse a narrower tool that is none, whichever comes first.
+			allowance.Read = t.spec.GetRead() && !slices.ContainsFunc(granted, func(other *tool) bool { return !other.spec.GetRead() && other.allows(s, r, target) })
 			return allowance, nil
 		}
 		if nearest == nil {

@@ -82,6 +82,14 @@ func (t *tool) routes(s Subject, method string, target target) bool {
 	return method == t.spec.GetMethod() && t.path.matches(target, s.Params, t.extras)
 }
 
+func (t *tool) allows(s Subject, r Request, target target) bool {
+	if !t.routes(s, r.Method, target) {
+		return false
+	}
+	_, denial := t.admit(s, r, target)
+	return denial == nil
+}
+
 // admit decides a request that the tool routes.
 func (t *tool) admit(s Subject, r Request, target target) (Allowance, *Denial) {
 	name := t.spec.GetName()
