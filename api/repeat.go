@@ -15,7 +15,7 @@ import (
 // repeatable reports whether a call may be sent again although a server may have carried it out.
 func repeatable(request connect.AnyRequest) bool {
 	switch procedure := request.Spec().Procedure; procedure {
-	case rpc.SessionServiceCreateSessionsProcedure, rpc.StopServiceResumeProcedure:
+	case rpc.SessionServiceCreateSessionsProcedure, rpc.StopServiceResumeProcedure, rpc.ApprovalServiceUnsuperviseProcedure:
 		// They carry a key.
 		return true
 	case rpc.FleetServiceApplyProcedure:

@@ -63,7 +63,7 @@ func (n neighbour) probes(own target) []probe {
 		stopOf(api.ScopeTenant, n.tenant), stopOf(api.ScopePool, n.pool), stopOf(api.ScopeNode, n.node), stopOf(api.ScopeSession, n.session),
 	} {
 		stop = noWait(stop)
-		probes = append(probes, probe{"Pause", stop}, probe{"Revoke", stop}, probe{"Resume", stop},
+		probes = append(probes, probe{"Pause", stop}, probe{"Revoke", stop}, probe{"Resume", stop}, probe{"Supervise", stop}, probe{"Unsupervise", stop},
 			probe{"Resume", &pb.StopRequest{Scope: stop.Scope, DryRun: true}},
 			probe{"ListHolds", &pb.ListHoldsRequest{Scope: stop.Scope}}, probe{"ListReceipts", &pb.ListReceiptsRequest{Scope: stop.Scope}})
 	}

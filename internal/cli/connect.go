@@ -23,6 +23,7 @@ func (a *app) online(run func(ctx context.Context, args []string) error) func(*c
 			return err
 		}
 		defer a.client.Close()
+		a.client.Guest = explainedGuest{a.client.Guest, a}
 		return run(cmd.Context(), args)
 	}
 }

@@ -84,7 +84,9 @@ func (a *app) exec(ctx context.Context, request *pb.StartProcessRequest, f strea
 		return err
 	}
 	defer onInterrupt(func(sig syscall.Signal) {
-		if err := forward(sig); err != nil && ctx.Err() == nil {
+		if a.startAwaitsApproval.Load() { // Hanging up withdraws the request.
+			leave(statusOf(sig))
+		} else if err := forward(sig); err != nil && ctx.Err() == nil {
 			a.notef("cannot pass on the signal: %s; the command may still be running", causeOf(err))
 			leave(statusOf(sig))
 		}

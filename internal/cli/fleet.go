@@ -18,7 +18,7 @@ func (a *app) fleetCommand() *cobra.Command {
 
 func (a *app) poolCommand() *cobra.Command {
 	return noun("pool", "List, delete and stop pools",
-		append([]*cobra.Command{a.poolListCommand(), a.poolDeleteCommand(), a.poolConfirmCommand()}, a.holdVerbs(api.ScopePool, "TENANT/POOL", "acme/triage")...)...)
+		append([]*cobra.Command{a.poolListCommand(), a.poolDeleteCommand(), a.poolConfirmCommand(), a.superviseCommand(), a.unsuperviseCommand()}, a.holdVerbs(api.ScopePool, "TENANT/POOL", "acme/triage")...)...)
 }
 
 func (a *app) tenantCommand() *cobra.Command {

@@ -32,6 +32,8 @@ type Event struct {
 	Destination, Host         string
 	Port                      uint16
 	Method, Path, Tool        string
+	// Approval is the id under which the request waited for a person, if it did.
+	Approval string
 	// Status is what the guest was sent.
 	Status int
 	// Message is what the agent was told. Cause is what only the operator is.
@@ -52,6 +54,7 @@ func (e Event) MarshalZerologObject(line *zerolog.Event) {
 	for _, field := range [][2]string{
 		{"event", string(e.Kind)}, {"peer", e.Peer}, {"session", e.Session}, {"pool", e.Pool}, {"user", e.User}, {"node", e.Node},
 		{"destination", e.Destination}, {"host", e.Host}, {"method", e.Method}, {"path", e.Path}, {"tool", e.Tool},
+		{"approval", e.Approval},
 		{"rule", e.Rule}, {"reason", e.Message}, {"cause", e.Cause},
 	} {
 		if field[1] != "" {

@@ -31,11 +31,15 @@ type Limits struct {
 	Requests   Limit
 	// Origins are connections to origins, idle ones and those being dialled too.
 	Origins Limit
+	// Held are the requests that need an approval, from before their bodies are read until they end.
+	Held Limit
 
 	// Handshake is a node's time for TLS and its CONNECT.
 	Handshake time.Duration
 	// Head is a guest's time for TLS, and for the head of each HTTP/1.1 request.
 	Head time.Duration
+	// Body is a guest's time for the body of a request that needs an approval.
+	Body time.Duration
 	// CatchUp is how long a tunnel waits for news that its node may have had first: a new session,
 	// a new grant, a resume.
 	CatchUp time.Duration
@@ -49,8 +53,10 @@ func (l Limits) withDefaults() Limits {
 		Tunnels:    l.Tunnels.or(Limit{Session: 128, Node: 4096, All: 16384}),
 		Requests:   l.Requests.or(Limit{Session: 128, Node: 4096, All: 16384}),
 		Origins:    l.Origins.or(Limit{Session: 256, Node: 8192, All: 32768}),
+		Held:       l.Held.or(Limit{Session: 8, Node: 64, All: 256}),
 		Handshake:  cmp.Or(l.Handshake, 10*time.Second),
 		Head:       cmp.Or(l.Head, time.Minute),
+		Body:       cmp.Or(l.Body, time.Minute),
 		CatchUp:    cmp.Or(l.CatchUp, 2*time.Second),
 		Quiet:      cmp.Or(l.Quiet, 500*time.Millisecond),
 	}

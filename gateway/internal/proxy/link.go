@@ -86,7 +86,7 @@ func (l *link) begin(u use) (end func(), _ *refusal) {
 // regrant moves the link to a new grant, unless something that it has open is not allowed there.
 func (l *link) regrant(next *grant) *refusal {
 	now := l.grant.Load()
-	if next.destination == now.destination && next.session == now.session && slices.Equal(next.tools, now.tools) {
+	if next.destination == now.destination && next.session == now.session && slices.Equal(next.tools, now.tools) && next.supervised == now.supervised {
 		return nil
 	}
 	if !next.sameOrigin(now) {

@@ -22,7 +22,7 @@ func RecordTo(trail audit.Recorder) func(Event) {
 			Time: timestamppb.New(time.Now().Add(-e.Duration)), Kind: audit.KindConnection, Action: "tunnel",
 			Session: e.Session, Pool: e.Pool, Node: e.Node, Traceparent: e.Traceparent, Rule: e.Rule, Reason: e.Message,
 			Details: map[string]string{
-				"destination": e.Destination, "tool": e.Tool, "user": e.User, "status": unlessZero(int64(e.Status)),
+				"destination": e.Destination, "tool": e.Tool, "approval": e.Approval, "user": e.User, "status": unlessZero(int64(e.Status)),
 				"bytes_sent": unlessZero(e.BytesSent), "bytes_received": unlessZero(e.BytesReceived), "duration_ms": unlessZero(e.Duration.Milliseconds()),
 			},
 		}

@@ -135,7 +135,8 @@ func (l *Limiter) admit(caller Caller, w http.ResponseWriter, r *http.Request) (
 	cost := 1
 	switch procedure {
 	// These share Raft's urgent lane with the operator's stops, so no ordinary allowance may add to them.
-	case public.StopServicePauseProcedure, public.StopServiceRevokeProcedure, public.StopServiceResumeProcedure, public.TokenServiceRevokeTokenProcedure:
+	case public.StopServicePauseProcedure, public.StopServiceRevokeProcedure, public.StopServiceResumeProcedure, public.TokenServiceRevokeTokenProcedure,
+		public.ApprovalServiceSuperviseProcedure:
 		return func() {}, l.awaitReserve(caller, w, r)
 	// These end things too, or say whether a stop has held.
 	case public.SessionServiceStopSessionProcedure, public.StopServiceGetReceiptProcedure:
@@ -143,8 +144,8 @@ func (l *Limiter) admit(caller Caller, w http.ResponseWriter, r *http.Request) (
 			return done, nil
 		}
 		return func() {}, l.awaitReserve(caller, w, r)
-	// These write the whole fleet to the log, however little they change.
-	case public.FleetServiceApplyProcedure, public.FleetServiceDeletePoolProcedure:
+	// These write the whole fleet to the log, or send all of its grants to every gateway, however little they change.
+	case public.ApprovalServiceUnsuperviseProcedure, public.FleetServiceApplyProcedure, public.FleetServiceDeletePoolProcedure:
 		cost = max(l.limits.CallsPerSecond/changesPerSecond, 1)
 	}
 	bucket, done, err := l.open(caller.Tenant, cost)

@@ -163,6 +163,15 @@ func (c *Cluster) Addresses() (addresses []string) {
 // CatchUp returns once the state holds every write that was acknowledged before the call.
 func (c *Cluster) CatchUp(ctx context.Context) error { return c.router.catchUp(ctx) }
 
+// LineToLeader returns nil if this server leads. The line is hung up when the leader changes.
+func (c *Cluster) LineToLeader(ctx context.Context) (*transport.Line, error) {
+	to, err := c.router.toLeader(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return to.line, nil
+}
+
 func pause(ctx context.Context, length time.Duration) bool {
 	select {
 	case <-time.After(length):

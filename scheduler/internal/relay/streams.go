@@ -20,15 +20,14 @@ func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.Up
 		return nil, cmp.Or(stream.Err(), errNoMessage)
 	}
 	id := stream.Msg().GetSession()
-	l, err := v.reach(ctx, id, running("copy into"))
+	l, upstream, cancel, err := v.reachUnsupervised(ctx, id, "copy into", "send the bytes as the input of an exec, where each write can be approved")
 	if err != nil {
 		return nil, err
 	}
-	upstream, cancel := context.WithCancel(ctx)
 	defer cancel()
 	upload, err := l.Upload(upstream)
 	if err != nil {
-		return nil, v.explain(ctx, id, l, err)
+		return nil, v.explainStream(ctx, upstream, id, l, err)
 	}
 	// A failed Send means that the node has answered; CloseAndReceive has the answer.
 	for more := true; more && upload.Send(stream.Msg()) == nil; {
@@ -38,7 +37,7 @@ func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.Up
 		return nil, err
 	}
 	response, err := upload.CloseAndReceive()
-	return response, v.explain(ctx, id, l, err)
+	return response, v.explainStream(ctx, upstream, id, l, err)
 }
 
 // Download relays an archive as it comes.
@@ -68,16 +67,17 @@ func (v *Service) Forward(ctx context.Context, stream *connect.BidiStream[pb.For
 	if err != nil {
 		return errNoMessage
 	}
-	l, err := v.reach(ctx, first.GetSession(), running("forward to"))
+	l, upstream, cancel, err := v.reachUnsupervised(ctx, first.GetSession(), "forward to", "make the request with an exec, which can be approved")
 	if err != nil {
 		return err
 	}
-	upstream, cancel := context.WithCancel(ctx)
 	defer cancel()
 	tunnel, err := l.Forward(upstream)
 	if err != nil {
-		return v.explain(ctx, first.GetSession(), l, err)
+		return v.explainStream(ctx, upstream, first.GetSession(), l, err)
 	}
+	// While the request is open, the end of its context alone does not interrupt Receive.
+	context.AfterFunc(upstream, func() { _ = tunnel.CloseResponse() })
 	// This goroutine ends with the handler, which closes the request that it reads.
 	go func() {
 		var err error
@@ -97,7 +97,7 @@ func (v *Service) Forward(ctx context.Context, stream *connect.BidiStream[pb.For
 			return tunnel.CloseResponse()
 		}
 		if err != nil {
-			return v.explain(ctx, first.GetSession(), l, err)
+			return v.explainStream(ctx, upstream, first.GetSession(), l, err)
 		}
 		if err := stream.Send(message); err != nil {
 			return err

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"connectrpc.com/connect"
@@ -25,8 +26,9 @@ type entitlement struct {
 	origin  string
 }
 
-// entitle confirms leadership first: a deposed leader would not know of a newer hold.
-func (v identityService) entitle(ctx context.Context, id, destination string) (entitlement, error) {
+// entitle confirms leadership first: a deposed leader would not know of a newer hold. An SVID
+// works without a gateway, so a supervised session's goes only to the roles that need it to make a call through one.
+func (v identityService) entitle(ctx context.Context, id, destination string, onTheWay ...authz.Role) (entitlement, error) {
 	if err := v.Raft.ConfirmLeader(ctx); err != nil {
 		return entitlement{}, err
 	}
@@ -44,6 +46,13 @@ func (v identityService) entitle(ctx context.Context, id, destination string) (e
 			return entitlement{}, err
 		}
 		if err := s.CheckLive(session, "issue an identity for"); err != nil {
+			return entitlement{}, err
+		}
+		if decoy := session.GrantedDecoy(destination); decoy != nil {
+			subject, err := s.IdentityOf(session)
+			return entitlement{subject, decoy.GetUrl()}, err
+		}
+		if err := s.CheckUnsupervised(session, "hand out an identity of", "it could be used where nobody approves"); err != nil && !slices.Contains(onTheWay, caller.Role) {
 			return entitlement{}, err
 		}
 		// The pool as it is now, not as it was placed: a removed grant is lost at once.
@@ -64,7 +73,7 @@ func (v identityService) IssueX509SVID(ctx context.Context, request *pb.IssueX50
 	}
 	// Read before the check, so that no identity outlasts a hold by more than its lifetime.
 	now := time.Now()
-	right, err := v.entitle(ctx, request.GetSession(), request.GetDestination())
+	right, err := v.entitle(ctx, request.GetSession(), request.GetDestination(), authz.Node, authz.Gateway)
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +94,7 @@ func (v identityService) IssueX509SVID(ctx context.Context, request *pb.IssueX50
 
 func (v identityService) IssueJWTSVID(ctx context.Context, request *pb.IssueJWTSVIDRequest) (*pb.JWTSVID, error) {
 	now := time.Now()
-	right, err := v.entitle(ctx, request.GetSession(), request.GetDestination())
+	right, err := v.entitle(ctx, request.GetSession(), request.GetDestination(), authz.Gateway)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,8 @@ import (
 type Census struct {
 	// Sessions counts by state, and Holds by kind.
 	Sessions, Holds map[string]int
+	// Supervised counts pools.
+	Supervised int
 	// Waiting counts the pending sessions that no hold keeps back. The oldest was made at WaitingSince.
 	Waiting      int
 	WaitingSince time.Time
@@ -24,6 +26,7 @@ func (st *Store) Census() Census {
 	c := Census{Sessions: map[string]int{}, Holds: map[string]int{}}
 	st.Read(func(s *State) {
 		c.Tokens, c.Receipts = slices.Collect(maps.Values(s.tokens)), slices.Collect(s.Receipts())
+		c.Supervised = len(s.supervisions)
 		for _, records := range s.holds {
 			for _, record := range records {
 				c.Holds[record.GetHold().GetKind()]++

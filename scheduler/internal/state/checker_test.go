@@ -119,6 +119,7 @@ func (m *model) checkBudget(s *modelSession, claims bool) {
 
 // compare checks that the state has what the model has: no hold lifted, no core freed, no session revived.
 func (m *model) compare(s *state.State) {
+	m.compareSupervisions(s)
 	live, ended := 0, 0
 	for session := range s.Sessions(0) {
 		want := m.endings[session.ID]

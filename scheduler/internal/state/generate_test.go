@@ -71,6 +71,12 @@ func (g *generator) commands() []*wire.Command {
 	if commands := g.deadline(); commands != nil && g.oneIn(2) {
 		return commands
 	}
+	if g.oneIn(25) {
+		return g.supervision()
+	}
+	if command := g.review(); command != nil {
+		return []*wire.Command{command}
+	}
 	var command *wire.Command
 	switch roll := g.below(132); {
 	case roll >= 130:
@@ -175,6 +181,8 @@ func (g *generator) fleet() *wire.Command {
 	for _, pool := range command.GetSetFleet().GetFleet().GetPools() {
 		pool.Vcpus, pool.Overcommit, pool.Memory = pick[uint32](g, 1, 1, 2, 3), g.between(1, 3), pick(g, "128MiB", "256MiB")
 		pool.CpuIsolation = pick(g, "core", "core", "core", "core", "cache", "node")
+		pool.Artifacts = exportPolicy()
+		pool.WorkloadApi = g.oneIn(3)
 		if g.oneIn(12) {
 			pool.Sensitivity = "restricted"
 		}
@@ -283,8 +291,8 @@ func (g *generator) report() *wire.Command {
 	if node == "" || g.oneIn(6) {
 		node = pick(g, nodeNames...)
 	}
-	failed := &wire.SessionStatus{Session: id, Outcome: &wire.Outcome{Failure: pick(g, "", "no image")}}
-	return report(node, pick(g, started(id), exited(id), failed), pick(g, nil, nil, started(id), exited(g.session().GetId())))
+	failed := &wire.SessionStatus{Session: id, Outcome: &wire.Outcome{Failure: pick(g, "", "no image"), EvidenceKept: g.oneIn(2)}}
+	return report(node, pick(g, started(id), exporting(id), failed), pick(g, nil, nil, started(id), exited(g.session().GetId())))
 }
 
 func (g *generator) scope() string {

@@ -31,6 +31,8 @@ type model struct {
 	seen     map[string]int // how often each interesting thing happened
 	keyedIDs map[string][]string
 	erased   map[string]bool
+	// supervised has the kinds of each pool's supervisions, oldest first.
+	supervised map[string][]string
 }
 
 type modelNode struct {
@@ -161,6 +163,8 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 		if !m.repeats(kind.LiftHolds.Ticket, kind.LiftHolds.Scope, result) {
 			m.liftHolds(kind.LiftHolds, result.Stop)
 		}
+	case *wire.Command_Supervise, *wire.Command_Unsupervise:
+		m.changeSupervision(command, result)
 	case *wire.Command_AdvanceRamp:
 		m.advanceRamp(kind.AdvanceRamp)
 	case *wire.Command_ConfirmReceipts:

@@ -73,6 +73,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		api.RefusalHeld, api.RefusalQueueFull, api.RefusalOverQuota, api.RefusalKeyReused, api.RefusalInUse, api.RefusalNodeRevoked,
 		"drain cancelled", "stale expiry", "stopped by a drain", "spared by a drain", "stopped on resume", "node erased",
 		api.SessionLost, "stop repeated", "receipt dropped", "party confirmed", "party removed", "hold not lifted", "ramp advanced", "ramp done", "stale step",
+		"supervised", "supervision lifted", "supervision kept",
 		"recovered", "lost in a recovery", "first word",
 		api.RefusalNodeDraining, api.RefusalNotDrained, api.RefusalNodeReleasing,
 	} {
