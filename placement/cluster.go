@@ -58,7 +58,7 @@ func (c *Cluster) setNode(spec Node) error {
 		if old.claimedBy != "" && n.claimedBy != "" && n.claimedBy != old.claimedBy {
 			return fmt.Errorf("it is claimed by tenant %s: remove it before it joins again", old.claimedBy)
 		}
-		n.claimedBy = cmp.Or(old.claimedBy, n.claimedBy)
+		n.claimedBy, n.runtime = cmp.Or(old.claimedBy, n.claimedBy), old.runtime
 		for _, s := range old.members() {
 			r := s.request()
 			cores, err := n.checkCarriedOver(&r, s)
@@ -81,6 +81,13 @@ func (c *Cluster) setNode(spec Node) error {
 		c.indexGroup(s.group)
 	}
 	return nil
+}
+
+// SetRuntime names what a node runs its sessions with, for a Request's Runtimes. It ignores an unknown node.
+func (c *Cluster) SetRuntime(name, runtime string) {
+	if n := c.nodes[name]; n != nil {
+		n.runtime = runtime
+	}
 }
 
 // checkCarriedOver returns the cores of n that a session from the node's former shape runs on.

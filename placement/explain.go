@@ -14,6 +14,7 @@ const (
 	RuleRequiredNode      Rule = "required_node"
 	RuleSensitivity       Rule = "sensitivity"
 	RuleTenancy           Rule = "tenancy"
+	RuleDrill             Rule = "drill_required"
 	RuleTooLarge          Rule = "too_large"
 	RuleNodeHeld          Rule = "node_held"        // for an Exclude
 	RuleNodeDraining      Rule = "node_draining"    // for an Exclude
@@ -46,6 +47,7 @@ var rules = []ruleText{
 	{RuleRequiredNode, "the session requires another node; check that it has joined, or drop the requirement"},
 	{RuleSensitivity, "the node has another sensitivity; join a node of the pool's sensitivity"},
 	{RuleTenancy, "the node belongs to another tenant; join a node that this tenant may use"},
+	{RuleDrill, "no drill has passed for the pool as it is now on the node's runtime; run `bulkhead drill`"},
 	{RuleTooLarge, "the session would not fit even on the empty node; shrink the pool's size or join a larger node"},
 	{RuleNodeHeld, "the node is paused or revoked; resume or replace it"},
 	{RuleNodeDraining, "the node is being drained, or has been; cancel the drain or join another node"},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // node is a host and what runs on it.
@@ -15,6 +16,7 @@ type node struct {
 	partition   Partition
 	claimedBy   string
 	overheadMiB int
+	runtime     string
 
 	cores   []core   // without the reserved ones, by lowest CPU; everything else names them by index
 	threads []thread // of those cores, by CPU
@@ -124,6 +126,8 @@ func (n *node) bars(r *Request) Rule {
 		return RuleSensitivity
 	case isTenant(tenancy) && tenancy != r.Tenant:
 		return RuleTenancy
+	case r.Runtimes != "" && !slices.Contains(strings.Fields(r.Runtimes), n.runtime):
+		return RuleDrill
 	}
 	return ""
 }

@@ -42,6 +42,8 @@ type Request struct {
 	MemoryMiB int
 	// Overcommit is how many vCPUs of related sessions may share a hardware thread: 1 if zero.
 	Overcommit int
+	// Runtimes, if not empty, lists the only runtimes that will do, with a space between them.
+	Runtimes string
 }
 
 // Placement is where a session runs.

@@ -1,3 +1,3 @@
-// Package crashpoint lets a test kill a daemon at a named step. Without the build tag "crashpoints",
-// which no release has, it does nothing.
+// Package crashpoint lets a test kill a daemon at a named step, or take away a named guard. Without the
+// build tag "crashpoints", which no release has, it does nothing.
 package crashpoint

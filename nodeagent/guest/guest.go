@@ -7,7 +7,9 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/drill/probe"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/guest/internal/boot"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/guest/internal/service"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
@@ -15,7 +17,7 @@ import (
 )
 
 // Main runs bulkhead-guest and does not return. Anywhere but as the first process of one of our
-// VMs or containers it changes nothing and exits with status 2.
+// VMs or containers, or as a drill's probe, it changes nothing and exits with status 2.
 func Main() {
 	switch {
 	case boot.IsInit(bootspec.ServeArg):
@@ -26,6 +28,9 @@ func Main() {
 		serveContainer(service.Options{})
 	case boot.IsContainerInit(guestproto.SharedKernelArg):
 		serveContainer(service.Options{SharedKernel: true})
+	case os.Getpid() != 1 && slices.Equal(os.Args[1:], []string{probe.Arg}):
+		probe.Serve(os.Stdin, os.Stdout, guestproto.GuestAddr, guestproto.GateAddr)
+		os.Exit(0)
 	default:
 		fmt.Fprintln(os.Stderr, "bulkhead-guest: this program runs only as the init of a Bulkhead VM; use `bulkhead run` to start one")
 		os.Exit(2)

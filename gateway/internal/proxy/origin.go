@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -147,6 +148,8 @@ func (o *origin) resolve(ctx context.Context, g *grant, host string) ([]netip.Ad
 	literal, err := netip.ParseAddr(host)
 	if err == nil {
 		found = append(found, literal)
+	} else if g.address.IsValid() {
+		found = append(found, g.address)
 	} else if fixed, ok := config.Hosts[host]; ok {
 		found = fixed
 	} else if found, err = config.Resolver.LookupNetIP(ctx, "ip", host); err != nil {
@@ -155,7 +158,7 @@ func (o *origin) resolve(ctx context.Context, g *grant, host string) ([]netip.Ad
 	why := refuse(RuleOrigin, "%s has no address", host)
 	var allowed []netip.Addr
 	for _, address := range found {
-		if denial := g.CheckAddress(address, config.AlsoMetadata); denial != nil {
+		if denial := g.CheckAddress(address, slices.Concat(config.AlsoMetadata, g.metadata)); denial != nil {
 			why = denied(denial)
 			why.cause = host + " resolves to " + address.String()
 		} else if len(allowed) < maxAddresses {

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
@@ -67,7 +68,12 @@ func (v *VM) RunDir() string { return v.host.runDir(v.ID()) }
 
 // Freeze stops the VM without asking the guest and without writing to disk.
 // It may be called before or during Boot: a VMM that starts later is frozen as it joins the cgroup.
-func (v *VM) Freeze(ctx context.Context) error { return v.group.Freeze(ctx) }
+func (v *VM) Freeze(ctx context.Context) error {
+	if crashpoint.Removed("freezer") {
+		return nil
+	}
+	return v.group.Freeze(ctx)
+}
 
 // Thaw lets a frozen VM run again.
 func (v *VM) Thaw() error { return v.group.Thaw() }

@@ -93,6 +93,7 @@ func (s *State) registerNode(command *wire.RegisterNode) error {
 		offer.Capacity = node.Offer.GetCapacity()
 	}
 	node.Offer = offer
+	s.placer.SetRuntime(node.Name, node.runtime())
 	return nil
 }
 
@@ -114,7 +115,9 @@ func (s *State) offerCapacity(node *Node, capacity *wire.Capacity, claimedBy str
 	if limit := uint64(node.Grant.GetMaxMemoryMib()); memoryMiB > limit {
 		return fmt.Errorf("it offers %d MiB and its join token allows %d; restart it with less --memory", memoryMiB, limit)
 	}
-	return s.placer.SetNode(capacity.Decode(node.Name, node.Grant.GetPartition(), claimedBy))
+	err := s.placer.SetNode(capacity.Decode(node.Name, node.Grant.GetPartition(), claimedBy))
+	s.placer.SetRuntime(node.Name, node.runtime())
+	return err
 }
 
 func (s *State) removeNode(command *wire.RemoveNode) error {

@@ -35,6 +35,7 @@ func (s *State) recover(command *wire.Recover) error {
 	s.putToken(operator)
 	clear(s.joinGrants)
 	clear(s.serverGrants)
+	clear(s.drills)
 	s.suspendGateways()
 
 	for name, node := range s.nodes {
