@@ -10,7 +10,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
-// nomadFlags have no defaults, and read no NOMAD_* variable: one in a shell may be for another cluster.
+// nomadFlags have no default address, and read no NOMAD_* variable: one in a shell may be for another cluster.
 func nomadFlags(config *scheduler.Nomad) *pflag.FlagSet {
 	flags := pflag.NewFlagSet("nomad", pflag.ContinueOnError)
 	flags.StringVar(&config.Addr, "nomad-addr", "", "`URL` of the Nomad whose tasks are admitted; without it none is")
@@ -19,6 +19,7 @@ func nomadFlags(config *scheduler.Nomad) *pflag.FlagSet {
 	flags.StringVar(&config.ClientCert, "nomad-client-cert", "", "PEM `file` of a certificate to present to Nomad")
 	flags.StringVar(&config.ClientKey, "nomad-client-key", "", "PEM `file` of that certificate's key")
 	flags.StringVar(&config.ServerName, "nomad-tls-server-name", "", "the `name` in Nomad's certificate, such as server.global.nomad (default: the host of --nomad-addr)")
+	flags.DurationVar(&config.Poll, "nomad-poll", 0, "how often the leader asks Nomad for its nodes and allocations (default 2s)")
 	return flags
 }
 

@@ -53,6 +53,7 @@ type Cluster struct {
 func Start(t testing.TB) *Cluster {
 	t.Helper()
 	checkIsolated(t)
+	borrowCgroups(t)
 	dir, err := os.MkdirTemp("/var/tmp", "nomad-")
 	check(t, err)
 	// Detaching this takes along what Nomad mounts for each task.
@@ -106,12 +107,11 @@ func (c *Cluster) StartClient(client Client) *Agent {
   enabled           = true
   servers           = ["127.0.0.1:%d"]
   network_interface = "lo"
-  cgroup_parent     = %q
   options {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
     "driver.allowlist"     = %q
   }
-}`, c.Server.rpcPort, c.cgroup(), client.Driver))
+}`, c.Server.rpcPort, client.Driver))
 	if client.Plugin != "" {
 		program, err := os.ReadFile(client.Plugin)
 		check(c.t, err)
@@ -171,28 +171,11 @@ func (c *Cluster) ServerTokenFile() string {
 	return path
 }
 
-// cgroup is the parent of the clients' cgroups, which keeps them apart from those of any other Nomad on the host.
-func (c *Cluster) cgroup() string { return filepath.Base(c.dir) }
-
 func (c *Cluster) end() {
 	for _, agent := range slices.Backward(c.agents) {
 		agent.end()
 	}
 	check(c.t, errors.Join(unix.Unmount(c.dir, unix.MNT_DETACH), os.Remove(c.dir)))
-	testkit.Eventually(c.t, func() (err error) {
-		// Deepest first, in cgroup v2's one hierarchy and in each of v1's.
-		for _, below := range []string{"*/*", "*", ""} {
-			for _, hierarchy := range []string{"", "*"} {
-				paths, _ := filepath.Glob(filepath.Join("/sys/fs/cgroup", hierarchy, c.cgroup(), below))
-				for _, path := range paths {
-					if failure := unix.Rmdir(path); errors.Is(failure, unix.EBUSY) {
-						err = fmt.Errorf("cannot remove cgroup %s: %w", path, failure)
-					}
-				}
-			}
-		}
-		return err
-	})
 }
 
 func check(t testing.TB, err error) {

@@ -12,11 +12,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-const (
-	// stopPeriod costs Nomad nothing while there is no job to stop.
-	stopPeriod = 250 * time.Millisecond
-	pollPeriod = 2 * time.Second
-)
+// stopPeriod costs Nomad nothing while there is no job to stop.
+const stopPeriod = 250 * time.Millisecond
 
 // Proposer commits a command to the log.
 type Proposer interface {
@@ -40,9 +37,9 @@ func (c Controller) Run(term context.Context) {
 	}
 	var loops sync.WaitGroup
 	loops.Go(func() { c.repeat(term, stopPeriod, "stop the Nomad jobs of revoked pools", c.stopJobs) })
-	loops.Go(func() { c.repeat(term, pollPeriod, "follow Nomad's drains", c.followDrains) })
+	loops.Go(func() { c.repeat(term, c.Nomad.poll, "follow Nomad's drains", c.followDrains) })
 	loops.Go(func() {
-		c.repeat(term, pollPeriod, "look for sessions whose Nomad allocations have gone", c.endOrphans)
+		c.repeat(term, c.Nomad.poll, "look for sessions whose Nomad allocations have gone", c.endOrphans)
 	})
 	loops.Wait()
 }
@@ -56,7 +53,7 @@ func (c Controller) repeat(term context.Context, period time.Duration, job strin
 		case term.Err() != nil:
 			return
 		case err != nil:
-			if rest = pollPeriod; time.Since(complained) > time.Minute {
+			if rest = c.Nomad.poll; time.Since(complained) > time.Minute {
 				complained = time.Now()
 				c.Log.Warn().Err(err).Msg("cannot " + job + "; trying again")
 			}

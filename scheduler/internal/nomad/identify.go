@@ -60,17 +60,17 @@ func (c *Client) Identify(ctx context.Context, node string, request *wire.AdmitT
 	if err != nil {
 		return nil, unanswered(err)
 	}
-	switch task := taskOf(alloc, signed.Task); {
+	task := taskOf(alloc, signed.Task)
+	switch {
 	case alloc.NodeID != request.GetNomadNodeId() || nodeOf(host.Drivers) != node:
 		return nil, denied("Nomad does not have allocation %s on node %s; the plugin's data_dir must be that of its own host's node", alloc.ID, node)
 	case alloc.DesiredStatus != nomadapi.AllocDesiredStatusRun || hasEnded(alloc.ClientStatus):
 		return nil, denied("allocation %s has been stopped, or has ended", alloc.ID)
 	case alloc.Namespace != signed.Namespace || task == nil || task.Driver != driverName:
 		return nil, denied("allocation %s has no task %q with the driver %q", alloc.ID, signed.Task, driverName)
-	default:
-		if field := departure(request.GetSpec(), task.Config); field != "" {
-			return nil, denied("the session's %s is not what the task's config says", field)
-		}
+	}
+	if field := departure(request.GetSpec(), task.Config); field != "" {
+		return nil, denied("the session's %s is not what the task's config says", field)
 	}
 	return &pb.NomadTask{
 		Namespace: signed.Namespace, Job: alloc.JobID, JobIndex: valueOf(alloc.Job.JobModifyIndex),

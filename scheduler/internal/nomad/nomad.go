@@ -5,6 +5,7 @@
 package nomad
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -24,13 +25,16 @@ const (
 	driverName    = "bulkhead"
 	nodeAttribute = "driver.bulkhead.node"
 
+	defaultPoll = 2 * time.Second
+	minPoll     = 50 * time.Millisecond
+	maxPoll     = 5 * time.Minute
 	callTimeout = 10 * time.Second
 	// maxConnections is well within the 100 that Nomad allows one address.
 	maxConnections = 16
 )
 
-// Config says how to reach one region of Nomad. The zero Config is a fleet without Nomad: nothing has
-// a default, and no NOMAD_* variable counts.
+// Config says how to reach one region of Nomad. The zero Config is a fleet without Nomad: there is no
+// default address, and no NOMAD_* variable counts.
 type Config struct {
 	// Addr is the URL of the HTTP API.
 	Addr string
@@ -39,6 +43,8 @@ type Config struct {
 	// CACert, ClientCert and ClientKey are the paths of PEM files. ServerName is the name in Nomad's
 	// certificate, if that is not the host of Addr.
 	CACert, ClientCert, ClientKey, ServerName string
+	// Poll is how often the leader asks for nodes and allocations: two seconds if zero.
+	Poll time.Duration
 }
 
 // Client asks Nomad.
@@ -46,6 +52,7 @@ type Client struct {
 	api       *nomadapi.Client
 	tokenFile string
 	keys      *keySet
+	poll      time.Duration
 }
 
 // New checks the configuration, and contacts nothing. It returns nil for the zero Config.
@@ -73,7 +80,7 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{api: api, tokenFile: config.TokenFile}
+	c := &Client{api: api, tokenFile: config.TokenFile, poll: cmp.Or(config.Poll, defaultPoll)}
 	c.keys = newKeySet(c.fetchKeys)
 	if _, err := c.token(); err != nil {
 		return nil, err
@@ -92,6 +99,8 @@ func (c Config) check() error {
 		return errors.New("its signing keys decide the tenant, so plain HTTP is only for a loopback address, such as 127.0.0.1; use https")
 	case plain && c.CACert+c.ClientCert+c.ClientKey+c.ServerName != "":
 		return errors.New("its TLS settings would be ignored; begin --nomad-addr with https://, or leave them out")
+	case c.Poll != 0 && (c.Poll < minPoll || c.Poll > maxPoll):
+		return fmt.Errorf("--nomad-poll must be from %s to %s", minPoll, maxPoll)
 	case c.TokenFile == "":
 		return errors.New("without ACLs anyone could use any tenant's namespace; turn them on, and pass --nomad-token-file")
 	}

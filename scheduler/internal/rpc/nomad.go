@@ -29,8 +29,22 @@ const (
 
 type nomadService struct {
 	*Backend
-	// turns has a *sync.Mutex for each node. Tasks that planned together would all choose the same cores.
+	// turns has a channel of one slot for each node.
 	turns sync.Map
+}
+
+// inTurn has a node's tasks take a step one at a time. Those that planned together would all choose
+// the same cores, and a hostile node could take up every connection to Nomad.
+func (v *nomadService) inTurn(ctx context.Context, node string, step func() error) error {
+	stored, _ := v.turns.LoadOrStore(node, make(chan struct{}, 1))
+	turn := stored.(chan struct{})
+	select {
+	case turn <- struct{}{}:
+		defer func() { <-turn }()
+		return step()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // AdmitTask answers a repeat without asking Nomad, so that neither an outage nor an identity that has
@@ -48,7 +62,11 @@ func (v *nomadService) AdmitTask(ctx context.Context, request *wire.AdmitTaskReq
 		return nil, transport.Errorf(connect.CodeFailedPrecondition, "Bulkhead's servers know of no Nomad; start each with --nomad-addr and --nomad-token-file")
 	}
 	spec.Node, spec.Traceparent = node, cmp.Or(spec.GetTraceparent(), authz.TraceparentOf(ctx))
-	if spec.Nomad, err = v.Nomad.Identify(ctx, node, request); err != nil {
+	err = v.inTurn(ctx, node, func() (err error) {
+		spec.Nomad, err = v.Nomad.Identify(ctx, node, request)
+		return err
+	})
+	if err != nil {
 		if unanswered, ok := errors.AsType[nomad.Unanswered](err); ok {
 			v.Log.Warn().Err(unanswered.Cause).Str("node", node).Msg("cannot ask Nomad about a task")
 		}
@@ -57,7 +75,7 @@ func (v *nomadService) AdmitTask(ctx context.Context, request *wire.AdmitTaskReq
 	if err := v.endEarlierRuns(ctx, spec); err != nil {
 		return nil, v.refused(ctx, spec, err)
 	}
-	if err := v.place(ctx, spec); err != nil {
+	if err := v.inTurn(ctx, node, func() error { return v.place(ctx, spec) }); err != nil {
 		return nil, v.refused(ctx, spec, err)
 	}
 	response, err := v.admitted(ctx, request.GetTaskId())
@@ -131,9 +149,6 @@ func (v *nomadService) endEarlierRuns(ctx context.Context, spec *pb.SessionSpec)
 }
 
 func (v *nomadService) place(ctx context.Context, spec *pb.SessionSpec) error {
-	turn, _ := v.turns.LoadOrStore(spec.GetNode(), new(sync.Mutex))
-	turn.(*sync.Mutex).Lock()
-	defer turn.(*sync.Mutex).Unlock()
 	id := newID("s-")
 	for range maxPlans {
 		where, err := v.Dispatcher.PlanNomadTask(id, spec)
