@@ -37,5 +37,5 @@ func Doctor(ctx context.Context, config Config) []Finding {
 	return append(doctor.Examine(ctx, doctor.Config{
 		Runtime: runtime.Runtime, DataDir: config.DataDir, Accel: runtime.Accel, ReservedCPUs: reserved,
 		Containerd: runtime.Containerd, KataShim: runtime.KataShim, KataConfig: runtime.KataConfig,
-	}), share)
+	}), examineScanner(), share)
 }

@@ -1,9 +1,16 @@
 package reconcile
 
-import "github.com/bulkhead-fleet/bulkhead/internal/wire"
+import (
+	"google.golang.org/protobuf/proto"
 
-// maxStatuses bounds one report. The rest follow once the servers have taken these.
-const maxStatuses = 1000
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+)
+
+// These bound one report. The rest follow once the servers have taken it.
+const (
+	maxStatuses     = 1000
+	maxOutcomeBytes = 2 << 20
+)
 
 // News has a value whenever Report may have something new to say.
 func (r *Reconciler) News() <-chan struct{} { return r.news }
@@ -20,11 +27,12 @@ func (r *Reconciler) Report() *wire.ReportRequest {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	report := &wire.ReportRequest{Progress: &wire.Progress{Frozen: r.progress.frozen, Destroyed: r.progress.destroyed, Thawed: r.progress.thawed}}
+	var size int
 	for id, s := range r.sessions {
 		if s.outcome == nil && (!s.started || s.assignment.GetStarted()) {
 			continue
 		}
-		if len(report.Sessions) == maxStatuses {
+		if size += proto.Size(s.outcome); len(report.Sessions) == maxStatuses || size > maxOutcomeBytes {
 			report.Progress.Destroyed = nil
 			break
 		}

@@ -1,0 +1,59 @@
+//go:build !race
+
+// Package scan is the program bulkhead-scan. It reads one hostile file, and prints a wire.ScanResult.
+//
+// It is a program of its own so that no daemon links its parsers, or runs them as root. Race builds
+// leave it out, as it takes long to compile; nodeagent/internal/artifact tests it as a node runs it.
+package scan
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+)
+
+// Main scans stdin, whose name is the one argument, and returns an exit code. Findings are no failure.
+func Main(args []string) int {
+	if len(args) != 1 {
+		fmt.Fprintln(os.Stderr, "usage: bulkhead-scan NAME < FILE")
+		return 2
+	}
+	if err := run(args[0]); err != nil {
+		fmt.Fprintln(os.Stderr, "bulkhead-scan:", err)
+		return 1
+	}
+	return 0
+}
+
+func run(name string) error {
+	if err := confine(); err != nil {
+		return fmt.Errorf("cannot confine itself: %w", err)
+	}
+	secrets, err := newSecretFinder()
+	if err != nil {
+		return err
+	}
+	var content bytes.Buffer
+	if info, err := os.Stdin.Stat(); err == nil {
+		content.Grow(int(min(info.Size(), api.MaxArtifactMiB<<20)) + bytes.MinRead)
+	}
+	if _, err := content.ReadFrom(io.LimitReader(os.Stdin, api.MaxArtifactMiB<<20+1)); err != nil {
+		return err
+	}
+	if content.Len() > api.MaxArtifactMiB<<20 {
+		return fmt.Errorf("the file is over %d MiB", api.MaxArtifactMiB)
+	}
+	w := walker{secrets: secrets, report: newReport(), bytesLeft: maxExpandedBytes, entriesLeft: maxEntries}
+	w.examine(context.Background(), place{label: name, name: name}, content.Bytes())
+	result, err := protojson.Marshal(w.report.result())
+	if err == nil {
+		_, err = fmt.Printf("%s\n", result)
+	}
+	return err
+}
