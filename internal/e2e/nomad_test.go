@@ -63,10 +63,11 @@ func refuseJobs(s *nomadSite) {
       port "http" {}
       dns { searches = ["example.test"] }
     }`
+	stanzas := []string{inGroup, network, inTask, inTask + "\nuser = \"nobody\"", "cpu    = 100", "cores = 1"}
 	for job, why := range map[nomadJob][]string{
-		s.runBatch("globex", "foreign", "acme/support"):                                                       foreign,
-		s.runBatch("globex", "posing", "acme/support", "TOPIC = ", "NOMAD_NAMESPACE = \"acme\"\nTOPIC = "):    foreign,
-		s.runBatch("acme", "serving", "acme/support", inGroup, network, inTask, inTask+"\nuser = \"nobody\""): {"cannot honour user:", "Nor port:", "Nor dns:"},
+		s.runBatch("globex", "foreign", "acme/support"):                                                    foreign,
+		s.runBatch("globex", "posing", "acme/support", "TOPIC = ", "NOMAD_NAMESPACE = \"acme\"\nTOPIC = "): foreign,
+		s.runBatch("acme", "serving", "acme/support", stanzas...):                                          {"cannot honour user:", "Nor cores:", "Nor port:", "Nor dns:"},
 	} {
 		s.awaitAlloc(job, 0, nomad.AllocClientStatusFailed, why...)
 		s.stopJob(job)

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path"
 	"syscall"
+	"unicode/utf8"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
@@ -37,6 +38,9 @@ func localFiles(alloc *os.Root, task string) (files []*pb.File, err error) {
 		}
 		if entries > maxLocalEntries || len(files) == maxLocalFiles {
 			return fmt.Errorf("local/ holds more than %d files or %d directories; put them in an archive, or in the pool's image", maxLocalFiles, maxLocalEntries)
+		}
+		if !utf8.ValidString(name) {
+			return fmt.Errorf("the name of %q is not UTF-8; rename it", "local/"+name)
 		}
 		content, mode, err := readFile(local, name, room)
 		if errors.Is(err, errTooLarge) {

@@ -14,7 +14,7 @@ import (
 )
 
 // hostOnly are the variables that describe what a guest does not have.
-var hostOnly = []string{"NOMAD_ALLOC_DIR", "NOMAD_SECRETS_DIR", "NOMAD_UNIX_ADDR", "NOMAD_CPU_CORES"}
+var hostOnly = []string{"NOMAD_ALLOC_DIR", "NOMAD_SECRETS_DIR", "NOMAD_UNIX_ADDR"}
 
 // admissionFor turns a task into the request for its session. Nothing here says who the tenant is:
 // the servers take that from the identity.
@@ -65,6 +65,7 @@ func checkStanzas(task *plugpb.Task) error {
 	refuse(len(task.GetMounts()) > 0, "volume_mount: a session shares no directory with its host; put the files in local/ or in the pool's image")
 	refuse(len(task.GetDevices()) > 0, "device: a session gets none of its host's devices; remove the block")
 	refuse(task.GetUser() != "", "user: the command runs as its image's user; remove it, or move it into the config block if it says whom the agent acts for")
+	refuse(resources.GetLinux().GetCpus() != "", "cores: Bulkhead chooses a session's cores, by its pool; give the resources block a small cpu instead")
 	refuse(task.GetNetwork().GetMode() != 0, "network mode: a session has a network of its own, which leads only to its pool's tools; remove the group's network block")
 	refuse(hasPorts || len(resources.GetPorts()) > 0, "port: nothing can connect to a session from a network; remove the ports, or give the task a group of its own")
 	refuse(len(dns.GetServers())+len(dns.GetSearches())+len(dns.GetOptions()) > 0, "dns: a session resolves only the destinations that its pool is granted; remove the block")

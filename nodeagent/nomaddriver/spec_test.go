@@ -130,6 +130,7 @@ func TestATaskThatCannotBeHonouredIsToldWhy(t *testing.T) {
 		"a mount":       {func(f fixture) { f.Mounts = one }, "honour volume_mount:"},
 		"a device":      {func(f fixture) { f.Devices = one }, "honour device:"},
 		"a Unix user":   {func(f fixture) { f.User = "nobody" }, "honour user:"},
+		"cores":         {func(f fixture) { f.Resources = &plugpb.Resources{Linux: &plugpb.Resources_Linux{Cpus: "0"}} }, "honour cores:"},
 		"a bridge":      {func(f fixture) { f.Network = &plugpb.Network{Mode: 1} }, "honour network mode:"},
 		"a name server": {func(f fixture) { f.Dns = &plugpb.Dns{Servers: []string{"192.0.2.1"}} }, "honour dns:"},
 		"a port":        {func(f fixture) { f.Resources = &plugpb.Resources{Ports: one} }, "honour port:"},
@@ -150,6 +151,7 @@ func TestATaskThatCannotBeHonouredIsToldWhy(t *testing.T) {
 			f.link(identityFile, os.Args[0])
 		}, "cannot read the task's identity"},
 		"a FIFO":         {func(f fixture) { check(f.t, syscall.Mkfifo(f.path("local/pipe"), 0o600)) }, "it is not a file"},
+		"a Latin-1 name": {func(f fixture) { f.write("local/caf\xe9", "", 0o644) }, "is not UTF-8"},
 		"too many files": {many(maxLocalFiles+1, "local/%d"), "more than 64 files"},
 		"too many directories": {func(f fixture) {
 			for i := range maxLocalEntries {

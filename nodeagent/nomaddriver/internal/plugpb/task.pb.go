@@ -336,6 +336,7 @@ func (x *Task) GetNodeId() string {
 type Resources struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Allocated *Resources_Allocated   `protobuf:"bytes,1,opt,name=allocated,proto3" json:"allocated,omitempty"`
+	Linux     *Resources_Linux       `protobuf:"bytes,2,opt,name=linux,proto3" json:"linux,omitempty"`
 	// From the group's network block.
 	Ports         []*Empty `protobuf:"bytes,3,rep,name=ports,proto3" json:"ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -375,6 +376,13 @@ func (*Resources) Descriptor() ([]byte, []int) {
 func (x *Resources) GetAllocated() *Resources_Allocated {
 	if x != nil {
 		return x.Allocated
+	}
+	return nil
+}
+
+func (x *Resources) GetLinux() *Resources_Linux {
+	if x != nil {
+		return x.Linux
 	}
 	return nil
 }
@@ -1702,6 +1710,51 @@ func (x *Resources_Allocated) GetNetworks() []*Resources_Allocated_Ports {
 	return nil
 }
 
+type Resources_Linux struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty unless the task asks for cores.
+	Cpus          string `protobuf:"bytes,6,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Resources_Linux) Reset() {
+	*x = Resources_Linux{}
+	mi := &file_task_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Resources_Linux) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Resources_Linux) ProtoMessage() {}
+
+func (x *Resources_Linux) ProtoReflect() protoreflect.Message {
+	mi := &file_task_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Resources_Linux.ProtoReflect.Descriptor instead.
+func (*Resources_Linux) Descriptor() ([]byte, []int) {
+	return file_task_proto_rawDescGZIP(), []int{1, 1}
+}
+
+func (x *Resources_Linux) GetCpus() string {
+	if x != nil {
+		return x.Cpus
+	}
+	return ""
+}
+
 type Resources_Allocated_Ports struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Fixed         []*Empty               `protobuf:"bytes,5,rep,name=fixed,proto3" json:"fixed,omitempty"`
@@ -1712,7 +1765,7 @@ type Resources_Allocated_Ports struct {
 
 func (x *Resources_Allocated_Ports) Reset() {
 	*x = Resources_Allocated_Ports{}
-	mi := &file_task_proto_msgTypes[27]
+	mi := &file_task_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1724,7 +1777,7 @@ func (x *Resources_Allocated_Ports) String() string {
 func (*Resources_Allocated_Ports) ProtoMessage() {}
 
 func (x *Resources_Allocated_Ports) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[27]
+	mi := &file_task_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1768,7 +1821,7 @@ type InspectReply_Status struct {
 
 func (x *InspectReply_Status) Reset() {
 	*x = InspectReply_Status{}
-	mi := &file_task_proto_msgTypes[28]
+	mi := &file_task_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1780,7 +1833,7 @@ func (x *InspectReply_Status) String() string {
 func (*InspectReply_Status) ProtoMessage() {}
 
 func (x *InspectReply_Status) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[28]
+	mi := &file_task_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1847,7 +1900,7 @@ type InspectReply_Details struct {
 
 func (x *InspectReply_Details) Reset() {
 	*x = InspectReply_Details{}
-	mi := &file_task_proto_msgTypes[29]
+	mi := &file_task_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1859,7 +1912,7 @@ func (x *InspectReply_Details) String() string {
 func (*InspectReply_Details) ProtoMessage() {}
 
 func (x *InspectReply_Details) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[29]
+	mi := &file_task_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1894,7 +1947,7 @@ type Usage_Cpu struct {
 
 func (x *Usage_Cpu) Reset() {
 	*x = Usage_Cpu{}
-	mi := &file_task_proto_msgTypes[32]
+	mi := &file_task_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1906,7 +1959,7 @@ func (x *Usage_Cpu) String() string {
 func (*Usage_Cpu) ProtoMessage() {}
 
 func (x *Usage_Cpu) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[32]
+	mi := &file_task_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1955,7 +2008,7 @@ type Usage_Memory struct {
 
 func (x *Usage_Memory) Reset() {
 	*x = Usage_Memory{}
-	mi := &file_task_proto_msgTypes[33]
+	mi := &file_task_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1967,7 +2020,7 @@ func (x *Usage_Memory) String() string {
 func (*Usage_Memory) ProtoMessage() {}
 
 func (x *Usage_Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[33]
+	mi := &file_task_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2022,7 +2075,7 @@ type ExecInput_Setup struct {
 
 func (x *ExecInput_Setup) Reset() {
 	*x = ExecInput_Setup{}
-	mi := &file_task_proto_msgTypes[34]
+	mi := &file_task_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2034,7 +2087,7 @@ func (x *ExecInput_Setup) String() string {
 func (*ExecInput_Setup) ProtoMessage() {}
 
 func (x *ExecInput_Setup) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[34]
+	mi := &file_task_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2081,7 +2134,7 @@ type ExecInput_Window struct {
 
 func (x *ExecInput_Window) Reset() {
 	*x = ExecInput_Window{}
-	mi := &file_task_proto_msgTypes[35]
+	mi := &file_task_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2093,7 +2146,7 @@ func (x *ExecInput_Window) String() string {
 func (*ExecInput_Window) ProtoMessage() {}
 
 func (x *ExecInput_Window) ProtoReflect() protoreflect.Message {
-	mi := &file_task_proto_msgTypes[35]
+	mi := &file_task_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2150,15 +2203,18 @@ const file_task_proto_rawDesc = "" +
 	"\anode_id\x18\x15 \x01(\tR\x06nodeId\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe4\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x03\n" +
 	"\tResources\x12J\n" +
-	"\tallocated\x18\x01 \x01(\v2,.bulkhead.nomadplugin.v1.Resources.AllocatedR\tallocated\x124\n" +
+	"\tallocated\x18\x01 \x01(\v2,.bulkhead.nomadplugin.v1.Resources.AllocatedR\tallocated\x12>\n" +
+	"\x05linux\x18\x02 \x01(\v2(.bulkhead.nomadplugin.v1.Resources.LinuxR\x05linux\x124\n" +
 	"\x05ports\x18\x03 \x03(\v2\x1e.bulkhead.nomadplugin.v1.EmptyR\x05ports\x1a\xd4\x01\n" +
 	"\tAllocated\x12N\n" +
 	"\bnetworks\x18\x05 \x03(\v22.bulkhead.nomadplugin.v1.Resources.Allocated.PortsR\bnetworks\x1aw\n" +
 	"\x05Ports\x124\n" +
 	"\x05fixed\x18\x05 \x03(\v2\x1e.bulkhead.nomadplugin.v1.EmptyR\x05fixed\x128\n" +
-	"\adynamic\x18\x06 \x03(\v2\x1e.bulkhead.nomadplugin.v1.EmptyR\adynamic\"\x1d\n" +
+	"\adynamic\x18\x06 \x03(\v2\x1e.bulkhead.nomadplugin.v1.EmptyR\adynamic\x1a\x1b\n" +
+	"\x05Linux\x12\x12\n" +
+	"\x04cpus\x18\x06 \x01(\tR\x04cpus\"\x1d\n" +
 	"\aNetwork\x12\x12\n" +
 	"\x04mode\x18\x01 \x01(\x05R\x04mode\"U\n" +
 	"\x03Dns\x12\x18\n" +
@@ -2301,7 +2357,7 @@ func file_task_proto_rawDescGZIP() []byte {
 }
 
 var file_task_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_task_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_task_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_task_proto_goTypes = []any{
 	(State)(0),                        // 0: bulkhead.nomadplugin.v1.State
 	(CpuMeasure)(0),                   // 1: bulkhead.nomadplugin.v1.CpuMeasure
@@ -2333,68 +2389,70 @@ var file_task_proto_goTypes = []any{
 	(*Chunk)(nil),                     // 27: bulkhead.nomadplugin.v1.Chunk
 	nil,                               // 28: bulkhead.nomadplugin.v1.Task.EnvEntry
 	(*Resources_Allocated)(nil),       // 29: bulkhead.nomadplugin.v1.Resources.Allocated
-	(*Resources_Allocated_Ports)(nil), // 30: bulkhead.nomadplugin.v1.Resources.Allocated.Ports
-	(*InspectReply_Status)(nil),       // 31: bulkhead.nomadplugin.v1.InspectReply.Status
-	(*InspectReply_Details)(nil),      // 32: bulkhead.nomadplugin.v1.InspectReply.Details
-	nil,                               // 33: bulkhead.nomadplugin.v1.InspectReply.Details.AttributesEntry
-	nil,                               // 34: bulkhead.nomadplugin.v1.Event.AnnotationsEntry
-	(*Usage_Cpu)(nil),                 // 35: bulkhead.nomadplugin.v1.Usage.Cpu
-	(*Usage_Memory)(nil),              // 36: bulkhead.nomadplugin.v1.Usage.Memory
-	(*ExecInput_Setup)(nil),           // 37: bulkhead.nomadplugin.v1.ExecInput.Setup
-	(*ExecInput_Window)(nil),          // 38: bulkhead.nomadplugin.v1.ExecInput.Window
-	(*Empty)(nil),                     // 39: bulkhead.nomadplugin.v1.Empty
-	(*durationpb.Duration)(nil),       // 40: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),     // 41: google.protobuf.Timestamp
+	(*Resources_Linux)(nil),           // 30: bulkhead.nomadplugin.v1.Resources.Linux
+	(*Resources_Allocated_Ports)(nil), // 31: bulkhead.nomadplugin.v1.Resources.Allocated.Ports
+	(*InspectReply_Status)(nil),       // 32: bulkhead.nomadplugin.v1.InspectReply.Status
+	(*InspectReply_Details)(nil),      // 33: bulkhead.nomadplugin.v1.InspectReply.Details
+	nil,                               // 34: bulkhead.nomadplugin.v1.InspectReply.Details.AttributesEntry
+	nil,                               // 35: bulkhead.nomadplugin.v1.Event.AnnotationsEntry
+	(*Usage_Cpu)(nil),                 // 36: bulkhead.nomadplugin.v1.Usage.Cpu
+	(*Usage_Memory)(nil),              // 37: bulkhead.nomadplugin.v1.Usage.Memory
+	(*ExecInput_Setup)(nil),           // 38: bulkhead.nomadplugin.v1.ExecInput.Setup
+	(*ExecInput_Window)(nil),          // 39: bulkhead.nomadplugin.v1.ExecInput.Window
+	(*Empty)(nil),                     // 40: bulkhead.nomadplugin.v1.Empty
+	(*durationpb.Duration)(nil),       // 41: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),     // 42: google.protobuf.Timestamp
 }
 var file_task_proto_depIdxs = []int32{
 	28, // 0: bulkhead.nomadplugin.v1.Task.env:type_name -> bulkhead.nomadplugin.v1.Task.EnvEntry
 	4,  // 1: bulkhead.nomadplugin.v1.Task.resources:type_name -> bulkhead.nomadplugin.v1.Resources
-	39, // 2: bulkhead.nomadplugin.v1.Task.mounts:type_name -> bulkhead.nomadplugin.v1.Empty
-	39, // 3: bulkhead.nomadplugin.v1.Task.devices:type_name -> bulkhead.nomadplugin.v1.Empty
+	40, // 2: bulkhead.nomadplugin.v1.Task.mounts:type_name -> bulkhead.nomadplugin.v1.Empty
+	40, // 3: bulkhead.nomadplugin.v1.Task.devices:type_name -> bulkhead.nomadplugin.v1.Empty
 	5,  // 4: bulkhead.nomadplugin.v1.Task.network:type_name -> bulkhead.nomadplugin.v1.Network
 	6,  // 5: bulkhead.nomadplugin.v1.Task.dns:type_name -> bulkhead.nomadplugin.v1.Dns
 	29, // 6: bulkhead.nomadplugin.v1.Resources.allocated:type_name -> bulkhead.nomadplugin.v1.Resources.Allocated
-	39, // 7: bulkhead.nomadplugin.v1.Resources.ports:type_name -> bulkhead.nomadplugin.v1.Empty
-	3,  // 8: bulkhead.nomadplugin.v1.Handle.task:type_name -> bulkhead.nomadplugin.v1.Task
-	0,  // 9: bulkhead.nomadplugin.v1.Handle.state:type_name -> bulkhead.nomadplugin.v1.State
-	3,  // 10: bulkhead.nomadplugin.v1.StartRequest.task:type_name -> bulkhead.nomadplugin.v1.Task
-	7,  // 11: bulkhead.nomadplugin.v1.StartReply.handle:type_name -> bulkhead.nomadplugin.v1.Handle
-	7,  // 12: bulkhead.nomadplugin.v1.RecoverRequest.handle:type_name -> bulkhead.nomadplugin.v1.Handle
-	12, // 13: bulkhead.nomadplugin.v1.WaitReply.exit:type_name -> bulkhead.nomadplugin.v1.Exit
-	40, // 14: bulkhead.nomadplugin.v1.StopRequest.grace:type_name -> google.protobuf.Duration
-	31, // 15: bulkhead.nomadplugin.v1.InspectReply.status:type_name -> bulkhead.nomadplugin.v1.InspectReply.Status
-	32, // 16: bulkhead.nomadplugin.v1.InspectReply.details:type_name -> bulkhead.nomadplugin.v1.InspectReply.Details
-	41, // 17: bulkhead.nomadplugin.v1.Event.time:type_name -> google.protobuf.Timestamp
-	34, // 18: bulkhead.nomadplugin.v1.Event.annotations:type_name -> bulkhead.nomadplugin.v1.Event.AnnotationsEntry
-	40, // 19: bulkhead.nomadplugin.v1.StatsRequest.interval:type_name -> google.protobuf.Duration
-	21, // 20: bulkhead.nomadplugin.v1.StatsReply.stats:type_name -> bulkhead.nomadplugin.v1.Stats
-	41, // 21: bulkhead.nomadplugin.v1.Stats.time:type_name -> google.protobuf.Timestamp
-	22, // 22: bulkhead.nomadplugin.v1.Stats.usage:type_name -> bulkhead.nomadplugin.v1.Usage
-	35, // 23: bulkhead.nomadplugin.v1.Usage.cpu:type_name -> bulkhead.nomadplugin.v1.Usage.Cpu
-	36, // 24: bulkhead.nomadplugin.v1.Usage.memory:type_name -> bulkhead.nomadplugin.v1.Usage.Memory
-	40, // 25: bulkhead.nomadplugin.v1.RunRequest.timeout:type_name -> google.protobuf.Duration
-	12, // 26: bulkhead.nomadplugin.v1.RunReply.exit:type_name -> bulkhead.nomadplugin.v1.Exit
-	37, // 27: bulkhead.nomadplugin.v1.ExecInput.setup:type_name -> bulkhead.nomadplugin.v1.ExecInput.Setup
-	38, // 28: bulkhead.nomadplugin.v1.ExecInput.window:type_name -> bulkhead.nomadplugin.v1.ExecInput.Window
-	27, // 29: bulkhead.nomadplugin.v1.ExecInput.stdin:type_name -> bulkhead.nomadplugin.v1.Chunk
-	27, // 30: bulkhead.nomadplugin.v1.ExecOutput.stdout:type_name -> bulkhead.nomadplugin.v1.Chunk
-	27, // 31: bulkhead.nomadplugin.v1.ExecOutput.stderr:type_name -> bulkhead.nomadplugin.v1.Chunk
-	12, // 32: bulkhead.nomadplugin.v1.ExecOutput.exit:type_name -> bulkhead.nomadplugin.v1.Exit
-	30, // 33: bulkhead.nomadplugin.v1.Resources.Allocated.networks:type_name -> bulkhead.nomadplugin.v1.Resources.Allocated.Ports
-	39, // 34: bulkhead.nomadplugin.v1.Resources.Allocated.Ports.fixed:type_name -> bulkhead.nomadplugin.v1.Empty
-	39, // 35: bulkhead.nomadplugin.v1.Resources.Allocated.Ports.dynamic:type_name -> bulkhead.nomadplugin.v1.Empty
-	0,  // 36: bulkhead.nomadplugin.v1.InspectReply.Status.state:type_name -> bulkhead.nomadplugin.v1.State
-	41, // 37: bulkhead.nomadplugin.v1.InspectReply.Status.started_at:type_name -> google.protobuf.Timestamp
-	41, // 38: bulkhead.nomadplugin.v1.InspectReply.Status.ended_at:type_name -> google.protobuf.Timestamp
-	12, // 39: bulkhead.nomadplugin.v1.InspectReply.Status.exit:type_name -> bulkhead.nomadplugin.v1.Exit
-	33, // 40: bulkhead.nomadplugin.v1.InspectReply.Details.attributes:type_name -> bulkhead.nomadplugin.v1.InspectReply.Details.AttributesEntry
-	1,  // 41: bulkhead.nomadplugin.v1.Usage.Cpu.measured:type_name -> bulkhead.nomadplugin.v1.CpuMeasure
-	2,  // 42: bulkhead.nomadplugin.v1.Usage.Memory.measured:type_name -> bulkhead.nomadplugin.v1.MemoryMeasure
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	30, // 7: bulkhead.nomadplugin.v1.Resources.linux:type_name -> bulkhead.nomadplugin.v1.Resources.Linux
+	40, // 8: bulkhead.nomadplugin.v1.Resources.ports:type_name -> bulkhead.nomadplugin.v1.Empty
+	3,  // 9: bulkhead.nomadplugin.v1.Handle.task:type_name -> bulkhead.nomadplugin.v1.Task
+	0,  // 10: bulkhead.nomadplugin.v1.Handle.state:type_name -> bulkhead.nomadplugin.v1.State
+	3,  // 11: bulkhead.nomadplugin.v1.StartRequest.task:type_name -> bulkhead.nomadplugin.v1.Task
+	7,  // 12: bulkhead.nomadplugin.v1.StartReply.handle:type_name -> bulkhead.nomadplugin.v1.Handle
+	7,  // 13: bulkhead.nomadplugin.v1.RecoverRequest.handle:type_name -> bulkhead.nomadplugin.v1.Handle
+	12, // 14: bulkhead.nomadplugin.v1.WaitReply.exit:type_name -> bulkhead.nomadplugin.v1.Exit
+	41, // 15: bulkhead.nomadplugin.v1.StopRequest.grace:type_name -> google.protobuf.Duration
+	32, // 16: bulkhead.nomadplugin.v1.InspectReply.status:type_name -> bulkhead.nomadplugin.v1.InspectReply.Status
+	33, // 17: bulkhead.nomadplugin.v1.InspectReply.details:type_name -> bulkhead.nomadplugin.v1.InspectReply.Details
+	42, // 18: bulkhead.nomadplugin.v1.Event.time:type_name -> google.protobuf.Timestamp
+	35, // 19: bulkhead.nomadplugin.v1.Event.annotations:type_name -> bulkhead.nomadplugin.v1.Event.AnnotationsEntry
+	41, // 20: bulkhead.nomadplugin.v1.StatsRequest.interval:type_name -> google.protobuf.Duration
+	21, // 21: bulkhead.nomadplugin.v1.StatsReply.stats:type_name -> bulkhead.nomadplugin.v1.Stats
+	42, // 22: bulkhead.nomadplugin.v1.Stats.time:type_name -> google.protobuf.Timestamp
+	22, // 23: bulkhead.nomadplugin.v1.Stats.usage:type_name -> bulkhead.nomadplugin.v1.Usage
+	36, // 24: bulkhead.nomadplugin.v1.Usage.cpu:type_name -> bulkhead.nomadplugin.v1.Usage.Cpu
+	37, // 25: bulkhead.nomadplugin.v1.Usage.memory:type_name -> bulkhead.nomadplugin.v1.Usage.Memory
+	41, // 26: bulkhead.nomadplugin.v1.RunRequest.timeout:type_name -> google.protobuf.Duration
+	12, // 27: bulkhead.nomadplugin.v1.RunReply.exit:type_name -> bulkhead.nomadplugin.v1.Exit
+	38, // 28: bulkhead.nomadplugin.v1.ExecInput.setup:type_name -> bulkhead.nomadplugin.v1.ExecInput.Setup
+	39, // 29: bulkhead.nomadplugin.v1.ExecInput.window:type_name -> bulkhead.nomadplugin.v1.ExecInput.Window
+	27, // 30: bulkhead.nomadplugin.v1.ExecInput.stdin:type_name -> bulkhead.nomadplugin.v1.Chunk
+	27, // 31: bulkhead.nomadplugin.v1.ExecOutput.stdout:type_name -> bulkhead.nomadplugin.v1.Chunk
+	27, // 32: bulkhead.nomadplugin.v1.ExecOutput.stderr:type_name -> bulkhead.nomadplugin.v1.Chunk
+	12, // 33: bulkhead.nomadplugin.v1.ExecOutput.exit:type_name -> bulkhead.nomadplugin.v1.Exit
+	31, // 34: bulkhead.nomadplugin.v1.Resources.Allocated.networks:type_name -> bulkhead.nomadplugin.v1.Resources.Allocated.Ports
+	40, // 35: bulkhead.nomadplugin.v1.Resources.Allocated.Ports.fixed:type_name -> bulkhead.nomadplugin.v1.Empty
+	40, // 36: bulkhead.nomadplugin.v1.Resources.Allocated.Ports.dynamic:type_name -> bulkhead.nomadplugin.v1.Empty
+	0,  // 37: bulkhead.nomadplugin.v1.InspectReply.Status.state:type_name -> bulkhead.nomadplugin.v1.State
+	42, // 38: bulkhead.nomadplugin.v1.InspectReply.Status.started_at:type_name -> google.protobuf.Timestamp
+	42, // 39: bulkhead.nomadplugin.v1.InspectReply.Status.ended_at:type_name -> google.protobuf.Timestamp
+	12, // 40: bulkhead.nomadplugin.v1.InspectReply.Status.exit:type_name -> bulkhead.nomadplugin.v1.Exit
+	34, // 41: bulkhead.nomadplugin.v1.InspectReply.Details.attributes:type_name -> bulkhead.nomadplugin.v1.InspectReply.Details.AttributesEntry
+	1,  // 42: bulkhead.nomadplugin.v1.Usage.Cpu.measured:type_name -> bulkhead.nomadplugin.v1.CpuMeasure
+	2,  // 43: bulkhead.nomadplugin.v1.Usage.Memory.measured:type_name -> bulkhead.nomadplugin.v1.MemoryMeasure
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_task_proto_init() }
@@ -2409,7 +2467,7 @@ func file_task_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_task_proto_rawDesc), len(file_task_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
