@@ -161,14 +161,14 @@ func (a *app) nodeWipeCommand() *cobra.Command {
 		}
 		what, wipe := "the VMs", nodeagent.DestroyVMs
 		if all {
-			what, wipe = "the VMs, images, logs and key", nodeagent.Erase
+			what, wipe = "the VMs, images, evidence, logs and key", nodeagent.Erase
 		}
 		if err := a.confirmDelete(what+" of the node in "+dir, yes); err != nil {
 			return err
 		}
 		return wipe(ctx, dir, log)
 	})
-	cmd.Flags().BoolVar(&all, "all", false, "also erase its images, logs, claim and key, so that it can join anew")
+	cmd.Flags().BoolVar(&all, "all", false, "also erase its images, evidence, logs, claim and key, so that it can join anew")
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
 	return nodeDirFlag(cmd, &dir)
 }

@@ -76,7 +76,7 @@ func TestEgress(t *testing.T) {
 	}
 	grant(f, "tickets/*")
 	f.start(originSecret, "secret", "put", "demo/token").exits(0)
-	id := strings.TrimSpace(f.ok("run", "-d", "--pool", "demo/coder", "--param", "ticket=41", "--", "-c", "import time; time.sleep(3600)"))
+	id := strings.TrimSpace(f.ok("run", "-d", "--pool", "demo/coder", "--param", "ticket=41", "--traceparent", egressTraceparent, "--", "-c", "import time; time.sleep(3600)"))
 	f.await(id, api.SessionRunning)
 	read41 := "curl -sS " + tickets.url + "/tickets/41"
 
@@ -142,6 +142,8 @@ func TestEgress(t *testing.T) {
 		})
 		equal(t, "behind", f.ok("session", "exec", id, "--unix-user", "root", "--", "sh", "-c", "date -s '-3 hours' >/dev/null && "+read41), "ticket 41\n")
 	})
+
+	f.run("the timeline joins all that was seen, and holds no secret", func(t *testing.T, f *fleet) { f.checkTimeline(t, id) })
 
 	f.run("a removed grant cuts its stream, and with no gateway a connection fails", func(t *testing.T, f *fleet) {
 		stream := f.start("", "session", "exec", id, "--", "sh", "-c", "curl -sSN "+tickets.url+"/events >&2 || echo cut")

@@ -16,8 +16,8 @@ import (
 
 const (
 	// Each source may record this many events a second, after a burst that a large `npm install` fits.
-	sourceRate  = 50
-	sourceBurst = 5000
+	sourceRate  = 10
+	sourceBurst = 10_000
 	// sourceShare is the part of the spool that one source may fill while the servers are away.
 	sourceShare = 16
 

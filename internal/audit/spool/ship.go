@@ -33,7 +33,9 @@ func (s *Spool) Ship(servers Servers) (stop func(patience time.Duration)) {
 	return func(patience time.Duration) {
 		flushing, done := context.WithTimeout(ctx, patience)
 		defer done()
-		_ = s.Flush(flushing)
+		if s.Flush(flushing) != nil {
+			s.config.Log.Info().Uint64("records", s.intake.unshipped.Load()).Msg("leaving audit records in the spool")
+		}
 		cancel()
 		<-stopped
 	}

@@ -101,8 +101,11 @@ func (s *Spool) load() error {
 }
 
 func (s *Spool) openLog(producer string) (*chain.Log, error) {
-	return chain.OpenLog(filepath.Join(s.config.Dir, path.Base(producer)), min(int64(s.config.MaxBytes)/32, maxPieceBytes))
+	return chain.OpenLog(filepath.Join(s.config.Dir, path.Base(producer)), int64(s.segmentBytes()))
 }
+
+// segmentBytes is small beside the spool, since the last segment stays after it has been shipped.
+func (s *Spool) segmentBytes() int { return min(s.config.MaxBytes/32, maxPieceBytes) }
 
 // Record implements audit.Recorder.
 func (s *Spool) Record(event *pb.AuditEvent) {
@@ -172,7 +175,7 @@ func (s *Spool) appendTo(log *chain.Log, producer string, events []*pb.AuditEven
 	for len(events) > 0 {
 		var lines []byte
 		head, count := log.Head(), 0
-		for ; count < len(events) && len(lines) < maxPieceBytes; count++ {
+		for ; count < len(events) && len(lines) < s.segmentBytes(); count++ {
 			if lines, head, err = chain.Append(lines, producer, head, events[count]); err != nil {
 				s.intake.drop(events[count])
 			}

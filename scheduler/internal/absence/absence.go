@@ -33,15 +33,10 @@ func Limit(wanted, lease time.Duration) (time.Duration, error) {
 	return 0, fmt.Errorf("cannot give up a node's sessions after %s: --lost-after must be at least %d leases, which is %s", wanted, minLeases, least)
 }
 
-// Proposer commits a command to the log.
-type Proposer interface {
-	Propose(context.Context, *wire.Command) (state.Result, error)
-}
-
 // Config is what Watch works on.
 type Config struct {
 	State *state.Store
-	Raft  Proposer
+	Raft  state.Proposer
 	// Silence returns how long it is since a node was heard from.
 	Silence func(node string) time.Duration
 	// After is the silence that loses a node's sessions.

@@ -3,7 +3,6 @@ package auditserver
 import (
 	"context"
 	"maps"
-	"slices"
 	"time"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -62,7 +61,7 @@ func (l *leader) planAnchors(now time.Time) (command *wire.AnchorTrail, eviction
 			// A spent anchor stays this long so that no server still has a copy to bring back.
 			if anchor.GetExpired() == anchor.GetSequence() {
 				command.Forget = append(command.Forget, producer)
-				delete(l.checked, producer)
+				l.update(func() { delete(l.moored, producer) })
 				continue
 			}
 			expired = anchor.GetSequence()
@@ -76,7 +75,6 @@ func (l *leader) planAnchors(now time.Time) (command *wire.AnchorTrail, eviction
 			})
 		}
 	}
-	slices.Sort(command.Forget)
 	return command, evictions
 }
 
@@ -89,7 +87,20 @@ func (l *leader) nextAnchor(producer string, standing *pb.AuditAnchor) (chain.He
 	if head.Sequence <= standing.GetSequence() || !l.store.Holds(producer, head) {
 		return head, false
 	}
-	l.checked[producer] = l.checked[producer] || standing.GetExpired() == standing.GetSequence() ||
-		l.store.Holds(producer, chain.Head{Sequence: standing.GetSequence(), Hash: standing.GetHash()})
-	return head, l.checked[producer]
+	l.mu.Lock()
+	moored := l.moored[producer]
+	l.mu.Unlock()
+	if !moored {
+		moored = standing.GetExpired() == standing.GetSequence() || l.store.Holds(producer, chain.Head{Sequence: standing.GetSequence(), Hash: standing.GetHash()})
+		l.update(func() { l.moored[producer] = moored })
+	}
+	return head, moored
+}
+
+// isAdrift is true of a chain that can never be anchored again, and so must not grow.
+func (l *leader) isAdrift(producer string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	moored, checked := l.moored[producer]
+	return checked && !moored
 }

@@ -30,11 +30,9 @@ type leader struct {
 	term    context.Context
 	cluster *cluster.Cluster
 
-	// anchoring is held for a round, and guards checked.
-	anchoring  chan struct{}
-	anchorRate *rate.Limiter
-	// checked has the chains whose copy here is known to agree with its anchor.
-	checked           map[string]bool
+	// anchoring is held for a round.
+	anchoring         chan struct{}
+	anchorRate        *rate.Limiter
 	searches, exports chan struct{}
 
 	mu    sync.Mutex
@@ -42,13 +40,15 @@ type leader struct {
 	// changed is closed and replaced when anything under mu changes.
 	changed    chan struct{}
 	allowances map[string]*allowance // by writer
+	// moored says, of each chain that has been checked, whether the copy here has its anchor's record.
+	moored map[string]bool
 }
 
 // Lead adds the leader's services to mux. They answer while run does, which returns when the term ends.
 func (t *Trail) Lead(term context.Context, c *cluster.Cluster, mux *http.ServeMux, options connect.HandlerOption) (run func()) {
 	l := &leader{
 		Trail: t, term: term, cluster: c, changed: make(chan struct{}), allowances: map[string]*allowance{},
-		anchoring: make(chan struct{}, 1), anchorRate: rate.NewLimiter(1, 1), checked: map[string]bool{},
+		anchoring: make(chan struct{}, 1), anchorRate: rate.NewLimiter(1, 1), moored: map[string]bool{},
 		searches: make(chan struct{}, maxSearches), exports: make(chan struct{}, maxExports),
 	}
 	mux.Handle(wireconnect.NewTrailServiceHandler(l, options))

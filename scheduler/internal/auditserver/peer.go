@@ -19,6 +19,9 @@ const (
 	// relistPeriod is how soon a server that has lost records of a quiet chain gets them again.
 	relistPeriod = 30 * time.Second
 	maxHeadBytes = 32 << 20
+	// A server takes none of a piece if it has yet to apply an expiry. If that lasts, this copy has a gap.
+	stallPause = 250 * time.Millisecond
+	maxStalls  = 40
 )
 
 // peer keeps another server's copy and the leader's alike.
@@ -29,6 +32,7 @@ type peer struct {
 	// news says that the leader's copy has grown.
 	news   chan struct{}
 	client wireconnect.TrailCopyServiceClient
+	stalls map[string]int
 
 	// The rest is written under leader.mu, and all but voter only by run.
 	voter bool
@@ -112,24 +116,25 @@ func (p *peer) fetch(ctx context.Context) error {
 // tellPeers needs l.mu.
 func (l *leader) tellPeers() {
 	for _, p := range l.peers {
-		select {
-		case p.news <- struct{}{}:
-		default:
-		}
+		p.tell()
+	}
+}
+
+func (p *peer) tell() {
+	select {
+	case p.news <- struct{}{}:
+	default:
 	}
 }
 
 // keepSending returns nil when it is time to list the heads again.
 func (p *peer) keepSending(ctx context.Context) error {
+	p.stalls = map[string]int{}
 	relist := time.NewTimer(relistPeriod)
 	defer relist.Stop()
 	for {
-		sent, err := p.send(ctx)
-		if err != nil {
+		if err := p.send(ctx); err != nil {
 			return err
-		}
-		if sent {
-			continue
 		}
 		select {
 		case <-p.news:
@@ -142,7 +147,7 @@ func (p *peer) keepSending(ctx context.Context) error {
 }
 
 // send puts the next piece of each chain that the server is behind with.
-func (p *peer) send(ctx context.Context) (sent bool, err error) {
+func (p *peer) send(ctx context.Context) error {
 	request, size := &wire.PutTrailRequest{}, 0
 	for producer, ours := range p.leader.store.Heads() {
 		theirs := p.heads[producer]
@@ -153,27 +158,33 @@ func (p *peer) send(ctx context.Context) (sent bool, err error) {
 		request.Pieces, size = append(request.Pieces, piece), size+len(piece.GetLines())
 	}
 	if len(request.GetPieces()) == 0 {
-		return false, nil
+		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 	defer cancel()
 	answer, err := p.client.PutTrail(ctx, request)
 	if err != nil {
-		return false, err
+		return err
 	}
 	moved := false
 	p.leader.update(func() {
 		for _, theirs := range answer.GetHeads() {
-			moved = moved || theirs.GetForked() || theirs.GetSequence() != p.heads[theirs.GetProducer()].GetSequence()
-			if p.heads[theirs.GetProducer()] = theirs; theirs.GetForked() {
-				p.leader.Log.Warn().Str("server", cluster.NameOf(p.id)).Str("chain", theirs.GetProducer()).
+			producer := theirs.GetProducer()
+			if theirs.GetSequence() != p.heads[producer].GetSequence() {
+				moved = true
+				delete(p.stalls, producer)
+			} else if p.stalls[producer]++; p.stalls[producer] >= maxStalls {
+				theirs.Forked = true
+			}
+			if p.heads[producer] = theirs; theirs.GetForked() {
+				p.leader.Log.Warn().Str("server", cluster.NameOf(p.id)).Str("chain", producer).
 					Msg("two copies of an audit chain disagree, or one is damaged; run `bulkhead audit verify`")
 			}
 		}
 	})
-	// It has yet to apply an expiry, or this copy has a gap. Neither is a reason to give the server up.
-	if !moved && !pause(ctx, membersPeriod) {
-		return false, ctx.Err()
+	if !moved {
+		pause(ctx, stallPause)
 	}
-	return true, nil
+	p.tell() // There may be more.
+	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"connectrpc.com/connect"
@@ -27,13 +28,26 @@ const (
 	chainBurst         = 16
 )
 
-type allowance struct{ bytes, chains *rate.Limiter }
+type allowance struct {
+	bytes, chains *rate.Limiter
+	// newest is the name of the chain that was last paid for.
+	newest atomic.Value
+}
+
+// begins charges for a chain once, however often its first piece has to be sent.
+func (a *allowance) begins(producer string) bool {
+	if a.newest.Load() != producer && !a.chains.Allow() {
+		return false
+	}
+	a.newest.Store(producer)
+	return true
+}
 
 func (l *leader) allowanceOf(writer string) *allowance {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.allowances[writer] == nil {
-		l.allowances[writer] = &allowance{rate.NewLimiter(nodeBytesPerSecond, nodeBurstBytes), rate.NewLimiter(rate.Every(chainEvery), chainBurst)}
+		l.allowances[writer] = &allowance{bytes: rate.NewLimiter(nodeBytesPerSecond, nodeBurstBytes), chains: rate.NewLimiter(rate.Every(chainEvery), chainBurst)}
 	}
 	return l.allowances[writer]
 }
@@ -89,9 +103,9 @@ func (l *leader) take(ctx context.Context, piece *wire.TrailPiece, mayRecord fun
 	case first > have+1:
 		return &wire.ShipTrailResponse{Sequence: have}, nil
 	// Where anchored records were lost, only the anchor's hash can show that these are the same.
-	case have < last && last < anchor.GetSequence():
+	case have < last && last < anchor.GetSequence(), l.isAdrift(producer):
 		return &wire.ShipTrailResponse{Forked: true}, nil
-	case have == 0 && !l.allowanceOf(chain.WriterOf(producer)).chains.Allow():
+	case have == 0 && !l.allowanceOf(chain.WriterOf(producer)).begins(producer):
 		return nil, transport.Errorf(connect.CodeResourceExhausted, "%s has begun too many audit chains; it may begin one more each hour", chain.WriterOf(producer))
 	}
 	// This keeps the leader from holding more than one piece that cannot be anchored, and so cannot expire.
@@ -105,6 +119,11 @@ func (l *leader) take(ctx context.Context, piece *wire.TrailPiece, mayRecord fun
 	}
 	if err != nil {
 		return nil, err
+	}
+	for _, record := range records {
+		if record.Disowned && record.Sequence > have {
+			l.disowned.Add(1)
+		}
 	}
 	l.mu.Lock()
 	l.tellPeers()

@@ -51,9 +51,10 @@ type Trail struct {
 	// Spool records the server's own events.
 	Spool *spool.Spool
 
-	store   *auditstore.Store
-	leader  atomic.Pointer[leader]
-	evicted atomic.Uint64
+	store  *auditstore.Store
+	leader atomic.Pointer[leader]
+
+	evicted, disowned atomic.Uint64
 }
 
 // Open must be followed by Close.
@@ -125,6 +126,7 @@ func (t *Trail) Collect(s metrics.Scrape) {
 	t.Spool.Collect(s)
 	s.Gauge("audit_store_bytes", "The size of this server's copy of the audit trail.", float64(t.store.Size()))
 	s.Counter("audit_evicted_records_total", "Audit records that this server, as leader, gave up for want of room.", float64(t.evicted.Load()))
+	s.Counter("audit_disowned_records_total", "Audit records that this server, as leader, found not to be their producer's to make.", float64(t.disowned.Load()))
 }
 
 // together runs work for each index, a few at a time, so that their fsyncs overlap.

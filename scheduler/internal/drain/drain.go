@@ -15,15 +15,10 @@ import (
 // retryPeriod is the pause after an expiry that could not be committed.
 const retryPeriod = time.Second
 
-// Proposer commits a command to the log.
-type Proposer interface {
-	Propose(context.Context, *wire.Command) (state.Result, error)
-}
-
 // Config is what Expire works on.
 type Config struct {
 	State *state.Store
-	Raft  Proposer
+	Raft  state.Proposer
 	// WallClock is read only for drains that began before this leader did.
 	WallClock func() time.Time
 	Log       zerolog.Logger

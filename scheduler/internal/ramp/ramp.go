@@ -16,15 +16,10 @@ import (
 // stepsPerSecond bounds what one ramp writes to the log.
 const stepsPerSecond = 10
 
-// Proposer commits a command to the log.
-type Proposer interface {
-	Propose(context.Context, *wire.Command) (state.Result, error)
-}
-
 // Config is what Run works on.
 type Config struct {
 	State *state.Store
-	Raft  Proposer
+	Raft  state.Proposer
 	Log   zerolog.Logger
 }
 

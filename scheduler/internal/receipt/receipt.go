@@ -21,15 +21,10 @@ import (
 // Margin is added to the lease for the watchdog's period, the freeze itself, and clocks that run apart.
 const Margin = 2 * time.Second
 
-// Proposer commits a command to the log.
-type Proposer interface {
-	Propose(context.Context, *wire.Command) (state.Result, error)
-}
-
 // Config is what a Book works on.
 type Config struct {
 	State *state.Store
-	Raft  Proposer
+	Raft  state.Proposer
 	// WallClock is read once for each receipt, to learn how old it is.
 	WallClock func() time.Time
 	Log       zerolog.Logger

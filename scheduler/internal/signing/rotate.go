@@ -26,17 +26,12 @@ const (
 	maxPairs   = 16
 )
 
-// Proposer commits a command to the log.
-type Proposer interface {
-	Propose(context.Context, *wire.Command) (state.Result, error)
-}
-
 // Rotator replaces the keys, for one term of leadership. It times each wait on its own monotonic
 // clock, from when it first saw the key at that stage. A failover or a step of the wall clock can
 // therefore delay a rotation or begin one early, but never cut a wait short.
 type Rotator struct {
 	keys *Keys
-	raft Proposer
+	raft state.Proposer
 	log  zerolog.Logger
 
 	mu    sync.Mutex
@@ -49,7 +44,7 @@ type stage struct {
 }
 
 // NewRotator does nothing until Run or Rotate.
-func NewRotator(keys *Keys, raft Proposer, log zerolog.Logger) *Rotator {
+func NewRotator(keys *Keys, raft state.Proposer, log zerolog.Logger) *Rotator {
 	return &Rotator{keys: keys, raft: raft, log: log}
 }
 

@@ -1,6 +1,8 @@
 package state
 
 import (
+	"context"
+
 	"connectrpc.com/connect"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -21,6 +23,11 @@ type Result struct {
 	Secret *wire.SealedSecret
 	// Trips are the reported stops that were news, and the pauses of pools that followed.
 	Trips []*pb.Trip
+}
+
+// Proposer commits a command to the log, and returns what applying it did.
+type Proposer interface {
+	Propose(context.Context, *wire.Command) (Result, error)
 }
 
 func (s *State) apply(command *wire.Command) Result {

@@ -111,7 +111,7 @@ func (g *generator) commands() []*wire.Command {
 		name := pick(g, nodeNames...)
 		return append([]*wire.Command{removeNode(name)}, g.enrol(name)...)
 	default:
-		command = pick(g, bootstrap(roomy()), setLease(time.Minute), join("t1", "n2"), join("t2", ""), pick(g, emptyCommands()...))
+		command = pick(g, bootstrap(roomy()), setLease(time.Minute), g.anchor(), g.anchor(), join("t1", "n2"), join("t2", ""), pick(g, emptyCommands()...))
 	}
 	return []*wire.Command{command}
 }

@@ -285,6 +285,7 @@ func (g *generator) asked(command *wire.Command) *wire.Command {
 	ticketed(command, pick(g, fmt.Sprint("r", number), fmt.Sprint("r", number), ""), kind, pick(g, "ana", "bo"))
 	if add := command.GetAddHold(); add != nil {
 		add.Hold.Id, add.Hold.Reason = id, pick(g, "", "leak", "audit")
+		add.KeepEvidence = g.oneIn(3)
 		return command
 	}
 	lift := command.GetLiftHolds()

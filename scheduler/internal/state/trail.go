@@ -78,7 +78,9 @@ func onlyServersSee(event *pb.AuditEvent) bool {
 	case audit.KindPlacement:
 		return action == "place"
 	case audit.KindStop:
-		return action == api.ActionPause || action == api.ActionResume || action == api.ActionRevoke
+		return slices.Contains([]string{api.ActionPause, api.ActionResume, api.ActionRevoke, api.ActionSupervise, api.ActionUnsupervise}, action)
+	case audit.KindDropped:
+		return action == "retention"
 	}
 	return false
 }
