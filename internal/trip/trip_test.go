@@ -190,6 +190,26 @@ func TestAStopHoldsUntilTheServersTakeItAndIsRearmedByAResume(t *testing.T) {
 	}
 }
 
+func TestNoOtherConnectionSendsWhileAStopIsMade(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		stopped := make(chan struct{})
+		w := NewReporter(nil, zerolog.Nop()).Watch(Subject{Session: "s-1"}, nil, func() { <-stopped })
+		w.Follow(armed(api.ActionPause), nil, true)
+		go w.ProbedMetadata(epoch, "192.0.2.77")
+		synctest.Wait()
+		sent := make(chan struct{}, 1)
+		go func() {
+			w.Sent(epoch, 1)
+			sent <- struct{}{}
+		}()
+		if synctest.Wait(); len(sent) > 0 {
+			t.Error("bytes were let out between the trip and its stop")
+		}
+		close(stopped)
+		<-sent
+	})
+}
+
 func TestAPoolThatSaysNothingLogsNowAndThenUntilItSaysMore(t *testing.T) {
 	r := newRig(t, nil)
 	for second := range 90 {

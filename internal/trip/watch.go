@@ -35,8 +35,8 @@ const (
 // Subject is the session that is watched.
 type Subject struct{ Session, Pool, Node, Traceparent string }
 
-// Watch is one session's tripwires. It is safe for concurrent use. A call that trips one returns only
-// once the session is stopped, so the caller must hold no lock that stopping takes.
+// Watch is one session's tripwires. It is safe for concurrent use. A call that trips one, and any that
+// comes meanwhile, returns only once the session is stopped. So the caller must hold no lock that stopping takes.
 type Watch struct {
 	subject  Subject
 	reporter *Reporter
@@ -47,6 +47,8 @@ type Watch struct {
 	settings *pb.Tripwires
 	taken    map[string]uint32
 	wires    map[string]*tripwire
+	// enforced is closed once the latest stop is. It is nil until the first.
+	enforced chan struct{}
 }
 
 type tripwire struct {
@@ -185,19 +187,27 @@ type detector func(*tally, fleet.Tripwire) (reason string)
 
 // judge acts first, and reports after.
 func (w *Watch) judge(now time.Time, name string, detect detector) {
+	w.mu.Lock()
 	report, action := w.spring(now, name, detect)
-	if report == nil {
-		return
+	if report.GetStopped() {
+		w.enforced = make(chan struct{})
 	}
+	enforced := w.enforced
+	w.mu.Unlock()
+
 	if report.GetStopped() {
 		w.stop()
+		close(enforced)
+	} else if enforced != nil {
+		<-enforced // Or the session's other connections would send on while the stop is made.
 	}
-	w.reporter.report(now, w.subject, report, action)
+	if report != nil {
+		w.reporter.report(now, w.subject, report, action)
+	}
 }
 
+// spring needs the lock.
 func (w *Watch) spring(now time.Time, name string, detect detector) (_ *wire.TripReport, action string) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	if w.wires[name] == nil {
 		w.wires[name] = &tripwire{}
 	}

@@ -46,6 +46,7 @@ func (s *Service) Bind(bound reconcile.Bound) (reconcile.Follower, error) {
 	if err != nil {
 		return nil, err
 	}
+	pending = slices.DeleteFunc(pending, func(r *wire.TripReport) bool { return r.GetRound() < assignment.GetTrips()[r.GetTripwire()] })
 	armed, spec := &session{service: s, id: assignment.GetSession()}, assignment.GetSpec()
 	if canary := assignment.GetTripwires().GetCanary(); canary != nil && !bound.Adopted {
 		// First, so that it replaces no variable of the session's own.

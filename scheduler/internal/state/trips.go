@@ -50,6 +50,8 @@ func (s *State) takeTrips(command *wire.TakeTrips) (taken []*pb.Trip) {
 			continue
 		}
 		session := s.sessions[report.GetSession()]
+		settings := s.tripwiresOf(session.Spec.GetPool())
+		fresh := s.isFreshlyTripped(session, settings)
 		counts := map[string]uint32{}
 		maps.Copy(counts, session.trips) // Snapshots and streams may have the old map.
 		counts[report.GetTripwire()] = report.GetRound() + 1
@@ -57,7 +59,6 @@ func (s *State) takeTrips(command *wire.TakeTrips) (taken []*pb.Trip) {
 		s.touchSession(session)
 
 		// The pool decides how hard the stop is. If it has since gone back to logging, the stop still stands.
-		settings := s.tripwiresOf(session.Spec.GetPool())
 		setting, trip := fleet.TripwireOf(settings, report.GetTripwire()), s.DescribeTrip(command.GetReporter(), report, time.Unix(0, s.now))
 		if trip.Action = api.ActionPause; setting.Stops() {
 			trip.Action = setting.Action
@@ -65,7 +66,7 @@ func (s *State) takeTrips(command *wire.TakeTrips) (taken []*pb.Trip) {
 		s.holdForTrip(trip, fleet.Scope{Kind: api.ScopeSession, Name: session.ID}, report.GetId(), command)
 		taken = append(taken, trip)
 
-		if setting.Stops() && s.completesCount(session, settings) {
+		if setting.Stops() && fresh && s.completesCount(session, settings) {
 			id, wide := report.GetId()+"p", proto.CloneOf(trip)
 			wide.Id, wide.Tripwire, wide.Action = "t-"+id, api.TripwirePool, api.ActionPause
 			wide.Reason = fmt.Sprintf("within %s, tripwires stopped %d of its sessions", settings.GetPausePoolWithin().AsDuration(), settings.GetPausePoolAfter())
@@ -85,13 +86,23 @@ func (s *State) holdForTrip(trip *pb.Trip, scope fleet.Scope, id string, command
 	trip.Receipt = result.Receipt.GetHead().GetId()
 }
 
+// isFreshlyTripped reports whether a stop now would count toward the pool's pause. A hostile node must
+// not be able to pause a pool again and again with sessions that are stopped already, or long over.
+func (s *State) isFreshlyTripped(session *Session, settings *pb.Tripwires) bool {
+	if session.Ended() {
+		return len(session.trips) == 0 && time.Duration(s.now-session.ended) < settings.GetPausePoolWithin().AsDuration()
+	}
+	return !s.heldByTripwire(fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
+}
+
+func (s *State) heldByTripwire(scope fleet.Scope) bool {
+	return slices.ContainsFunc(s.holds[scope], func(record *wire.HoldRecord) bool { return record.GetHold().GetKind() == api.HoldTripwire })
+}
+
 // completesCount counts a stopped session toward its pool's pause. The count begins anew once that is lifted.
 func (s *State) completesCount(session *Session, settings *pb.Tripwires) bool {
 	pool := session.Spec.GetPool()
-	paused := slices.ContainsFunc(s.holds[fleet.Scope{Kind: api.ScopePool, Name: pool}], func(record *wire.HoldRecord) bool {
-		return record.GetHold().GetKind() == api.HoldTripwire
-	})
-	if settings.GetPausePoolAfter() == 0 || session.Spec.GetDrill() || paused {
+	if settings.GetPausePoolAfter() == 0 || session.Spec.GetDrill() || s.heldByTripwire(fleet.Scope{Kind: api.ScopePool, Name: pool}) {
 		return false
 	}
 	counted := slices.DeleteFunc(slices.Clone(s.poolTrips[pool].GetSessions()), func(earlier *wire.TrippedSession) bool {

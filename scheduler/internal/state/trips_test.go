@@ -111,6 +111,7 @@ func TestAPoolIsPausedOnceEnoughOfItsSessionsHaveTripped(t *testing.T) {
 	r.takes(tripped("n1", "s1", tunnel, 0), alone)
 	r.now = r.now.Add(time.Hour)
 	r.takes(tripped("n1", "s2", tunnel, 0), alone)
+	r.must(lift("session s1", api.HoldTripwire), lift("session s2", api.HoldTripwire))
 	r.takes(tripped("n1", "s2", tunnel, 1), alone)
 	r.takes(tripped("n1", "drill", tunnel, 0), alone)
 	r.takes(tripped("n1", "s1", api.TripwireDenialBurst, 0), "pause denial_burst") // The pool only logs this.
@@ -124,6 +125,24 @@ func TestAPoolIsPausedOnceEnoughOfItsSessionsHaveTripped(t *testing.T) {
 	r.must(lift("pool a/x", api.HoldTripwire))
 	r.expect("s1:paused s2:paused s3:exited s4:running drill:paused")
 	r.takes(tripped("n1", "s4", tunnel, 0), alone)
+}
+
+func TestANodeCannotPauseAPoolWithSessionsThatAreStoppedOrLongOver(t *testing.T) {
+	const tunnel, alone = api.TripwireDNSTunnel, "pause dns_tunnel"
+	r := newWiredFleet(t, 1, "old", "over", "held", "bystander")
+	r.must(report("n1", exited("old")))
+	r.now = r.now.Add(time.Hour)
+	r.must(report("n1", exited("over")))
+	r.takes(tripped("n1", "old", tunnel, 0), alone)
+	for _, id := range []string{"over", "held"} {
+		r.takes(tripped("n1", id, tunnel, 0), alone+", pause pause_pool_after")
+		r.must(lift("pool a/x", api.HoldTripwire))
+		r.takes(tripped("n1", id, tunnel, 1), alone)
+	}
+	r.expect("old:exited over:exited held:paused bystander:running")
+
+	r.must(lift("session held", api.HoldTripwire))
+	r.takes(tripped("n1", "held", tunnel, 2), alone+", pause pause_pool_after")
 }
 
 func TestHistoriesWithTripsComeOutAlikeAfterARestore(t *testing.T) {
