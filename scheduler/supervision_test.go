@@ -11,6 +11,8 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
@@ -225,6 +227,41 @@ func (p supervised) testIdentities(t *testing.T) {
 		p.node.mu.Lock()
 		equal(t, "the guest may fetch its SVIDs", p.node.sessions[p.id].GetWorkloadApi(), c.inGuest)
 		p.node.mu.Unlock()
+	}
+}
+
+func TestNomadsExecsWaitForApprovalToo(t *testing.T) {
+	t.Parallel()
+	n := simulateNomad(t)
+	s := startServer(t, scheduler.Config{Nomad: n.config})
+	s.nomadTenant(t, "acme")
+	node := s.readyNode(t, nodeSpec{name: "one", tenancy: "acme"})
+	guests, d := s.serveGuests(t, node), driverOn(t, node, s.addr)
+	supervise(t, s.Client, "acme/main")
+	id := get(d.admit(n.place(t, "acme-jobs", "job", "one", "acme/main")))(t).GetId()
+	s.awaitSession(t, id, api.SessionRunning)
+
+	ctx, request := bounded(t), &pb.StartProcessRequest{Session: id, Command: []string{"true"}}
+	ended := meanwhile(func() (*pb.StartProcessResponse, error) {
+		return bulkheadv1connect.NewGuestServiceClient(d.link, transport.BaseURL).StartProcess(ctx, request)
+	})
+	asked := s.awaitApproval(t, id)
+	equal(t, "who asks", asked.GetAskedBy(), "one")
+	guests.want(t)
+	decision := &pb.DecisionRequest{Id: asked.GetId()}
+	wantCode(t, failure(bulkheadv1connect.NewApprovalServiceClient(d.link, transport.BaseURL).Approve(ctx, decision)), connect.CodePermissionDenied, "may not")
+	must(t, approve(t, s.Client, asked))
+	must(t, ended())
+	guests.want(t, "true")
+}
+
+// A field that is added to an exec must be shown to its approver too.
+func TestAnApproverHasAFieldForEachOfAnExecs(t *testing.T) {
+	sent, shown := (&pb.StartProcessRequest{}).ProtoReflect().Descriptor().Fields(), (&pb.ExecRequest{}).ProtoReflect().Descriptor().Fields()
+	for i := range sent.Len() {
+		if name := sent.Get(i).Name(); name != "session" && shown.ByName(name) == nil {
+			t.Errorf("ExecRequest has no %s; add it, and set it in the relay", name)
+		}
 	}
 }
 

@@ -168,13 +168,17 @@ func TestOnlyWhatIsNoReadWaits(t *testing.T) {
 }
 
 func TestAnApprovedCallIsNotSentAgainWhenItsConnectionBreaks(t *testing.T) {
-	r, server, asked := supervisedRig(t, proxy.Limits{}, origin.HTTP1Only)
-	g := r.guest("s-1", "api", h2)
-	g.get(server.URL+"/").want(http.StatusOK, "got ") // It leaves a connection to be used again.
-	replied := g.begin(t.Context(), "GET", server.URL+"/admin/crash", nil)
-	(<-asked).settle(api.ApprovalApproved, "")
-	(<-replied).wantRefused(http.StatusBadGateway, "origin", "broke off")
-	wantSeen(t, server, 2)
+	for _, c := range [][2]string{{"GET", "Accept"}, {"POST", "Accept"}, {"POST", "Idempotency-Key"}, {"POST", "X-Idempotency-Key"}} {
+		t.Run(c[0]+" with "+c[1], func(t *testing.T) {
+			r, server, asked := supervisedRig(t, proxy.Limits{}, origin.HTTP1Only)
+			g := r.guest("s-1", "api", h2)
+			g.get(server.URL+"/").want(http.StatusOK, "got ") // It leaves a connection to be used again.
+			replied := g.begin(t.Context(), c[0], server.URL+"/admin/crash", nil, c[1], "1")
+			(<-asked).settle(api.ApprovalApproved, "")
+			(<-replied).wantRefused(http.StatusBadGateway, "origin", "broke off")
+			wantSeen(t, server, 2)
+		})
+	}
 }
 
 func TestNothingButAnApprovalLetsACallThrough(t *testing.T) {
