@@ -9,7 +9,6 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -25,13 +24,12 @@ import (
 const (
 	dataDirEnv = "BULKHEAD_CHAOS_DATA"
 	logDirEnv  = "BULKHEAD_CHAOS_LOGS"
-	binDirEnv  = "BULKHEAD_TEST_BIN"
 )
 
 // cleanupTime is kept back from `go test -timeout`, so that a test that hangs is still cleaned up.
 const cleanupTime = 30 * time.Second
 
-var binDir = os.Getenv(binDirEnv)
+var binDir = os.Getenv(testkit.BinDirEnv)
 
 // interrupted passes on to later tests the signal that one has caught in order to clean up.
 var interrupted atomic.Bool
@@ -48,29 +46,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// buildBinaries gives the daemons the race detector if the tests have it.
-var buildBinaries = sync.OnceValue(func() error {
-	if os.Getenv(binDirEnv) != "" {
-		return nil
-	}
-	var flags []string
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		flags = append(flags, "-race")
-	}
-	if err := build("bulkhead", nil, flags); err != nil {
-		return err
-	}
-	return build("bulkhead-guest", []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"})
-})
-
-func build(name string, env, flags []string) error {
-	cmd := exec.Command("go", slices.Concat([]string{"build", "-buildvcs=false", "-o", binDir}, flags, []string{"github.com/bulkhead-fleet/bulkhead/cmd/" + name})...)
-	cmd.Env = append(os.Environ(), env...)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("cannot build %s: %w\n%s", name, err, output)
-	}
-	return nil
-}
+var buildBinaries = sync.OnceValue(func() error { return testkit.BuildBinaries(binDir, testkit.RaceFlags()) })
 
 func bulkheadBinary() string { return filepath.Join(binDir, "bulkhead") }
 
@@ -98,7 +74,7 @@ func isolated(t *testing.T, test func(), env ...string) {
 		cmd.Args = append(cmd.Args, "-test.timeout="+max(time.Until(deadline)-cleanupTime, time.Second).String())
 	}
 	cmd.Env = slices.Concat(os.Environ(), env, []string{
-		dataDirEnv + "=" + dataDir, logDirEnv + "=" + logDir, binDirEnv + "=" + binDir,
+		dataDirEnv + "=" + dataDir, logDirEnv + "=" + logDir, testkit.BinDirEnv + "=" + binDir,
 		"BULKHEAD_ASSETS=" + testkit.RepoPath(t, "lib", "bulkhead"),
 	})
 	// Go makes every mount private when it unshares a mount namespace.

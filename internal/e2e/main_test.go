@@ -1,12 +1,9 @@
 package e2e
 
 import (
-	"fmt"
+	"cmp"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"runtime/debug"
-	"slices"
 	"sync"
 	"testing"
 
@@ -28,32 +25,13 @@ func TestMain(m *testing.M) {
 
 // buildBinaries gives the daemons the race detector if the tests have it.
 var buildBinaries = sync.OnceValue(func() error {
-	if prebuilt := os.Getenv("BULKHEAD_TEST_BIN"); prebuilt != "" {
-		binDir = prebuilt
-		return nil
-	}
-	if err := build("bulkhead", nil, daemonFlags()); err != nil {
-		return err
-	}
-	return build("bulkhead-guest", []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"})
+	binDir = cmp.Or(os.Getenv(testkit.BinDirEnv), binDir)
+	return testkit.BuildBinaries(binDir, daemonFlags())
 })
 
-func daemonFlags() []string {
-	flags := []string{"-tags=crashpoints"}
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		flags = append(flags, "-race")
-	}
-	return flags
-}
+func daemonFlags() []string { return append(testkit.RaceFlags(), "-tags=crashpoints") }
 
-func build(name string, env, flags []string) error {
-	cmd := exec.Command("go", slices.Concat([]string{"build", "-buildvcs=false", "-o", binDir}, flags, []string{"github.com/bulkhead-fleet/bulkhead/cmd/" + name})...)
-	cmd.Env = append(os.Environ(), env...)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("cannot build %s: %w\n%s", name, err, output)
-	}
-	return nil
-}
+func build(name string, env, flags []string) error { return testkit.Build(binDir, name, env, flags) }
 
 func bulkheadBinary(t *testing.T) string {
 	t.Helper()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime/debug"
 	"slices"
 )
@@ -19,7 +20,18 @@ func BuildBinaries(dir string, flags []string) error {
 	if err := Build(dir, "bulkhead", nil, flags); err != nil {
 		return err
 	}
-	return Build(dir, "bulkhead-guest", []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"})
+	_, err := BuildStatic(dir, "bulkhead-guest")
+	return err
+}
+
+// BuildStatic returns the path of a program that needs no C library: the one in BinDirEnv, or else one that it builds into dir.
+func BuildStatic(dir, name string) (path string, err error) {
+	if prebuilt := os.Getenv(BinDirEnv); prebuilt != "" {
+		if path, err := exec.LookPath(filepath.Join(prebuilt, name)); err == nil {
+			return path, nil
+		}
+	}
+	return filepath.Join(dir, name), Build(dir, name, []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"})
 }
 
 // RaceFlags gives a daemon the race detector if the tests have it.

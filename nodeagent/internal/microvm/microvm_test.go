@@ -36,15 +36,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-var buildGuest = sync.OnceValues(func() (string, error) {
-	path := filepath.Join(binDir, "bulkhead-guest")
-	build := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "github.com/bulkhead-fleet/bulkhead/cmd/bulkhead-guest")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("cannot build the guest: %w\n%s", err, output)
-	}
-	return path, nil
-})
+var buildGuest = sync.OnceValues(func() (string, error) { return testkit.BuildStatic(binDir, "bulkhead-guest") })
 
 func testConfig(t *testing.T) Config {
 	t.Helper()
@@ -262,9 +254,10 @@ func TestGuestRefusesToRunOnAHost(t *testing.T) {
 	guest := exec.Command(testConfig(t).GuestBinary, bootspec.ServeArg)
 	if os.Geteuid() == 0 {
 		// Should the guard ever break, the guest must not be able to harm this machine.
+		root := filepath.Dir(guest.Path)
 		guest.Path, guest.Dir = "/bulkhead-guest", "/"
 		check(t, os.Chmod(binDir, 0o755))
-		guest.SysProcAttr = &syscall.SysProcAttr{Chroot: binDir, Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+		guest.SysProcAttr = &syscall.SysProcAttr{Chroot: root, Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	}
 	output, _ := guest.CombinedOutput()
 	if guest.ProcessState.ExitCode() != 2 || !strings.Contains(string(output), "only as the init") {

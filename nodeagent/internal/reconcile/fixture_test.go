@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -49,18 +48,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-var buildGuest = sync.OnceValues(func() (string, error) {
-	if dir := os.Getenv("BULKHEAD_TEST_BIN"); dir != "" {
-		return filepath.Join(dir, "bulkhead-guest"), nil
-	}
-	path := filepath.Join(scratchRoot, "bulkhead-guest")
-	build := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "github.com/bulkhead-fleet/bulkhead/cmd/bulkhead-guest")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("cannot build the guest: %w\n%s", err, output)
-	}
-	return path, nil
-})
+var buildGuest = sync.OnceValues(func() (string, error) { return testkit.BuildStatic(scratchRoot, "bulkhead-guest") })
 
 func must(t *testing.T, err error) {
 	t.Helper()

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"strconv"
@@ -34,15 +33,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-var buildGuest = sync.OnceValues(func() (string, error) {
-	path := filepath.Join(scratchRoot, "bulkhead-guest")
-	build := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", path, "github.com/bulkhead-fleet/bulkhead/cmd/bulkhead-guest")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if output, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("cannot build the guest: %w\n%s", err, output)
-	}
-	return path, nil
-})
+var buildGuest = sync.OnceValues(func() (string, error) { return testkit.BuildStatic(scratchRoot, "bulkhead-guest") })
 
 // A node is a real Host with the real runtime, emulated. It is wiped when the test ends.
 type node struct {
