@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -104,6 +105,8 @@ func TestTheTrailIsOnTwoServersAndOutlivesTheLeader(t *testing.T) {
 	node := leader.registered(t, nodeSpec{name: "n1", tenancy: "shared"})
 	trail := node.openSpool(t, all.addrs()...)
 	ship(t, trail, "first.test")
+	tail := &pb.TailAuditRequest{Filter: &pb.SearchAuditRequest{Kind: audit.KindDNS}}
+	tail.PageToken = get(leader.Audit.TailAudit(t.Context(), tail))(t).GetNextPageToken()
 
 	// With one follower away, and the other unable to write the chain, the leader still has its quorum.
 	absent.stop()
@@ -131,6 +134,7 @@ func TestTheTrailIsOnTwoServersAndOutlivesTheLeader(t *testing.T) {
 		get(witness.Servers.TransferLeadership(t.Context(), &pb.TransferLeadershipRequest{Name: absent.config.Name}))(t)
 	}
 	equal(t, "the lookups after the failover", absent.lookups(t), []string{"first.test", "second.test"})
+	equal(t, "a tail that began before it", subjectsOf(get(absent.Audit.TailAudit(t.Context(), tail))(t).GetRecords()), []string{"second.test"})
 	ship(t, trail, "third.test")
 	records := searchAudit(t, absent.Client, &pb.SearchAuditRequest{Kind: audit.KindDNS})
 	equal(t, "the chain's length", records[len(records)-1].GetSequence(), 3)
@@ -138,6 +142,25 @@ func TestTheTrailIsOnTwoServersAndOutlivesTheLeader(t *testing.T) {
 	equal(t, "the findings", report.Findings, nil)
 	at := slices.IndexFunc(manifest.GetAnchors(), func(a *pb.AuditAnchor) bool { return a.GetProducer() == records[0].GetProducer() })
 	equal(t, "the anchor", manifest.GetAnchors()[at].GetSequence(), 3)
+}
+
+func TestAStopWaitsForNoTrailAndIsRecordedOnceItCanBe(t *testing.T) {
+	t.Parallel()
+	s := startServer(t, scheduler.Config{})
+	s.tenant(t, "acme")
+	must(t, os.WriteFile(s.path("in-its-place"), nil, 0o600))
+	swap := func() {
+		must(t, unix.Renameat2(unix.AT_FDCWD, s.path("audit"), unix.AT_FDCWD, s.path("in-its-place"), unix.RENAME_EXCHANGE))
+	}
+	swap()
+	get(s.Stops.Pause(t.Context(), stopOf(api.ScopePool, "acme/other")))(t)
+	s.log.await(t, logLine{Message: "cannot write the audit spool; events wait in memory"}, 1)
+	swap()
+	testkit.Eventually(t, func() error {
+		return check(len(searchAudit(t, s.Client, &pb.SearchAuditRequest{Kind: audit.KindStop})) > 0, "the stop is not found")
+	})
+	report, _ := s.verifyTrail(t)
+	equal(t, "the findings", report.Findings, nil)
 }
 
 // handwritten is a chain that no spool keeps honest.
@@ -190,9 +213,12 @@ func TestTheTrailTakesOnlyANodesOwnWord(t *testing.T) {
 			&pb.AuditEvent{Kind: audit.KindDNS, Node: "globex", Subject: "6"},
 			&pb.AuditEvent{Kind: audit.KindExec, Session: own, Pool: "acme/main", Who: "operator", Subject: "7"},
 			&pb.AuditEvent{Kind: audit.KindStop, Action: api.ActionResume, Session: own, Pool: "acme/main", Subject: "8"},
+			&pb.AuditEvent{Kind: audit.KindArtifact, Action: "approve", Session: own, Pool: "acme/main", Subject: "9"},
+			&pb.AuditEvent{Kind: audit.KindRequest, Action: "GET", Session: own, Pool: "acme/main", Subject: "10"},
+			&pb.AuditEvent{Kind: audit.KindStop, Action: "freeze", Who: "operator", Subject: "11"},
 		))(t)
 		equal(t, "what is found", s.lookups(t), []string{"true"})
-		equal(t, "what is disowned", subjectsOf(searchAudit(t, s.Client, &pb.SearchAuditRequest{Disowned: true})), strings.Fields("1 2 3 4 5 6 7 8"))
+		equal(t, "what is disowned", subjectsOf(searchAudit(t, s.Client, &pb.SearchAuditRequest{Disowned: true})), strings.Fields("1 2 3 4 5 6 7 8 9 10 11"))
 		equal(t, "what the tenant is shown of that", searchAudit(t, s.as(t, "globex/admin", api.RoleTenantAdmin), &pb.SearchAuditRequest{Disowned: true}), nil)
 	})
 

@@ -149,6 +149,37 @@ groups:
           summary: "Server {{ $labels.instance }} could not tell the webhook of every trip."
           runbook: docs/operations.md#the-webhook-misses-trips
 
+  - name: bulkhead-audit
+    rules:
+      - alert: BulkheadAuditBacklog
+        expr: bulkhead_audit_spool_bytes > bulkhead_audit_spool_limit_bytes / 8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot get its audit trail to the servers, and will drop events."
+          runbook: docs/operations.md#the-audit-trail-is-incomplete
+
+      - alert: BulkheadAuditDropping
+        expr: increase(bulkhead_audit_dropped_events_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has kept only a count of some audit events."
+          runbook: docs/operations.md#the-audit-trail-is-incomplete
+
+      - alert: BulkheadAuditEvicting
+        expr: sum by (fleet) (increase(bulkhead_audit_evicted_records_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The audit trail has reached --audit-size, and is losing its oldest records."
+          runbook: docs/operations.md#the-audit-trail-is-incomplete
+
+      - alert: BulkheadAuditDisowned
+        expr: sum by (fleet) (increase(bulkhead_audit_disowned_records_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A node or gateway has recorded what was not its to record."
+          runbook: docs/operations.md#the-audit-trail-is-incomplete
+
   - name: bulkhead-nodes
     rules:
       - alert: BulkheadNodeAgentDown

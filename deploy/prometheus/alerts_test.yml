@@ -164,6 +164,29 @@ tests:
         exp_samples:
           - {labels: '{alertname="BulkheadTripwireHolds", fleet="x"}', value: 1}
 
+  - name: one audit spool backs up and drops, while the trail is full and a node lies
+    interval: 1m
+    input_series:
+      - {series: 'bulkhead_audit_spool_bytes{fleet="x", instance="a"}', values: 0+10x10}
+      - {series: 'bulkhead_audit_spool_bytes{fleet="x", instance="b"}', values: 5x10}
+      - {series: 'bulkhead_audit_spool_limit_bytes{fleet="x", instance="a"}', values: 160x10}
+      - {series: 'bulkhead_audit_spool_limit_bytes{fleet="x", instance="b"}', values: 160x10}
+      - {series: 'bulkhead_audit_dropped_events_total{fleet="x", instance="a"}', values: 0x7 5x2}
+      - {series: 'bulkhead_audit_dropped_events_total{fleet="x", instance="b"}', values: 9x10}
+      - {series: 'bulkhead_audit_evicted_records_total{fleet="x", instance="b"}', values: 0x7 5x2}
+      - {series: 'bulkhead_audit_disowned_records_total{fleet="x", instance="b"}', values: 0x7 1x2}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="BulkheadAuditBacklog", fleet="x", instance="a"}', value: 1}
+          - {labels: '{alertname="BulkheadAuditDropping", fleet="x", instance="a"}', value: 1}
+          - {labels: '{alertname="BulkheadAuditEvicting", fleet="x"}', value: 1}
+          - {labels: '{alertname="BulkheadAuditDisowned", fleet="x"}', value: 1}
+
   - name: an upgrade that is left half done
     interval: 1m
     input_series:

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -39,6 +40,9 @@ const (
 	Denied = "denied"
 	Failed = "failed"
 )
+
+// Peer is the detail that has a caller's address.
+const Peer = "peer"
 
 const (
 	maxWordBytes = 256
@@ -76,29 +80,54 @@ func About(session string, spec *pb.SessionSpec, kind, action string) *pb.AuditE
 }
 
 // Clean fills in the time, outcome and tenant, drops empty details, and makes every text one short,
-// printable line. A clean event is left as it is.
+// printable line with no token in it. A clean event is left as it is.
 func Clean(e *pb.AuditEvent) {
 	if e.Time == nil {
 		e.Time = timestamppb.Now()
 	}
 	e.Outcome = cmp.Or(e.Outcome, OK)
+	for _, word := range []*string{&e.Kind, &e.Action, &e.Outcome, &e.Session, &e.Pool, &e.Tenant, &e.Node, &e.Who, &e.Role, &e.Traceparent, &e.Rule} {
+		*word = cleanText(*word, maxWordBytes)
+	}
 	if e.Pool != "" {
 		e.Tenant, _, _ = strings.Cut(e.Pool, "/")
 	}
-	for _, word := range []*string{&e.Kind, &e.Action, &e.Outcome, &e.Session, &e.Pool, &e.Tenant, &e.Node, &e.Who, &e.Role, &e.Traceparent, &e.Rule} {
-		*word = Printable(*word, maxWordBytes)
-	}
-	e.Subject, e.Reason = Printable(e.Subject, maxTextBytes), Printable(e.Reason, maxTextBytes)
+	e.Subject, e.Reason = cleanText(e.Subject, maxTextBytes), cleanText(e.Reason, maxTextBytes)
 	if len(e.Details) == 0 {
 		return
 	}
 	details := make(map[string]string, len(e.Details))
 	for _, key := range slices.Sorted(maps.Keys(e.Details)) {
 		if value := e.Details[key]; value != "" && len(details) < maxDetails {
-			details[Printable(key, maxWordBytes)] = Printable(value, maxWordBytes)
+			details[Printable(key, maxWordBytes)] = cleanText(value, maxWordBytes)
 		}
 	}
 	e.Details = details
+}
+
+func cleanText(text string, limit int) string { return WithoutTokens(Printable(text, limit)) }
+
+// token matches the fleet's API, join, gateway and server tokens, even if their ends were cut off.
+var token = regexp.MustCompile(`bh[gjs]?_[a-z2-7]{12,26}`)
+
+// WithoutTokens hides a token that was given in place of a name, or pasted into a reason.
+func WithoutTokens(text string) string {
+	if !strings.Contains(text, "_") {
+		return text
+	}
+	return token.ReplaceAllLiteralString(text, "(token)")
+}
+
+// Program is all that is recorded of a command. It ends at a space, since a whole command line is
+// easily given as one word.
+func Program(command []string) string {
+	if len(command) == 0 {
+		return ""
+	}
+	if end := strings.IndexFunc(command[0], unicode.IsSpace); end >= 0 {
+		return command[0][:end] + "..."
+	}
+	return command[0]
 }
 
 // Printable returns at most limit bytes of text. What could break a line, reorder one or drive a

@@ -60,3 +60,17 @@ func TestTraceID(t *testing.T) {
 		}
 	}
 }
+
+func TestATokenGivenInPlaceOfANameIsHidden(t *testing.T) {
+	const secret = "abcdefghijklmnopqrstuvwxyz"
+	event := &pb.AuditEvent{Subject: "bh_" + secret, Reason: "leaked bhj_" + secret + " today", Details: map[string]string{"process": "bhs_" + secret}}
+	if Clean(event); strings.Contains(event.String(), secret[:12]) || event.GetReason() != "leaked (token) today" {
+		t.Errorf("got %v", event)
+	}
+}
+
+func TestACommandLineInOneWordIsNotRecorded(t *testing.T) {
+	if got := Program([]string{"curl -u me:hunter2", "x"}); got != "curl..." {
+		t.Errorf("got %q", got)
+	}
+}

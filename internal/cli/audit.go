@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strconv"
 	"strings"
 	"time"
 
@@ -164,12 +165,14 @@ func auditRow(record *pb.AuditRecord) []any {
 		facts["count"] = fmt.Sprint(e.GetCount())
 	}
 	what := formatPairs(facts)
-	if e.GetSubject() != "" {
-		what = strings.TrimSpace(formatWords([]string{e.GetSubject()}) + " " + what)
+	if subject := e.GetSubject(); strings.Contains(subject, "=") { // Or it could pass for one of the facts.
+		what = strconv.Quote(subject) + " " + what
+	} else if subject != "" {
+		what = formatWords([]string{subject}) + " " + what
 	}
 	word := func(text string) string { return audit.Printable(strings.ReplaceAll(text, " ", "_"), 40) }
 	return []any{
 		e.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"), chain.WriterOf(record.GetProducer()),
-		word(e.GetSession()), word(e.GetKind()), word(e.GetAction()), word(e.GetOutcome()), what,
+		word(e.GetSession()), word(e.GetKind()), word(e.GetAction()), word(e.GetOutcome()), strings.TrimSpace(what),
 	}
 }

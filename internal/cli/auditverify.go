@@ -189,7 +189,7 @@ func (v verification) render(p *page) {
 	}
 	p.linef("%s: %s in %s, against the anchors of %s.", verdict, plural(v.Records, "record"), plural(v.Chains, "chain"), v.AsOf.Format(time.RFC3339))
 	if v.Unanchored > 0 {
-		p.linef("After their chain's anchor, and so not vouched for: %s.", plural(v.Unanchored, "record"))
+		p.linef("Leading to no anchor, and so not vouched for: %s.", plural(v.Unanchored, "record"))
 	}
 	if v.Disowned > 0 {
 		p.linef("Not their producer's to record: %s; see `bulkhead audit search --disowned`.", plural(v.Disowned, "record"))

@@ -3,12 +3,14 @@ package proxy
 import (
 	"net"
 	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 )
 
 // RecordTo returns a Config.Observe that puts events in the audit trail. It leaves out their causes,
@@ -27,13 +29,16 @@ func RecordTo(trail audit.Recorder) func(Event) {
 			},
 		}
 		if e.Host != "" {
-			event.Subject = net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port))) + e.Path
+			event.Subject = net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port))) + withoutOrigin(e.Path)
+		}
+		if e.Rule == policy.RuleQuery { // Its message quotes a key, and a bare secret is one.
+			event.Reason = ""
 		}
 		if e.Method != "" {
 			event.Kind, event.Action = audit.KindRequest, e.Method
 		}
 		if e.Session == "" {
-			event.Details["peer"] = e.Peer
+			event.Details[audit.Peer] = e.Peer
 		}
 		if e.Scrubbed {
 			event.Details["scrubbed"] = "true"
@@ -46,6 +51,18 @@ func RecordTo(trail audit.Recorder) func(Event) {
 		}
 		trail.Record(event)
 	}
+}
+
+// withoutOrigin leaves the path of a target that is a whole URL, which may have a password.
+func withoutOrigin(target string) string {
+	if strings.HasPrefix(target, "/") {
+		return target
+	}
+	_, rest, _ := strings.Cut(target, "://")
+	if at := strings.IndexByte(rest, '/'); at >= 0 {
+		return rest[at:]
+	}
+	return ""
 }
 
 func unlessZero(n int64) string {

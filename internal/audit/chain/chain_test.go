@@ -156,3 +156,29 @@ func TestNoByteChangesUnnoticed(t *testing.T) {
 		}
 	}
 }
+
+func TestNothingIsSlippedInWhereRetentionOrARestoreHasBeen(t *testing.T) {
+	log, err := OpenLog(t.TempDir(), 1<<20)
+	must(t, err)
+	grow(t, log, 9)
+	kept, err := log.After(6, 1<<20)
+	must(t, err)
+	forged, _, err := Append(nil, testProducer, Head{Sequence: 2}, &pb.AuditEvent{Time: timestamppb.Now()})
+	must(t, err)
+	verify := func(lines []byte, epoch uint64) Report {
+		verifier := NewVerifier(&pb.AuditManifest{
+			Epoch: epoch, Anchors: []*pb.AuditAnchor{{Producer: testProducer, Sequence: 9, Hash: log.Head().Hash, Expired: 6}},
+		})
+		must(t, verifier.Read(bytes.NewReader(lines), "the chain", 1))
+		return verifier.Finish()
+	}
+	if report := verify(kept, 0); !report.Intact || report.Unanchored != 0 {
+		t.Errorf("as retention left it: %+v", report)
+	}
+	if report := verify(append(bytes.Clone(forged), kept...), 0); report.Intact {
+		t.Errorf("with a record among the expired: %+v", report)
+	}
+	if report := verify(forged, 1); report.Unanchored != 1 {
+		t.Errorf("with a record in place of those that a restore lost: %+v", report)
+	}
+}

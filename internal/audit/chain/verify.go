@@ -3,6 +3,7 @@ package chain
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -43,7 +44,8 @@ type Report struct {
 	Intact  bool   `json:"intact"`
 	Chains  int    `json:"chains"`
 	Records uint64 `json:"records,string"`
-	// Unanchored records come after their chain's anchor, so nothing but their own hashes speaks for them.
+	// Unanchored records lead to no anchor, so nothing but their own hashes speaks for them. They come
+	// after their chain's, or in a chain that ends before it.
 	Unanchored uint64    `json:"unanchored,string"`
 	Disowned   uint64    `json:"disowned,string"`
 	Findings   []Finding `json:"findings"`
@@ -60,6 +62,8 @@ type progress struct {
 	anchor *pb.AuditAnchor
 	// head is the furthest record so far. Its hash is empty if that is not to be trusted.
 	head Head
+	// awaiting counts the records that the anchored one has yet to vouch for.
+	awaiting uint64
 	// gaps have been skipped. A record that turns up in one was moved, and not removed.
 	gaps []gap
 }
@@ -122,8 +126,13 @@ func (v *Verifier) check(line []byte, where func() string) {
 	if r.Disowned {
 		v.report.Disowned++
 	}
-	if r.Sequence > p.anchor.GetSequence() {
+	switch anchored := p.anchor.GetSequence(); {
+	case r.Sequence > anchored:
 		v.report.Unanchored++
+	case r.Sequence == anchored:
+		p.awaiting = 0
+	default:
+		p.awaiting++
 	}
 
 	found := func(problem, detail string) {
@@ -143,7 +152,8 @@ func (v *Verifier) check(line []byte, where func() string) {
 		p.fill(r.Sequence)
 		return
 	}
-	if first := max(p.head.Sequence, p.anchor.GetExpired()) + 1; first < r.Sequence && len(p.gaps) < maxFindings {
+	// Retention takes only a beginning. A record that stands apart among those it gave up could be anyone's.
+	if first := cmp.Or(p.head.Sequence, p.anchor.GetExpired()) + 1; first < r.Sequence && len(p.gaps) < maxFindings {
 		p.gaps = append(p.gaps, gap{first, r.Sequence - 1})
 	}
 	p.head = r.Head
@@ -162,8 +172,9 @@ func (p *progress) fill(sequence uint64) {
 func (v *Verifier) Finish() Report {
 	for _, producer := range slices.Sorted(maps.Keys(v.chains)) {
 		p := v.chains[producer]
+		v.report.Unanchored += p.awaiting
 		for _, gap := range p.gaps {
-			v.find(Removed, producer, gap.first, gap.last, "the chain goes on without them, and retention has not reached them")
+			v.find(Removed, producer, gap.first, gap.last, "the chain goes on without them, and retention does not explain that")
 		}
 		switch reached, anchored := max(p.head.Sequence, p.anchor.GetExpired()), p.anchor.GetSequence(); {
 		case reached >= anchored:

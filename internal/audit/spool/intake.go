@@ -18,8 +18,12 @@ const (
 	// Each source may record this many events a second, after a burst that a large `npm install` fits.
 	sourceRate  = 10
 	sourceBurst = 10_000
-	// sourceShare is the part of the spool that one source may fill while the servers are away.
-	sourceShare = 16
+	// All who have proved no identity share this, or any of them could wear away the fleet's history.
+	strangerRate  = 0.1
+	strangerBurst = 1000
+	// sourceShare is the part of the room left in its class that one source may have filled. So floods
+	// stop short of the end, and leave some for whoever has said little.
+	sourceShare = 8
 
 	maxQueuedBytes = 64 << 20
 	maxSources     = 1 << 17
@@ -48,10 +52,27 @@ func classOf(event *pb.AuditEvent) class {
 	return vital
 }
 
-// source is whoever can cause a flood: a session, or else a caller.
+// source is whoever can cause a flood: a session, or else a caller. Its flood of one kind hides no other kind.
 type source struct {
-	session, who string
-	class        class
+	session, who, kind string
+	class              class
+	stranger           bool
+}
+
+func sourceOf(event *pb.AuditEvent) source {
+	from := source{session: event.GetSession(), kind: event.GetKind(), class: classOf(event)}
+	if from.session == "" {
+		from.who = event.GetWho()
+		from.stranger = from.who == "" && event.GetDetails()[audit.Peer] != ""
+	}
+	return from
+}
+
+func (s source) newAllowance() *allowance {
+	if s.stranger {
+		return &allowance{rate: rate.NewLimiter(strangerRate, strangerBurst)}
+	}
+	return &allowance{rate: rate.NewLimiter(sourceRate, sourceBurst)}
 }
 
 type allowance struct {
@@ -93,8 +114,11 @@ func newIntake(limit int64) *intake {
 	return &intake{limit: limit, offered: make(chan struct{}, 1), sources: map[source]*allowance{}, tallies: map[tally]uint64{}}
 }
 
+func sizeOf(event *pb.AuditEvent) int64 { return int64(proto.Size(event)) + lineOverhead }
+
+// offer takes a clean event, whose texts are short enough to be kept as keys.
 func (in *intake) offer(event *pb.AuditEvent) {
-	size := int64(proto.Size(event)) + lineOverhead
+	size := sizeOf(event)
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if !in.admits(event, size) {
@@ -109,22 +133,19 @@ func (in *intake) offer(event *pb.AuditEvent) {
 }
 
 func (in *intake) admits(event *pb.AuditEvent, size int64) bool {
-	from := source{session: event.GetSession(), class: classOf(event)}
-	if from.session == "" {
-		from.who = event.GetWho()
-	}
-	used := in.spooled.Load() + in.queued + size
-	if used > in.limit/4*int64(from.class) || in.queued > maxQueuedBytes/4*int64(from.class) {
+	from, used := sourceOf(event), in.spooled.Load()+in.queued+size
+	room := in.limit/4*int64(from.class) - used
+	if room < 0 || in.queued > maxQueuedBytes/4*int64(from.class) {
 		return false
 	}
 	if in.sources[from] == nil {
 		if len(in.sources) >= maxSources {
 			return from.class == vital
 		}
-		in.sources[from] = &allowance{rate: rate.NewLimiter(sourceRate, sourceBurst)}
+		in.sources[from] = from.newAllowance()
 	}
 	a := in.sources[from]
-	if a.bytes > in.limit/sourceShare && in.crowded(used) || !a.rate.Allow() {
+	if a.bytes > room/sourceShare && in.crowded(used) || !a.rate.Allow() {
 		return false
 	}
 	a.bytes += size
@@ -134,12 +155,28 @@ func (in *intake) admits(event *pb.AuditEvent, size int64) bool {
 // crowded is false for a spool that holds only its last segment, as one does that is being shipped.
 func (in *intake) crowded(used int64) bool { return used > in.limit/8 }
 
-func (in *intake) drop(events ...*pb.AuditEvent) {
+// putBack keeps events that could not be written. They take the room that they would have on disk.
+func (in *intake) putBack(events []*pb.AuditEvent) {
+	var size int64
+	for _, event := range events {
+		size += sizeOf(event)
+	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	for _, event := range events {
-		in.count(event)
-	}
+	in.queue, in.queued = append(events, in.queue...), in.queued+size
+}
+
+// unwritten is the number and the size of the events in the queue.
+func (in *intake) unwritten() (events int, bytes int64) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return len(in.queue), in.queued
+}
+
+func (in *intake) drop(event *pb.AuditEvent) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.count(event)
 }
 
 func (in *intake) count(event *pb.AuditEvent) {
@@ -171,7 +208,7 @@ func (in *intake) take(tallies tallying) []*pb.AuditEvent {
 		now := time.Now()
 		maps.DeleteFunc(in.sources, func(_ source, a *allowance) bool {
 			a.bytes = 0
-			return a.rate.TokensAt(now) >= sourceBurst
+			return a.rate.TokensAt(now) >= float64(a.rate.Burst())
 		})
 	}
 	if tallies == talliesIfRoom && in.crowded(used) {
@@ -185,6 +222,7 @@ func (in *intake) take(tallies tallying) []*pb.AuditEvent {
 		if under.denied {
 			event.Outcome = audit.Denied
 		}
+		audit.Clean(event)
 		events = append(events, event)
 	}
 	clear(in.tallies)

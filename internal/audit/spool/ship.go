@@ -43,12 +43,13 @@ func (s *Spool) Ship(servers Servers) (stop func(patience time.Duration)) {
 
 // Flush returns once the servers have all that was recorded before the call.
 func (s *Spool) Flush(ctx context.Context) error {
-	for due := s.write(allTallies).Sequence; ; {
+	due, unwritten := s.write(allTallies)
+	for {
 		s.mu.Lock()
-		done, progressed := s.shipped >= min(due, s.log.Head().Sequence), s.progressed
+		done, progressed := s.shipped >= min(due.Sequence, s.log.Head().Sequence), s.progressed
 		s.mu.Unlock()
 		if done {
-			return nil
+			return unwritten
 		}
 		select {
 		case <-progressed:

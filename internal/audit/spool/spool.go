@@ -6,18 +6,18 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
-	"google.golang.org/protobuf/types/known/timestamppb"
+	"golang.org/x/time/rate"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -31,13 +31,19 @@ const (
 	DefaultBytes = 64 << 20
 	minBytes     = 1 << 20
 
-	// producerFile names the chain, whose records are in the directory of the name's last part.
-	producerFile = "producer"
+	labelFile    = "spool.json"
+	labelVersion = 1
 	// writePause lets events share an fsync and a call.
 	writePause = 100 * time.Millisecond
-	// tallyPeriod is how often what was dropped is written down.
+	// tallyPeriod is how often what was dropped is written down, and a disk that has failed is tried again.
 	tallyPeriod = time.Second
 )
+
+// label names the spool's chain, whose records are in the directory of the name's last part.
+type label struct {
+	Version  int    `json:"version"`
+	Producer string `json:"producer"`
+}
 
 // Config describes a spool.
 type Config struct {
@@ -54,8 +60,9 @@ type Spool struct {
 	config Config
 	intake *intake
 	// written wakes Ship.
-	written chan struct{}
-	stop    func()
+	written    chan struct{}
+	stop       func()
+	complaints rate.Sometimes
 
 	// mu is held while the disk is at work, so Record never takes it.
 	mu       sync.Mutex
@@ -71,6 +78,7 @@ type Spool struct {
 func Open(config Config) (*Spool, error) {
 	config.MaxBytes = max(cmp.Or(config.MaxBytes, DefaultBytes), minBytes)
 	s := &Spool{config: config, intake: newIntake(int64(config.MaxBytes)), written: make(chan struct{}, 1), progressed: make(chan struct{})}
+	s.complaints.Interval = complainEvery
 	if err := s.load(); err != nil {
 		return nil, fmt.Errorf("cannot open the audit spool in %s: %w", config.Dir, err)
 	}
@@ -87,11 +95,15 @@ func Open(config Config) (*Spool, error) {
 
 // load writes nothing as a rule, so that a daemon can start on a full disk.
 func (s *Spool) load() error {
-	content, err := os.ReadFile(filepath.Join(s.config.Dir, producerFile))
+	content, err := os.ReadFile(filepath.Join(s.config.Dir, labelFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if s.producer = strings.TrimSpace(string(content)); chain.WriterOf(s.producer) == "" {
+	var found label
+	if json.Unmarshal(content, &found) == nil && found.Version > labelVersion {
+		return fmt.Errorf("it has version %d and this release reads %d; run the release that wrote it, or move it away", found.Version, labelVersion)
+	}
+	if s.producer = found.Producer; chain.WriterOf(s.producer) == "" {
 		s.producer = chain.NewProducer(s.config.Writer)
 	}
 	if s.log, err = s.openLog(s.producer); err != nil || s.log.Head().Sequence == 0 || chain.WriterOf(s.producer) == s.config.Writer {
@@ -109,47 +121,49 @@ func (s *Spool) segmentBytes() int { return min(s.config.MaxBytes/32, maxPieceBy
 
 // Record implements audit.Recorder.
 func (s *Spool) Record(event *pb.AuditEvent) {
-	if event.Time == nil {
-		event.Time = timestamppb.Now()
-	}
+	audit.Clean(event)
 	s.intake.offer(event)
 }
 
 // Close writes what has been recorded. It ships nothing.
 func (s *Spool) Close() {
 	s.stop()
-	s.write(allTallies)
+	if _, err := s.write(allTallies); err != nil {
+		lost, _ := s.intake.unwritten()
+		s.config.Log.Error().Err(err).Int("events", lost).Msg("losing audit events that could not be spooled")
+	}
 }
 
 func (s *Spool) keepWriting(ctx context.Context) {
 	tallies := time.NewTicker(tallyPeriod)
 	defer tallies.Stop()
 	for {
+		due, pause := noTallies, writePause
 		select {
 		case <-s.intake.offered:
-			s.write(noTallies)
 		case <-tallies.C:
-			s.write(talliesIfRoom)
+			due = talliesIfRoom
 		case <-ctx.Done():
 			return
 		}
+		if _, err := s.write(due); err != nil {
+			s.complaints.Do(func() { s.config.Log.Error().Err(err).Msg("cannot write the audit spool; events wait in memory") })
+			pause = tallyPeriod
+		}
 		select {
-		case <-time.After(writePause):
+		case <-time.After(pause):
 		case <-ctx.Done():
 		}
 	}
 }
 
-// write returns the head after all that was recorded before the call.
-func (s *Spool) write(tallies tallying) chain.Head {
+// write returns the head after all that was recorded before the call. What it cannot write stays queued.
+func (s *Spool) write(tallies tallying) (chain.Head, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	events := s.intake.take(tallies)
 	if len(events) == 0 {
-		return s.log.Head()
-	}
-	for _, event := range events {
-		audit.Clean(event)
+		return s.log.Head(), nil
 	}
 	left, err := events, error(nil)
 	if s.log.Head().Sequence == 0 { // Under its old name, the servers may have records that are gone from here.
@@ -159,15 +173,14 @@ func (s *Spool) write(tallies tallying) chain.Head {
 		left, err = s.appendTo(s.log, s.producer, events)
 	}
 	if err != nil {
-		s.config.Log.Error().Err(err).Int("events", len(left)).Msg("cannot write the audit spool")
-		s.intake.drop(left...)
+		s.intake.putBack(left)
 	}
 	s.measure()
 	select {
 	case s.written <- struct{}{}:
 	default:
 	}
-	return s.log.Head()
+	return s.log.Head(), err
 }
 
 // appendTo returns the events that a failure has left unwritten.
@@ -201,7 +214,8 @@ func (s *Spool) beginChain(reason string) error {
 		err = s.carryOver(log, producer, reason)
 	}
 	if err == nil {
-		err = durable.WriteFile(filepath.Join(s.config.Dir, producerFile), []byte(producer+"\n"), 0o600)
+		content, _ := json.Marshal(label{labelVersion, producer}) // A number and a string cannot fail.
+		err = durable.WriteFile(filepath.Join(s.config.Dir, labelFile), content, 0o600)
 	}
 	if err == nil {
 		s.producer, s.log = producer, log
@@ -249,8 +263,9 @@ func (s *Spool) measure() {
 
 // Collect adds the spool's metrics to a scrape.
 func (s *Spool) Collect(scrape metrics.Scrape) {
+	events, size := s.intake.unwritten()
 	scrape.Counter("audit_dropped_events_total", "Events that are in the audit trail only as a count.", float64(s.intake.dropped.Load()))
-	scrape.Gauge("audit_unshipped_records", "Audit records that the servers have yet to confirm.", float64(s.intake.unshipped.Load()))
-	scrape.Gauge("audit_spool_bytes", "The size of the audit spool.", float64(s.intake.spooled.Load()))
+	scrape.Gauge("audit_unshipped_records", "Audit records that the servers have yet to confirm.", float64(s.intake.unshipped.Load())+float64(events))
+	scrape.Gauge("audit_spool_bytes", "The size of the audit spool.", float64(s.intake.spooled.Load()+size))
 	scrape.Gauge("audit_spool_limit_bytes", "The size at which the audit spool takes nothing more.", float64(s.config.MaxBytes))
 }

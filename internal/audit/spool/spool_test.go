@@ -143,7 +143,8 @@ func TestAFloodCrowdsOutNothingElseAndIsCounted(t *testing.T) {
 			for range times {
 				s.Record(&pb.AuditEvent{Session: session, Kind: kind, Outcome: outcome})
 			}
-			s.write(talliesIfRoom)
+			_, err := s.write(talliesIfRoom)
+			r.must(err)
 		}
 		// The servers are away throughout.
 		record("loud", audit.KindRequest, audit.OK, flood)
@@ -155,6 +156,8 @@ func TestAFloodCrowdsOutNothingElseAndIsCounted(t *testing.T) {
 		for i := range 20 {
 			record(fmt.Sprint("crowd-", i), audit.KindRequest, audit.Denied, 200)
 		}
+		record("late", audit.KindRequest, audit.Denied, 3)
+		record("loud", audit.KindApproval, audit.OK, flood)
 		record("loud", audit.KindStop, audit.OK, 20)
 		if size := s.intake.spooled.Load(); size > limit || size < limit/2 {
 			t.Errorf("the spool has %d bytes", size)
@@ -169,8 +172,9 @@ func TestAFloodCrowdsOutNothingElseAndIsCounted(t *testing.T) {
 				kept[e.GetSession()+" "+e.GetKind()+" "+e.GetOutcome()]++
 			}
 		}
-		got := []uint64{kept["quiet request ok"], kept["loud request denied"], kept["loud stop ok"], kept["loud request ok"] + kept["loud counted ok"]}
-		if !slices.Equal(got, []uint64{20, 20, 20, flood}) || kept["loud counted ok"] == 0 || kept["crowd-19 counted denied"] != 200 || counted != s.intake.dropped.Load() {
+		got := []uint64{kept["quiet request ok"], kept["loud request denied"], kept["late request denied"], kept["loud stop ok"]}
+		all := kept["loud request ok"] + kept["loud approval ok"] + kept["loud counted ok"]
+		if !slices.Equal(got, []uint64{20, 20, 3, 20}) || all != 2*flood || kept["crowd-19 counted denied"] == 0 || counted != s.intake.dropped.Load() {
 			t.Errorf("the servers have %v, and the metric is %d", kept, s.intake.dropped.Load())
 		}
 		if size := s.intake.spooled.Load(); s.intake.crowded(size) {
@@ -180,27 +184,67 @@ func TestAFloodCrowdsOutNothingElseAndIsCounted(t *testing.T) {
 }
 
 func TestOneSourceKeepsToItsRate(t *testing.T) {
-	in := newIntake(DefaultBytes)
-	for range 2 * sourceBurst {
-		in.offer(&pb.AuditEvent{Session: "loud", Kind: audit.KindDNS})
-	}
-	in.offer(&pb.AuditEvent{Session: "quiet", Kind: audit.KindDNS})
-	kept := in.take(noTallies)
-	if len(kept) <= sourceBurst || len(kept) > 2*sourceBurst || kept[len(kept)-1].GetSession() != "quiet" {
-		t.Errorf("%d events were kept, the last of them %v", len(kept), kept[len(kept)-1])
+	for burst, loud := range map[int]*pb.AuditEvent{
+		sourceBurst:   {Session: "loud", Kind: audit.KindDNS},
+		strangerBurst: {Kind: audit.KindCall, Outcome: audit.Denied, Details: map[string]string{audit.Peer: "127.0.0.1:1"}},
+	} {
+		in := newIntake(DefaultBytes)
+		for range 2 * burst {
+			in.offer(loud)
+		}
+		in.offer(&pb.AuditEvent{Who: "quiet", Kind: loud.GetKind(), Outcome: loud.GetOutcome()})
+		kept := in.take(noTallies)
+		if len(kept) <= burst || len(kept) > 2*burst || kept[len(kept)-1].GetWho() != "quiet" {
+			t.Errorf("%d events were kept of %v, the last of them %v", len(kept), loud, kept[len(kept)-1])
+		}
 	}
 }
 
-func TestRecordingWaitsForNoDiskAndAFailedWriteIsCounted(t *testing.T) {
+func TestAHugeEventTakesNoMoreRoomThanAnother(t *testing.T) {
 	r := newRig(t)
-	r.life(0, func(s *Spool) {
-		s.mu.Lock() // As a write that hangs would.
+	r.life(minBytes, func(s *Spool) {
+		s.Record(&pb.AuditEvent{Kind: audit.KindCall, Pool: "a/" + strings.Repeat("x", 4<<20), Subject: "huge"})
+	})
+	r.want(1, "huge")
+}
+
+func TestEventsOutlastABrokenDiskWithinTheSpoolsSize(t *testing.T) {
+	const flood = 5000
+	r := newRig(t)
+	r.life(minBytes, func(s *Spool) {
+		s.mu.Lock() // As a write that hangs would. Recording does not wait for it.
 		r.must(os.Remove(r.dir))
 		r.must(os.WriteFile(r.dir, nil, 0o600))
-		s.Record(&pb.AuditEvent{Kind: audit.KindDNS, Subject: "lost"})
+		s.Record(&pb.AuditEvent{Kind: audit.KindStop, Subject: "first"})
 		s.mu.Unlock()
-		s.write(noTallies)
+		for i := range flood {
+			if s.Record(&pb.AuditEvent{Kind: audit.KindDNS, Session: fmt.Sprint(i % 50)}); i%500 == 0 && s.Flush(t.Context()) == nil {
+				t.Fatal("a flush to a broken disk has succeeded")
+			}
+		}
+		s.Record(&pb.AuditEvent{Kind: audit.KindStop, Subject: "last"})
 		r.must(os.Remove(r.dir))
+		r.ship(s)
 	})
-	r.want(1, "dropped:1")
+	var stops []string
+	var kept, counted uint64
+	for _, event := range r.events {
+		switch counted += event.GetCount(); event.GetKind() {
+		case audit.KindStop:
+			stops = append(stops, event.GetSubject())
+		case audit.KindDNS:
+			kept++
+		}
+	}
+	if !slices.Equal(stops, []string{"first", "last"}) || kept == 0 || kept*lineOverhead > minBytes || kept+counted != flood {
+		t.Errorf("the servers have the stops %q, %d lookups, and a count of %d more", stops, kept, counted)
+	}
+}
+
+func TestASpoolOfANewerReleaseIsLeftAlone(t *testing.T) {
+	r := newRig(t)
+	r.must(os.WriteFile(filepath.Join(r.dir, labelFile), []byte(`{"version":2}`), 0o600))
+	if _, err := Open(Config{Dir: r.dir, Writer: "node/n1"}); err == nil || !strings.Contains(err.Error(), "version 2") {
+		t.Errorf("got %v", err)
+	}
 }

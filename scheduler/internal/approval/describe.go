@@ -66,7 +66,7 @@ func describe(event *pb.AuditEvent, approval *pb.Approval, traceparent string) *
 	case *pb.Approval_Exec:
 		details["request"], details["process"] = "exec", asked.Exec.GetProcess()
 		if command := asked.Exec.GetCommand(); len(command) > 0 {
-			event.Subject, details["arguments"] = command[0], strconv.Itoa(len(command)-1)
+			event.Subject, details["arguments"] = audit.Program(command), strconv.Itoa(len(command)-1)
 		}
 	case *pb.Approval_Input:
 		event.Subject = asked.Input.GetProcess()

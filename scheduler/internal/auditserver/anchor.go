@@ -16,16 +16,14 @@ const maxAnchors = 4096
 
 // anchorChains writes at most one command a second, and none if nothing has moved.
 func (l *leader) anchorChains(ctx context.Context) error {
-	select {
-	case l.anchoring <- struct{}{}:
-		defer func() { <-l.anchoring }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := l.anchoring.take(ctx); err != nil {
+		return err
 	}
+	defer l.anchoring.release()
 	if err := l.awaitWhole(ctx, ""); err != nil {
 		return err
 	}
-	command, evictions := l.planAnchors(time.Now())
+	command, evictions := l.planAnchors(l.now())
 	if len(command.GetAnchors())+len(command.GetForget()) == 0 {
 		return nil
 	}

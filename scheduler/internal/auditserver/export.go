@@ -25,7 +25,7 @@ const (
 func (l *leader) ExportAudit(ctx context.Context, _ *pb.ExportAuditRequest, stream *connect.ServerStream[pb.ExportAuditResponse]) error {
 	select {
 	case l.exports <- struct{}{}:
-		defer func() { <-l.exports }()
+		defer l.exports.release()
 	default:
 		return transport.Errorf(connect.CodeResourceExhausted, "%d exports or verifications are running, which is the limit; wait for one to end", maxExports)
 	}
@@ -72,6 +72,10 @@ func digestOf(manifest *pb.AuditManifest) []byte {
 
 // CheckAuditManifest implements bulkheadv1connect.AuditServiceHandler.
 func (l *leader) CheckAuditManifest(_ context.Context, manifest *pb.AuditManifest) (*pb.CheckAuditManifestResponse, error) {
+	if manifest.GetVersion() > manifestVersion {
+		return nil, transport.Errorf(connect.CodeFailedPrecondition,
+			"the export has version %d and these servers read %d; verify it with the release that made it", manifest.GetVersion(), manifestVersion)
+	}
 	sealed, err := l.Keyring.Unseal(manifestPurpose, manifest.GetSealedBy(), manifest.GetSeal())
 	if err != nil || !bytes.Equal(sealed, digestOf(manifest)) {
 		return nil, transport.Errorf(connect.CodeFailedPrecondition, "the export's anchors were changed, or are another fleet's; nothing in it can be verified")

@@ -31,15 +31,16 @@ type leader struct {
 	cluster *cluster.Cluster
 
 	// anchoring is held for a round.
-	anchoring         chan struct{}
+	anchoring         slots
 	anchorRate        *rate.Limiter
-	searches, exports chan struct{}
+	searches, exports slots
 
 	mu    sync.Mutex
 	peers map[string]*peer // by id, and nil until the members have been listed
 	// changed is closed and replaced when anything under mu changes.
 	changed    chan struct{}
 	allowances map[string]*allowance // by writer
+	searchers  map[string]slots      // by tenant
 	// moored says, of each chain that has been checked, whether the copy here has its anchor's record.
 	moored map[string]bool
 }
@@ -48,8 +49,8 @@ type leader struct {
 func (t *Trail) Lead(term context.Context, c *cluster.Cluster, mux *http.ServeMux, options connect.HandlerOption) (run func()) {
 	l := &leader{
 		Trail: t, term: term, cluster: c, changed: make(chan struct{}), allowances: map[string]*allowance{},
-		anchoring: make(chan struct{}, 1), anchorRate: rate.NewLimiter(1, 1), moored: map[string]bool{},
-		searches: make(chan struct{}, maxSearches), exports: make(chan struct{}, maxExports),
+		anchoring: make(slots, 1), anchorRate: rate.NewLimiter(1, 1), moored: map[string]bool{},
+		searches: make(slots, maxSearches), searchers: map[string]slots{}, exports: make(slots, maxExports),
 	}
 	mux.Handle(wireconnect.NewTrailServiceHandler(l, options))
 	mux.Handle(bulkheadv1connect.NewAuditServiceHandler(l, options))

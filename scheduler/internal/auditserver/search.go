@@ -22,8 +22,6 @@ import (
 const (
 	defaultPageSize = 100
 	maxPageSize     = 1000
-	// maxSearches bounds the scans that tenants together can have running. Nobody else waits behind them.
-	maxSearches = 2
 )
 
 var traceID = regexp.MustCompile(`^[0-9a-f]{32}$`)
@@ -69,12 +67,11 @@ func (l *leader) read(ctx context.Context, filter *pb.SearchAuditRequest, token 
 		return nil, err
 	}
 	if caller.Confined() {
-		select {
-		case l.searches <- struct{}{}:
-			defer func() { <-l.searches }()
-		case <-ctx.Done():
-			return nil, ctx.Err()
+		done, err := l.awaitSearch(ctx, caller.Tenant)
+		if err != nil {
+			return nil, err
 		}
+		defer done()
 	}
 	records, next, err := find(query)
 	page := &pb.SearchAuditResponse{Records: records}
@@ -128,14 +125,14 @@ func queryOf(r *pb.SearchAuditRequest, caller authz.Caller) (auditstore.Query, e
 func veil(record *pb.AuditRecord, tenant string) {
 	event := record.GetEvent()
 	record.Sequence = 0
-	if event.GetWho() == "" || strings.HasPrefix(event.GetWho(), tenant+"/") {
+	if strings.HasPrefix(event.GetWho(), tenant+"/") {
 		return
 	}
-	delete(event.GetDetails(), "peer")
+	if delete(event.GetDetails(), audit.Peer); event.GetWho() == "" {
+		return
+	}
 	switch event.GetRole() {
-	case string(authz.Node), string(authz.Gateway), "tripwire":
-	case api.HoldLocal:
-		event.Who, event.Reason = "an operator", ""
+	case string(authz.Node), string(authz.Gateway), api.HoldTripwire:
 	default:
 		event.Who = "an operator"
 	}

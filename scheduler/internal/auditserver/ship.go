@@ -4,11 +4,8 @@ import (
 	"context"
 	"errors"
 	"strings"
-	"sync/atomic"
-	"time"
 
 	"connectrpc.com/connect"
-	"golang.org/x/time/rate"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -19,38 +16,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
-
-// What a hostile node can make the servers keep. Each chain costs an anchor in the log.
-const (
-	nodeBytesPerSecond = 1 << 20
-	nodeBurstBytes     = 8 << 20
-	chainEvery         = time.Hour
-	chainBurst         = 16
-)
-
-type allowance struct {
-	bytes, chains *rate.Limiter
-	// newest is the name of the chain that was last paid for.
-	newest atomic.Value
-}
-
-// begins charges for a chain once, however often its first piece has to be sent.
-func (a *allowance) begins(producer string) bool {
-	if a.newest.Load() != producer && !a.chains.Allow() {
-		return false
-	}
-	a.newest.Store(producer)
-	return true
-}
-
-func (l *leader) allowanceOf(writer string) *allowance {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.allowances[writer] == nil {
-		l.allowances[writer] = &allowance{bytes: rate.NewLimiter(nodeBytesPerSecond, nodeBurstBytes), chains: rate.NewLimiter(rate.Every(chainEvery), chainBurst)}
-	}
-	return l.allowances[writer]
-}
 
 // ShipTrail implements wireconnect.TrailServiceHandler.
 func (l *leader) ShipTrail(ctx context.Context, request *wire.ShipTrailRequest) (*wire.ShipTrailResponse, error) {
@@ -68,9 +33,11 @@ func (l *leader) ShipTrail(ctx context.Context, request *wire.ShipTrailRequest) 
 	}
 	switch caller.Role {
 	case authz.Node:
-		if l.allowanceOf(writer).bytes.WaitN(ctx, len(piece.GetLines())) != nil {
-			return nil, transport.Errorf(connect.CodeResourceExhausted, "a node may ship %d bytes a second; try again", nodeBytesPerSecond)
+		done, err := l.allowanceOf(writer).admit(ctx, len(piece.GetLines()))
+		if err != nil {
+			return nil, err
 		}
+		defer done()
 		return l.take(ctx, piece, func(s *state.State, event *pb.AuditEvent) bool { return s.NodeMayRecord(caller.Name, event) })
 	case authz.Gateway:
 		return l.take(ctx, piece, (*state.State).GatewayMayRecord)

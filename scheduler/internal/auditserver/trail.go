@@ -51,6 +51,7 @@ type Trail struct {
 	// Spool records the server's own events.
 	Spool *spool.Spool
 
+	opened time.Time
 	store  *auditstore.Store
 	leader atomic.Pointer[leader]
 
@@ -63,7 +64,7 @@ func Open(config Config) (*Trail, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Trail{Config: config, store: store}
+	t := &Trail{Config: config, opened: time.Now(), store: store}
 	t.Spool, err = spool.Open(spool.Config{
 		Dir: filepath.Join(config.Dir, "spool"), Writer: "server/" + cluster.NameOf(config.ID), MaxBytes: config.SpoolBytes, Log: config.Log,
 	})
@@ -85,8 +86,17 @@ func (t *Trail) Run(ctx context.Context, c *cluster.Cluster) {
 	}
 }
 
+// now is retention's clock. It does not follow the wall clock forward, where one wrong step would expire everything.
+func (t *Trail) now() time.Time {
+	wall := time.Now().Round(0)
+	if steady := t.opened.Round(0).Add(time.Since(t.opened)); steady.Before(wall) {
+		return steady
+	}
+	return wall
+}
+
 func (t *Trail) sweep() {
-	if err := t.store.Sweep(t.anchors, time.Now()); err != nil {
+	if err := t.store.Sweep(t.anchors, t.now()); err != nil {
 		t.Log.Error().Err(err).Msg("cannot delete expired audit records")
 	}
 }

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
@@ -29,6 +31,7 @@ var ErrForked = errors.New("the chain has forked")
 type Store struct {
 	dir    string
 	limits Limits
+	statfs func(string, *unix.Statfs_t) error
 	// sweeping keeps retention away while an export pins its files.
 	sweeping sync.Mutex
 
@@ -47,7 +50,7 @@ type held struct {
 
 // Open reads only the last segment of each chain.
 func Open(dir string, limits Limits) (*Store, error) {
-	s := &Store{dir: dir, limits: limits, chains: map[string]*held{}, heads: map[string]chain.Head{}}
+	s := &Store{dir: dir, limits: limits, statfs: unix.Statfs, chains: map[string]*held{}, heads: map[string]chain.Head{}}
 	entries, err := os.ReadDir(filepath.Join(dir, chainsDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = errors.Join(os.MkdirAll(filepath.Join(dir, chainsDir), 0o700), durable.SyncParent(filepath.Join(dir, chainsDir)), durable.SyncParent(dir))
@@ -163,8 +166,10 @@ func (s *Store) Append(records []chain.Record, anchor *pb.AuditAnchor) (head cha
 		}
 		if err != nil || !unknown && !fresh[0].Follows(head) {
 			err = ErrForked
-		} else if err = h.log.Append(lines, fresh[0].Sequence, last); err == nil {
-			head = last
+		} else if err = s.checkRoom(); err == nil {
+			if err = h.log.Append(lines, fresh[0].Sequence, last); err == nil {
+				head = last
+			}
 		}
 	})
 	return head, err

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -155,4 +156,22 @@ func TestWhatIsOldAndAnchoredExpiresButNotUnderAnExport(t *testing.T) {
 	if sweep(); store.Size() != 0 {
 		t.Errorf("%d bytes are left of an old chain that has no anchor", store.Size())
 	}
+}
+
+func TestTheLastOfTheDiskIsLeftToTheLog(t *testing.T) {
+	store, records := smallStore(t), someRecords(t, chain.Head{}, 2)
+	free := uint64(reserveBytes)
+	store.statfs = func(_ string, disk *unix.Statfs_t) error {
+		*disk = unix.Statfs_t{Bsize: 1, Blocks: 100 << 30, Bavail: free}
+		return nil
+	}
+	_, err := store.Append(records[:1], nil)
+	must(t, err)
+	free--
+	if _, err := store.Append(records, nil); err == nil || errors.Is(err, ErrForked) || store.Head(testProducer).Sequence != 1 {
+		t.Errorf("on a disk that is nearly full: got %v, and %d records", err, store.Head(testProducer).Sequence)
+	}
+	free++
+	_, err = store.Append(records, nil)
+	must(t, err)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -58,7 +59,7 @@ func LogTo(log zerolog.Logger) func(Event) {
 		}
 		log.WithLevel(level).Err(cause).
 			Str("procedure", transport.Clip(e.Procedure, maxLoggedText)).Str("role", string(e.Caller.Role)).Str("caller", e.Caller.Name).Str("peer", e.Peer).
-			Str("subject", transport.Clip(e.Subject, maxLoggedText)).Str("outcome", outcome).Dur("took_ms", e.Took).Msg("call")
+			Str("subject", audit.WithoutTokens(transport.Clip(e.Subject, maxLoggedText))).Str("outcome", outcome).Dur("took_ms", e.Took).Msg("call")
 	}
 }
 

@@ -32,7 +32,10 @@ func RecordTo(recorder audit.Recorder, store *state.Store, next func(Event)) fun
 		event.Time = timestamppb.New(time.Now().Add(-e.Took))
 		event.Who, event.Role, event.Subject = e.Caller.Name, string(e.Caller.Role), e.Subject
 		event.Traceparent = cmp.Or(e.traceparent, event.Traceparent)
-		event.Details = map[string]string{"peer": e.Peer}
+		if event.Details == nil {
+			event.Details = map[string]string{}
+		}
+		event.Details[audit.Peer] = e.Peer
 		event.Outcome, event.Rule = outcomeOf(e.Err)
 		describeRequest(event, e.request)
 		if len(e.created) == 0 {
@@ -116,7 +119,7 @@ func describeRequest(event *pb.AuditEvent, request any) {
 	case *pb.StartProcessRequest:
 		is(audit.KindExec, "start", "")
 		if command := r.GetCommand(); len(command) > 0 {
-			event.Subject, event.Details["arguments"] = command[0], strconv.Itoa(len(command)-1)
+			event.Subject, event.Details["arguments"] = audit.Program(command), strconv.Itoa(len(command)-1)
 		}
 		event.Details["process"], event.Details["unix_user"] = r.GetProcess(), r.GetUnixUser()
 	case *pb.SignalProcessRequest:

@@ -7,7 +7,6 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -49,7 +48,7 @@ func (s *State) anchorTrail(command *wire.AnchorTrail) {
 func (s *State) NodeMayRecord(name string, event *pb.AuditEvent) bool {
 	node, session := s.nodes[name], s.sessions[event.GetSession()]
 	switch {
-	case node == nil || onlyServersSee(event) || event.GetNode() != "" && event.GetNode() != name:
+	case node == nil || !nodesSee.has(event) || event.GetNode() != "" && event.GetNode() != name:
 		return false
 	case event.GetSession() == "":
 		return event.GetPool() == "" && event.GetTenant() == "" && event.GetTraceparent() == ""
@@ -61,26 +60,27 @@ func (s *State) NodeMayRecord(name string, event *pb.AuditEvent) bool {
 // GatewayMayRecord is NodeMayRecord for a gateway, which serves every session.
 func (s *State) GatewayMayRecord(event *pb.AuditEvent) bool {
 	session := s.sessions[event.GetSession()]
-	return !onlyServersSee(event) && (session == nil || session.fits(event))
+	return gatewaysSee.has(event) && (session == nil || session.fits(event))
 }
 
 func (s *Session) fits(event *pb.AuditEvent) bool {
 	return event.GetPool() == s.Spec.GetPool() || event.GetPool() == "" && event.GetTenant() == ""
 }
 
-// onlyServersSee is true of what is asked of the API, and of what the state machine does.
-func onlyServersSee(event *pb.AuditEvent) bool {
-	switch action := event.GetAction(); event.GetKind() {
-	case audit.KindCall, audit.KindExec, audit.KindIdentity, audit.KindApproval, audit.KindDrill:
-		return true
-	case audit.KindSession:
-		return action == "create" || action == "end"
-	case audit.KindPlacement:
-		return action == "place"
-	case audit.KindStop:
-		return slices.Contains([]string{api.ActionPause, api.ActionResume, api.ActionRevoke, api.ActionSupervise, api.ActionUnsupervise}, action)
-	case audit.KindDropped:
-		return action == "retention"
+// sight lists the kinds of event that a role can see for itself, each with its actions, or nil for any.
+type sight map[string][]string
+
+var (
+	nodesSee = sight{
+		audit.KindDNS: nil, audit.KindConnection: nil, audit.KindTripwire: nil, audit.KindCapture: nil,
+		audit.KindSession: {"boot", "run", "destroy"}, audit.KindPlacement: {"repair"}, audit.KindStop: {"freeze", "thaw"},
+		audit.KindDropped: {"events", "refusals", "chain"},
 	}
-	return false
+	gatewaysSee = sight{audit.KindConnection: nil, audit.KindRequest: nil, audit.KindTripwire: nil, audit.KindDropped: {"events", "chain"}}
+)
+
+// has is false of any event that names a caller, since only servers know who asked.
+func (s sight) has(event *pb.AuditEvent) bool {
+	actions, seen := s[event.GetKind()]
+	return seen && (actions == nil || slices.Contains(actions, event.GetAction())) && event.GetWho() == "" && event.GetRole() == ""
 }

@@ -1,0 +1,29 @@
+package auditstore
+
+import (
+	"connectrpc.com/connect"
+	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+)
+
+// The trail leaves this much of its disk, or this part of a small one, to the Raft log. A server that
+// cannot write that cannot record a stop.
+const (
+	reserveBytes = 512 << 20
+	reserveShare = 10
+)
+
+// checkRoom makes no room by giving up records: whatever else has filled the disk must not erase the past.
+func (s *Store) checkRoom() error {
+	var disk unix.Statfs_t
+	if err := s.statfs(s.dir, &disk); err != nil {
+		return err
+	}
+	block := uint64(disk.Bsize)
+	if free := disk.Bavail * block; free < min(reserveBytes, disk.Blocks*block/reserveShare) {
+		return transport.Errorf(connect.CodeResourceExhausted,
+			"this server takes no audit records, since it keeps the last %d MiB of its disk for the log; free some space, or lower --audit-size", free>>20)
+	}
+	return nil
+}
