@@ -11,6 +11,8 @@ const (
 const (
 	ExceptionMinIsolation    = "min_isolation"
 	ExceptionLongLease       = "long_lease"
+	ExceptionLongLivedKeys   = "long_lived_keys"
+	ExceptionShortAudit      = "short_audit"
 	ExceptionWeakIsolation   = "weak_isolation"
 	ExceptionNoReservedCores = "no_reserved_cores"
 	ExceptionPrivateRanges   = "private_ranges"
@@ -22,6 +24,7 @@ const (
 	ExceptionAllowInPath     = "allow_in_path"
 	ExceptionKeepRunning     = "keep_running"
 	ExceptionWorkloadAPI     = "workload_api"
+	ExceptionLooseTripwire   = "loose_tripwire"
 )
 
 // RefusalExceptionExpired is the reason for which a pool takes no session once its exceptions have expired.

@@ -44,9 +44,20 @@ func TestTheFleetsExceptionsExpire(t *testing.T) {
 	}
 }
 
+func TestTheServersSettingsAreExceptions(t *testing.T) {
+	t.Parallel()
+	equal(t, "by default", listExceptions(t, startServer(t, scheduler.Config{Lease: 10 * time.Second}).Client), nil)
+	s := startServer(t, scheduler.Config{
+		Lease: 10 * time.Second, NodeCertificateLifetime: 1000 * time.Hour, Signing: scheduler.Signing{RotateEvery: 48 * time.Hour, RefreshHint: time.Hour},
+		AuditLimits: scheduler.AuditLimits{Age: 2 * time.Hour, Bytes: scheduler.DefaultAuditLimits().Bytes / 2},
+	})
+	keys, trail := `long_lived_keys "" of "", expired false, missing [owner purpose]`, `short_audit "" of "", expired false, missing [owner purpose]`
+	equal(t, "weakened", listExceptions(t, s.Client), []string{keys, keys, keys, trail, trail})
+}
+
 func TestAPoolsExceptions(t *testing.T) {
 	t.Parallel()
-	s := startServer(t, scheduler.Config{MinIsolation: api.IsolationEmulated})
+	s := startServer(t, scheduler.Config{MinIsolation: api.IsolationEmulated, Lease: 10 * time.Second})
 	kept, keyed := newPool("acme", "kept"), newPool("globex", "keyed")
 	kept.OnDisconnect, kept.ExceptionOwner, kept.ExceptionPurpose, kept.ExceptionExpires = api.OnDisconnectKeepRunning, "batch", "long jobs", timestamppb.Now()
 	keyed.WorkloadApi = true
@@ -63,7 +74,7 @@ func TestAPoolsExceptions(t *testing.T) {
 	wantCode(t, failure(s.Exceptions.ListExceptions(t.Context(), &pb.ListExceptionsRequest{Tenant: "acne"})), connect.CodeInvalidArgument, "no tenant")
 	wantRefusal(t, failure(s.Sessions.CreateSessions(t.Context(), &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: "acme/kept"}}})), api.RefusalExceptionExpired)
 
-	admin, change := s.client(t, s.newToken(t, "acme/admin", api.RoleTenantAdmin)), &pb.Fleet{Pools: []*pb.Pool{kept}}
+	admin, change := s.client(t, s.newToken(t, "acme/admin", api.RoleTenantAdmin), s.addr), &pb.Fleet{Pools: []*pb.Pool{kept}}
 	equal(t, "a tenant's", listExceptions(t, admin), []string{ofAcme})
 	for _, kept.ExceptionExpires = range []*timestamppb.Timestamp{timestamppb.New(time.Now().Add(time.Hour)), nil} {
 		wantCode(t, failure(apply(admin, change)), connect.CodePermissionDenied, "only an operator may let pool acme/kept keep running")

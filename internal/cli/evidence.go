@@ -17,6 +17,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent"
 )
 
+const defaultMaxCaptureBytes = 32 << 30
+
 type captureStream = connect.ServerStreamForClient[pb.CaptureChunk]
 
 func (a *app) captureCommand() *cobra.Command {
@@ -34,6 +36,8 @@ Its node reads both from the host. If the session is resumed meanwhile, this fai
 // extracting completes a command that saves the capture which open streams.
 func (a *app) extracting(cmd *cobra.Command, open func(ctx context.Context, id string) (*captureStream, error)) *cobra.Command {
 	dir := cmd.Flags().String("out", "", "a new or empty `directory` for the files")
+	maxBytes := defaultMaxCaptureBytes
+	cmd.Flags().Var((*byteSize)(&maxBytes), "max-size", "the most that the files may take of this disk; their holes do not count")
 	cmd.Args, cmd.PreRunE = takes("ID"), requires("out")
 	cmd.RunE = a.online(func(ctx context.Context, args []string) error {
 		if *dir == "" {
@@ -43,7 +47,7 @@ func (a *app) extracting(cmd *cobra.Command, open func(ctx context.Context, id s
 		defer release()
 		// The stream is opened only once the directory is known to be usable.
 		var stream *captureStream
-		manifest, err := evidence.Extract(ctx, *dir, args[0], func() (_ *pb.CaptureChunk, err error) {
+		manifest, err := evidence.Extract(ctx, *dir, args[0], maxBytes, func() (_ *pb.CaptureChunk, err error) {
 			if stream == nil {
 				if stream, err = open(ctx, args[0]); err != nil {
 					return nil, err

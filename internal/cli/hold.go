@@ -100,9 +100,10 @@ func (a *app) changeHold(ctx context.Context, action string, request *pb.StopReq
 	if receipt.DryRun {
 		return a.print(receipt, func(p *page) { renderPreview(p, receipt) })
 	}
-	if err := a.settle(ctx, receipt, !noWait); err != nil || !request.KeepEvidence {
+	if err := a.settle(ctx, receipt, !noWait); err != nil || !request.KeepEvidence || noWait {
 		return err
 	}
+	a.awaitCaptures(ctx, receipt.Id)
 	return a.reportEvidence(ctx, receipt)
 }
 
@@ -115,7 +116,7 @@ func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error 
 		if final, err := a.awaitReceipt(ctx, receipt); err != nil {
 			a.report(fmt.Errorf("cannot wait for confirmations: %w", err))
 		} else {
-			receipt = a.awaitCaptures(ctx, final)
+			receipt = final
 		}
 	}
 	if err := a.printReceipt(receipt); err != nil {

@@ -4,18 +4,25 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
-func isCapturing(party *pb.Party) bool { return party.Capturing > 0 }
+func renderCaptures(p *page, receipt *pb.Receipt) {
+	var left int
+	for _, party := range receipt.Parties {
+		left += int(party.Capturing)
+	}
+	if left > 0 {
+		p.gap()
+		p.linef("Frozen for good, and to be destroyed once captured: %s. See `bulkhead evidence list`.", plural(left, "VM"))
+	}
+}
 
-// awaitCaptures goes on past a revoke's deadline, which promises only the freeze, for as long as nodes
-// answer that they are at work. It returns the latest receipt that it has.
-func (a *app) awaitCaptures(ctx context.Context, receipt *pb.Receipt) *pb.Receipt {
+// awaitCaptures follows a confirmed revoke, for as long as nodes answer that they are at work.
+func (a *app) awaitCaptures(ctx context.Context, receiptID string) {
 	said := map[string]bool{}
 	say := func(format string, args ...any) {
 		if note := fmt.Sprintf(format, args...); !said[note] {
@@ -23,16 +30,22 @@ func (a *app) awaitCaptures(ctx context.Context, receipt *pb.Receipt) *pb.Receip
 			a.notef("%s", note)
 		}
 	}
-	for slices.ContainsFunc(receipt.Parties, isCapturing) {
+	for {
+		receipt, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receiptID})
+		if err != nil {
+			return
+		}
+		atWork := false
 		for _, party := range receipt.Parties {
-			if !isCapturing(party) {
+			if party.Capturing == 0 {
 				continue
 			}
-			say("node %s has frozen its sessions for good, and destroys each once it is captured; still waiting", party.Name)
 			list, err := a.client.Evidence.ListEvidence(ctx, &pb.ListEvidenceRequest{Node: party.Name})
 			if err != nil || len(list.UnreachableNodes) > 0 {
-				return receipt
+				continue
 			}
+			atWork = true
+			say("waiting for node %s to capture its VMs; it goes on if you stop waiting", party.Name)
 			for _, e := range list.Evidence {
 				if e.Problem != "" {
 					say("node %s cannot keep session %s: %s", e.Node, e.Session, e.Problem)
@@ -40,23 +53,20 @@ func (a *app) awaitCaptures(ctx context.Context, receipt *pb.Receipt) *pb.Receip
 				}
 			}
 		}
+		if !atWork {
+			return
+		}
 		select {
 		case <-time.After(a.explainEvery):
 		case <-ctx.Done():
-			return receipt
+			return
 		}
-		latest, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receipt.Id})
-		if err != nil {
-			return receipt
-		}
-		receipt = latest
 	}
-	return receipt
 }
 
 // reportEvidence follows a confirmed revoke, and fails unless each session that had run was kept.
 func (a *app) reportEvidence(ctx context.Context, receipt *pb.Receipt) error {
-	filter := &pb.SessionFilter{States: []string{api.SessionRevoked, api.SessionLost}}
+	filter := &pb.SessionFilter{States: []string{api.SessionStopping, api.SessionRevoked, api.SessionLost}}
 	switch name := receipt.Scope.GetName(); receipt.Scope.GetKind() {
 	case api.ScopeSession:
 		filter = &pb.SessionFilter{Ids: []string{name}}
@@ -75,6 +85,8 @@ func (a *app) reportEvidence(ctx context.Context, receipt *pb.Receipt) error {
 	kept := 0
 	for _, session := range sessions {
 		switch earlier := session.EndedAt.AsTime().Before(receipt.AcknowledgedAt.AsTime()); {
+		case session.Evidence == api.EvidenceCapturing:
+			err = errors.Join(err, fmt.Errorf("session %s is revoked, but node %s has yet to report its capture; see `bulkhead evidence list %[1]s`", session.Id, session.Node))
 		case earlier && len(filter.Ids) == 0:
 		case session.Evidence == api.EvidenceKept:
 			kept++

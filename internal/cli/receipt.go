@@ -107,6 +107,7 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 			p.linef("EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
 			p.linef("To stop those now, run `bulkhead node local pause` as root on their hosts.")
 		}
+		renderCaptures(p, receipt)
 		renderNomadJobs(p, receipt)
 		renderHoldSection(p, "Lifted:", receipt.Lifted)
 		renderHoldsInForce(p, "STILL HELD by:", receipt.Remaining)
@@ -231,9 +232,6 @@ func sessionsOf(party *pb.Party) string {
 }
 
 func formatUnconfirmed(receipt *pb.Receipt, party *pb.Party) string {
-	if isCapturing(party) {
-		return fmt.Sprintf("UNCONFIRMED: all are frozen for good, and %d to be captured before they are destroyed", party.Capturing)
-	}
 	status := "UNCONFIRMED, deadline " + formatDeadline(receipt)
 	if party.KeepRunning > 0 {
 		status += fmt.Sprintf("; %d will NOT be frozen by then", party.KeepRunning)

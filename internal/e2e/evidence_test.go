@@ -70,7 +70,7 @@ func TestEvidenceWhenThingsGoWrong(t *testing.T) {
 	var receipt *pb.Receipt
 	f.refused("nothing was revoked", "node", "revoke", "node-1", "--keep-evidence", "--yes")
 	revoke := f.start("", "session", "revoke", large, "--keep-evidence", "--yes")
-	f.run("a VM that does not fit stays frozen, holds up no other, and keeps its receipt open", func(t *testing.T, f *fleet) {
+	f.run("a VM that does not fit stays frozen, and holds up no other and no receipt", func(t *testing.T, f *fleet) {
 		f.until("the node says that it does not fit", func() bool {
 			list := f.keptEvidence()
 			return len(list) == 1 && strings.Contains(list[0].GetProblem(), "does not fit")
@@ -79,15 +79,18 @@ func TestEvidenceWhenThingsGoWrong(t *testing.T) {
 		f.refused("it is stopping: revoked", "identity", "jwt", large, "--dest", "tickets")
 		f.wantFrozen(f.session(large))
 		f.saveCapture("session", "capture", large)
+		f.refused("raise --max-size", "session", "capture", large, "--max-size", "1MiB", "--out", t.TempDir())
 
 		f.stopScope("session", "pause", small)
 		f.stopScope("session", "resume", small)
 		f.start("", "session", "revoke", small, "--keep-evidence", "--yes").exits(0).says("evidence of 1 session is kept")
 
 		receipt = decode(f, f.ok("receipt", "show", receipt.GetId(), "--json"), receipt)
-		node, gateway := receipt.GetParties()[0], receipt.GetParties()[1]
-		if receipt.GetConfirmed() || !receipt.GetKeepEvidence() || node.GetCapturing() != 1 || !gateway.GetConfirmed() {
+		if !receipt.GetConfirmed() || !receipt.GetKeepEvidence() || receipt.GetParties()[0].GetCapturing() != 1 {
 			t.Errorf("the receipt is %v", receipt)
+		}
+		if said := f.ok("session", "revoke", large, "--yes"); !strings.Contains(said, "destroyed once captured: 1 VM") {
+			t.Errorf("a second revoke says %s", said)
 		}
 	})
 	revoke.awaitSaying("`bulkhead session capture " + large + "` works until then")
@@ -99,9 +102,7 @@ func TestEvidenceWhenThingsGoWrong(t *testing.T) {
 			t.Errorf("the session is %v", session)
 		}
 		f.wantNoVMs("node-1")
-		f.until("the receipt is confirmed", func() bool {
-			return decode(f, f.ok("receipt", "show", receipt.GetId(), "--json"), receipt).GetConfirmed()
-		})
+		equal(t, "the receipt's captures", decode(f, f.ok("receipt", "show", receipt.GetId(), "--json"), receipt).GetParties()[0].GetCapturing(), 0)
 		f.refused("no evidence was kept", "session", "revoke", large, "--keep-evidence", "--yes")
 		f.awaitCaptureEvents(large, "keep failed")
 	})

@@ -161,7 +161,7 @@ func TestOnCallFindsCapturesAndReleases(t *testing.T) {
 		equal(t, "the VMM's CPU time", cpuTime(vmm), used)
 		f.restart("node-1")
 		f.await(suspect, api.SessionRevoked)
-		_ = revoke.cmd.Wait() // On a busy host the restart outlasts the receipt's deadline.
+		_ = revoke.cmd.Wait() // It fails if it has found the node dead.
 		f.start("", "session", "revoke", suspect, "--keep-evidence", "--yes").exits(0).says("evidence of 1 session is kept")
 		if left := f.traces("node-1", f.vmOf(offender)); len(left) > 0 {
 			t.Errorf("the VM has left %v", left)

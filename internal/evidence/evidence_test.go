@@ -21,7 +21,10 @@ import (
 	"pgregory.net/rapid"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
+
+const testLimit = 4 << 20
 
 type failer interface {
 	Helper()
@@ -52,7 +55,7 @@ func encode(t failer, write func(*Encoder) error) (chunks []*pb.CaptureChunk) {
 }
 
 func extract(dir string, chunks []*pb.CaptureChunk, end error) (*pb.CaptureManifest, error) {
-	return Extract(context.Background(), dir, "s-1", func() (chunk *pb.CaptureChunk, _ error) {
+	return Extract(context.Background(), dir, "s-1", testLimit, func() (chunk *pb.CaptureChunk, _ error) {
 		if len(chunks) == 0 {
 			return nil, end
 		}
@@ -124,6 +127,26 @@ func sample(t failer) []*pb.CaptureChunk {
 	})
 }
 
+// repeat returns an extent at so many offsets.
+func repeat(chunk *pb.CaptureChunk, times, stride uint64) (chunks []*pb.CaptureChunk) {
+	for i := range times {
+		chunks = append(chunks, proto.CloneOf(chunk))
+		chunks[i].GetExtent().Offset = i * stride
+	}
+	return chunks
+}
+
+func TestTheDiskIsNotFilled(t *testing.T) {
+	testkit.NeedRoot(t)
+	dir := t.TempDir()
+	must(t, syscall.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", spareDiskBytes+maxExtentBytes+64<<10)))
+	t.Cleanup(func() { must(t, syscall.Unmount(dir, syscall.MNT_DETACH)) })
+	_, err := extract(dir, sample(t), io.EOF)
+	if left, _ := os.ReadDir(dir); err == nil || !strings.Contains(err.Error(), "less than 256 MiB left") || len(left) > 0 {
+		t.Errorf("got %v and the files %v", err, left)
+	}
+}
+
 func TestWhatIsNotWholeLeavesNothing(t *testing.T) {
 	type chunks = []*pb.CaptureChunk
 	frames, err := zstd.NewWriter(nil)
@@ -143,6 +166,10 @@ func TestWhatIsNotWholeLeavesNothing(t *testing.T) {
 		"other content":          {change(func(c chunks) { c[1].GetExtent().Zstd = frames.EncodeAll([]byte("y"), nil) }), io.EOF, "does not have the SHA-256"},
 		"a broken frame":         {change(func(c chunks) { c[0].GetExtent().Zstd[9]++ }), io.EOF, "damaged"},
 		"a frame that is a bomb": {change(func(c chunks) { c[0].GetExtent().Zstd = frames.EncodeAll(make([]byte, 4<<20), nil) }), io.EOF, "cannot be decompressed"},
+		"frames that add up":     {change(func(c chunks) { c[0].GetExtent().Zstd = bytes.Repeat(c[0].GetExtent().GetZstd(), 100) }), io.EOF, "cannot be decompressed"},
+		"more than the limit":    {func(c chunks) chunks { return repeat(c[0], 9, maxExtentBytes) }, io.EOF, "more than 4 MiB"},
+		"a byte in each block":   {func(c chunks) chunks { return repeat(c[1], testLimit/blockBytes+1, blockBytes) }, io.EOF, "more than 4 MiB"},
+		"a terminal's control":   {change(func(c chunks) { manifest(c).Image = "\u009b2J" }), io.EOF, "cannot be printed"},
 		"a path":                 {change(func(c chunks) { c[0].GetExtent().File = "../escape" }), io.EOF, "does not know"},
 		"an endless file":        {change(func(c chunks) { manifest(c).Files[0].Size = 1 << 62 }), io.EOF, "out of range"},
 		"an unlisted file":       {change(func(c chunks) { manifest(c).Files = manifest(c).Files[1:] }), io.EOF, "does not list memory.raw"},

@@ -15,8 +15,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"unicode"
 
 	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sys/unix"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
@@ -26,18 +29,21 @@ import (
 const (
 	partialSuffix = ".partial"
 	blockBytes    = 4096
+	// spareDiskBytes is left free, whatever the limit.
+	spareDiskBytes = 256 << 20
 )
 
 // Extract writes a session's capture into dir, which must be new or empty, as sparse files that only
-// their owner can read. Next returns each chunk, and then io.EOF. The sender may be hostile.
+// their owner can read. Next returns each chunk, and then io.EOF. The sender may be hostile, and a
+// few bytes of its can stand for a great many, so the files may take at most maxBytes of the disk.
 //
 // No file has its own name before all match the manifest, and a failure leaves nothing behind.
-func Extract(ctx context.Context, dir, session string, next func() (*pb.CaptureChunk, error)) (_ *pb.CaptureManifest, err error) {
+func Extract(ctx context.Context, dir, session string, maxBytes int, next func() (*pb.CaptureChunk, error)) (_ *pb.CaptureManifest, err error) {
 	made, err := claim(dir)
 	if err != nil {
 		return nil, err
 	}
-	x := &extraction{ctx: ctx, dir: dir, files: map[string]*file{}}
+	x := &extraction{ctx: ctx, dir: dir, maxBytes: maxBytes, files: map[string]*file{}}
 	defer func() {
 		x.close(err != nil)
 		if err != nil && made {
@@ -77,6 +83,8 @@ type extraction struct {
 	frames *zstd.Decoder
 	buffer []byte
 	files  map[string]*file
+	// usedBytes counts each block that a write has touched.
+	usedBytes, maxBytes int
 }
 
 type file struct {
@@ -145,14 +153,32 @@ func (x *extraction) write(extent *pb.CaptureExtent) error {
 	if x.buffer, err = x.frames.DecodeAll(extent.GetZstd(), x.buffer[:0]); err != nil {
 		return damaged("a part of %s cannot be decompressed (%v)", extent.GetFile(), err)
 	}
+	if err := x.checkFreeSpace(); err != nil {
+		return err
+	}
 	f.digest.Write(x.buffer)
 	for block := range slices.Chunk(x.buffer, blockBytes) {
 		if !bytes.Equal(block, zeros[:len(block)]) {
+			if x.usedBytes += blockBytes * (1 + (int(f.size%blockBytes)+len(block)-1)/blockBytes); x.usedBytes > x.maxBytes {
+				return fmt.Errorf("the node has sent more than %d MiB; if the session's memory and disk can hold that much, raise --max-size", x.maxBytes>>20)
+			}
 			if _, err := f.WriteAt(block, int64(f.size)); err != nil {
 				return err
 			}
 		}
 		f.size += uint64(len(block))
+	}
+	return nil
+}
+
+func (x *extraction) checkFreeSpace() error {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(x.dir, &disk); err != nil {
+		return &fs.PathError{Op: "statfs", Path: x.dir, Err: err}
+	}
+	// Some network file systems give no size at all.
+	if disk.Blocks > 0 && int64(disk.Bavail)*disk.Bsize < int64(spareDiskBytes+len(x.buffer)) {
+		return fmt.Errorf("the disk of %s would have less than %d MiB left; free some, or name a directory on another", x.dir, spareDiskBytes>>20)
 	}
 	return nil
 }
@@ -163,6 +189,11 @@ func (x *extraction) verify(session string, manifest *pb.CaptureManifest) error 
 	}
 	if manifest.GetSession() != session {
 		return damaged("it is of session %.64q", manifest.GetSession())
+	}
+	// JSON leaves some of a terminal's controls as they are, and people will cat the manifest.
+	text := manifest.GetPool() + manifest.GetNode() + manifest.GetImage() + manifest.GetRuntime() + manifest.GetIsolation()
+	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+		return damaged("its manifest has text that cannot be printed")
 	}
 	listed := map[string]bool{}
 	for _, entry := range manifest.GetFiles() {

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"slices"
 	"strings"
 	"time"
 
@@ -18,7 +19,16 @@ func poolWeakenings(p *pb.Pool) (found []weakening) {
 	if p.GetWorkloadApi() {
 		found = append(found, weakening{api.ExceptionWorkloadAPI, "guests may hold their own keys and SVIDs"})
 	}
+	if loose := slices.DeleteFunc(api.Tripwires(), func(name string) bool { return !isLoose(p.GetTripwires(), name) }); len(loose) > 0 {
+		found = append(found, weakening{api.ExceptionLooseTripwire, "it takes more than by default to trip " + strings.Join(loose, ", ")})
+	}
 	return found
+}
+
+// isLoose compares the count and the rate, since a shorter window also lets more pass.
+func isLoose(all *pb.Tripwires, name string) bool {
+	set, usual := TripwireOf(all, name), TripwireOf(nil, name)
+	return set.Threshold > usual.Threshold || float64(set.Threshold)*usual.Within.Seconds() > float64(usual.Threshold)*set.Within.Seconds()
 }
 
 func destinationWeakenings(d *pb.Destination) (found []weakening) {
@@ -80,7 +90,7 @@ func normalizePoolExceptions(at site, p *pb.Pool) {
 	checkKnownFields(at, p.ExceptionExpires)
 	isSet := func(key string, set bool) bool {
 		if set && len(poolWeakenings(p)) == 0 {
-			at.field(key).failf(`does not apply, as the pool has neither "on_disconnect: keep_running" nor "workload_api: true"; remove it`)
+			at.field(key).failf(`does not apply, as the pool has neither "on_disconnect: keep_running", "workload_api: true" nor a tripwire that is looser than its default; remove it`)
 			return false
 		}
 		return set

@@ -28,7 +28,9 @@ type KeptEvidence struct {
 	Version  uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	Evidence *v1.Evidence           `protobuf:"bytes,2,opt,name=evidence,proto3" json:"evidence,omitempty"`
 	// The session's, for the events about it.
-	Traceparent   string `protobuf:"bytes,3,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,3,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// As in the manifest, so that a later process can still put their digests in the audit trail.
+	Files         []*v1.CaptureFile `protobuf:"bytes,4,rep,name=files,proto3" json:"files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -84,16 +86,24 @@ func (x *KeptEvidence) GetTraceparent() string {
 	return ""
 }
 
+func (x *KeptEvidence) GetFiles() []*v1.CaptureFile {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
 var File_kept_proto protoreflect.FileDescriptor
 
 const file_kept_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"kept.proto\x12\x10bulkhead.wire.v1\x1a\x1abulkhead/v1/evidence.proto\"}\n" +
+	"kept.proto\x12\x10bulkhead.wire.v1\x1a\x1abulkhead/v1/evidence.proto\"\xad\x01\n" +
 	"\fKeptEvidence\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x121\n" +
 	"\bevidence\x18\x02 \x01(\v2\x15.bulkhead.v1.EvidenceR\bevidence\x12 \n" +
-	"\vtraceparent\x18\x03 \x01(\tR\vtraceparentB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
+	"\vtraceparent\x18\x03 \x01(\tR\vtraceparent\x12.\n" +
+	"\x05files\x18\x04 \x03(\v2\x18.bulkhead.v1.CaptureFileR\x05filesB2Z0github.com/bulkhead-fleet/bulkhead/internal/wireb\x06proto3"
 
 var (
 	file_kept_proto_rawDescOnce sync.Once
@@ -109,16 +119,18 @@ func file_kept_proto_rawDescGZIP() []byte {
 
 var file_kept_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_kept_proto_goTypes = []any{
-	(*KeptEvidence)(nil), // 0: bulkhead.wire.v1.KeptEvidence
-	(*v1.Evidence)(nil),  // 1: bulkhead.v1.Evidence
+	(*KeptEvidence)(nil),   // 0: bulkhead.wire.v1.KeptEvidence
+	(*v1.Evidence)(nil),    // 1: bulkhead.v1.Evidence
+	(*v1.CaptureFile)(nil), // 2: bulkhead.v1.CaptureFile
 }
 var file_kept_proto_depIdxs = []int32{
 	1, // 0: bulkhead.wire.v1.KeptEvidence.evidence:type_name -> bulkhead.v1.Evidence
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	2, // 1: bulkhead.wire.v1.KeptEvidence.files:type_name -> bulkhead.v1.CaptureFile
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_kept_proto_init() }

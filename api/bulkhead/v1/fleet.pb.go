@@ -710,7 +710,7 @@ type Pool struct {
 	Artifacts *ArtifactPolicy `protobuf:"bytes,16,opt,name=artifacts,proto3" json:"artifacts,omitempty"`
 	// Take no ordinary session until a drill has passed for the pool's present image, policy and runtime.
 	RequireDrill bool `protobuf:"varint,17,opt,name=require_drill,json=requireDrill,proto3" json:"require_drill,omitempty"`
-	// Who answers for the pool's exceptions, which are keep_running and workload_api, and why it needs them.
+	// Who answers for the pool's exceptions, such as keep_running and workload_api, and why it needs them.
 	ExceptionOwner   string `protobuf:"bytes,18,opt,name=exception_owner,json=exceptionOwner,proto3" json:"exception_owner,omitempty"`
 	ExceptionPurpose string `protobuf:"bytes,19,opt,name=exception_purpose,json=exceptionPurpose,proto3" json:"exception_purpose,omitempty"`
 	// From then on the pool takes no new session, for as long as it has an exception. Absent means never.

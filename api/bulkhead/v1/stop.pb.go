@@ -529,7 +529,8 @@ type Party struct {
 	KeepRunning uint32 `protobuf:"varint,6,opt,name=keep_running,json=keepRunning,proto3" json:"keep_running,omitempty"`
 	// It was removed from the fleet before it confirmed, and so never will.
 	Removed bool `protobuf:"varint,7,opt,name=removed,proto3" json:"removed,omitempty"`
-	// For a revoke that a node has yet to confirm: all of its sessions are frozen for good, and this many wait to be captured.
+	// For a revoke that a node has confirmed: how many of those VMs are frozen for good but not yet destroyed,
+	// because they are being captured. It falls to zero.
 	Capturing     uint32 `protobuf:"varint,8,opt,name=capturing,proto3" json:"capturing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -11,6 +11,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -25,6 +26,15 @@ type sender = func(*pb.CaptureChunk) error
 
 // take sends a whole capture. The manifest goes only if the VM was frozen from the first byte to the last.
 func take(ctx context.Context, session reconcile.Frozen, send sender) (*pb.CaptureManifest, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-session.Gone:
+			cancel(reconcile.ErrEnded)
+		case <-ctx.Done():
+		}
+	}()
 	assignment := session.Assignment
 	manifest := &pb.CaptureManifest{
 		Version: evidence.Version, Session: assignment.GetSession(), Pool: assignment.GetSpec().GetPool(), Node: assignment.GetPlacement().GetNode(),
@@ -40,7 +50,7 @@ func take(ctx context.Context, session reconcile.Frozen, send sender) (*pb.Captu
 		out := evidence.NewEncoder(ctx, part.name, sendWhileFrozen)
 		if err := part.copyTo(out); err != nil {
 			// A VM that has gone fails a read in many ways.
-			return nil, cmp.Or(session.Undisturbed(), err)
+			return nil, cmp.Or(session.Undisturbed(), context.Cause(ctx), err)
 		}
 		file, err := out.Finish()
 		if err != nil {
@@ -58,7 +68,7 @@ type part struct {
 }
 
 func partsOf(ctx context.Context, c vm.Contents) []part {
-	disk := part{evidence.Disk, func(out *evidence.Encoder) error { return copyDisk(out, c) }}
+	disk := part{evidence.Disk, func(out *evidence.Encoder) error { return copyDisk(ctx, out, c) }}
 	if c.Isolation != vm.Process {
 		return []part{{evidence.Memory, func(out *evidence.Encoder) error { return copyGuestRAM(ctx, out, c.VMM, c.MemoryMiB) }}, disk}
 	}
@@ -70,22 +80,32 @@ func partsOf(ctx context.Context, c vm.Contents) []part {
 	}
 }
 
-func copyDisk(out *evidence.Encoder, c vm.Contents) error {
+func copyDisk(ctx context.Context, out *evidence.Encoder, c vm.Contents) error {
 	if err := writeBack(c.DiskMount); err != nil {
 		return fmt.Errorf("cannot write back the scratch disk: %w", err)
 	}
-	disk, err := os.Open(c.Disk)
+	info, err := os.Stat(c.Disk)
 	if err != nil {
 		return err
 	}
-	defer disk.Close()
-	info, err := disk.Stat()
+	return copyFile(ctx, out, c.Disk, 0, info.Size())
+}
+
+// copyFile lets go of the file as soon as ctx ends, even while out is blocked. Otherwise a client that
+// stopped reading would keep the disk or the memory of a destroyed VM allocated.
+func copyFile(ctx context.Context, out *evidence.Encoder, path string, start, end int64) error {
+	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	// The VM bypasses the host's page cache, and a capture should not leave its disk there.
-	defer unix.Fadvise(int(disk.Fd()), 0, 0, unix.FADV_DONTNEED) //nolint:errcheck // it is only advice
-	return copySparse(out, disk, 0, info.Size())
+	release := sync.OnceFunc(func() {
+		// The VM bypasses the host's page cache, and a capture should not leave its disk there.
+		_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
+		_ = file.Close() // It was only read.
+	})
+	defer release()
+	defer context.AfterFunc(ctx, release)()
+	return copySparse(out, file, start, end)
 }
 
 // writeBack puts on the disk what the host has cached for it, if it is the host that has mounted it.

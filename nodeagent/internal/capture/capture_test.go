@@ -80,7 +80,7 @@ func (s *standIn) take(ctx context.Context) (chunks []*pb.CaptureChunk, err erro
 func files(t *testing.T, chunks []*pb.CaptureChunk) (memory, disk []byte) {
 	t.Helper()
 	dir := t.TempDir()
-	_, err := evidence.Extract(t.Context(), dir, "s-1", func() (chunk *pb.CaptureChunk, _ error) {
+	_, err := evidence.Extract(t.Context(), dir, "s-1", 1<<30, func() (chunk *pb.CaptureChunk, _ error) {
 		if len(chunks) == 0 {
 			return nil, io.EOF
 		}
@@ -130,12 +130,51 @@ func TestAThawAtAnyPointWithholdsTheManifest(t *testing.T) {
 	}
 }
 
-// This is a real QEMU whose memory is a shared file, as Kata's is with virtio-fs. It is not Kata, and runs no guest.
+func TestAStalledReaderPinsNothingOfAVMThatHasGone(t *testing.T) {
+	s, gone := newStandIn(t), make(chan struct{})
+	session, _ := s.Frozen("s-1")
+	session.Gone = gone
+	isOpen := func() bool {
+		descriptors, err := filepath.Glob("/proc/self/fd/*")
+		must(t, err)
+		return slices.ContainsFunc(descriptors, func(link string) bool {
+			target, _ := os.Readlink(link)
+			return target == s.Disk
+		})
+	}
+	_, err := take(t.Context(), session, func(chunk *pb.CaptureChunk) error {
+		if chunk.GetExtent().GetFile() != evidence.Disk {
+			return nil
+		}
+		if !isOpen() {
+			t.Fatal("the disk is not open while it is sent")
+		}
+		close(gone)
+		testkit.Eventually(t, func() error {
+			if isOpen() {
+				return errors.New("the disk is still open")
+			}
+			return nil
+		})
+		return nil
+	})
+	if !errors.Is(err, reconcile.ErrEnded) {
+		t.Errorf("the capture ended with %v", err)
+	}
+}
+
+// This is a real QEMU whose memory is a shared file, attached as each of Kata's shims does it. It is not
+// Kata, and runs no guest.
 func TestQEMUWithSharedMemory(t *testing.T) {
+	t.Run("as the Go shim", func(t *testing.T) { captureQEMU(t, "-numa", "node,memdev=ram") })
+	t.Run("as runtime-rs", func(t *testing.T) { captureQEMU(t, "-machine", "memory-backend=ram") })
+}
+
+func captureQEMU(t *testing.T, option, attachment string) {
 	testkit.NeedRoot(t)
 	const address, memoryMiB = 0x2000000, 64
 	qemu := exec.CommandContext(t.Context(), testkit.NeedCommand(t, "qemu-system-x86_64"), "-nodefaults", "-display", "none", "-S", "-accel", "tcg,tb-size=64",
-		"-machine", "q35", "-m", "64M,slots=10,maxmem=1G", "-object", "memory-backend-file,id=dimm1,size=64M,mem-path=/dev/shm,share=on", "-numa", "node,memdev=dimm1",
+		"-machine", "q35", "-m", "64M,slots=10,maxmem=1G", "-object", "memory-backend-file,id=ram,size=64M,mem-path=/dev/shm,share=on", option, attachment,
 		"-device", "loader,addr=0x2000000,data=0x65636e6564697665,data-len=8")
 	qemu.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	must(t, qemu.Start())

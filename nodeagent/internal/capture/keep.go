@@ -34,8 +34,9 @@ const (
 // someone time to make room, or to capture the session elsewhere.
 func (s *Store) Keep(ctx context.Context, from reconcile.Freezer, assignment *wire.Assignment) error {
 	session := assignment.GetSession()
-	if s.find(session) != nil {
-		return nil
+	if whole := s.find(session); whole != nil {
+		// The process that kept it may have died before it could say so.
+		return s.conclude(assignment, whole.GetFiles(), nil)
 	}
 	defer s.setPending(session, nil)
 	status := about(assignment).GetEvidence()
@@ -43,12 +44,12 @@ func (s *Store) Keep(ctx context.Context, from reconcile.Freezer, assignment *wi
 	var giveUp <-chan time.Time
 	for {
 		freed := s.setPending(session, status)
-		manifest, err := s.attempt(ctx, from, assignment)
+		files, err := s.attempt(ctx, from, assignment)
 		if err != nil && ctx.Err() != nil {
 			return err
 		}
 		if err == nil || errors.Is(err, reconcile.ErrNoGuest) || errors.Is(err, reconcile.ErrEnded) {
-			return s.conclude(assignment, manifest, err)
+			return s.conclude(assignment, files, err)
 		}
 		if giveUp == nil {
 			giveUp, status.ExpiresAt = time.After(s.Limits.Patience), timestamppb.New(time.Now().Add(s.Limits.Patience))
@@ -67,9 +68,9 @@ func (s *Store) Keep(ctx context.Context, from reconcile.Freezer, assignment *wi
 	}
 }
 
-func (s *Store) conclude(assignment *wire.Assignment, manifest *pb.CaptureManifest, err error) error {
+func (s *Store) conclude(assignment *wire.Assignment, files []*pb.CaptureFile, err error) error {
 	s.Log.Err(err).Str("session", assignment.GetSession()).Bool("kept", err == nil).Msg("captured evidence, or gave up")
-	s.record(about(assignment), "keep", manifest, err)
+	s.record(about(assignment), "keep", files, err)
 	return err
 }
 
@@ -83,7 +84,7 @@ func (s *Store) setPending(session string, status *pb.Evidence) (freed <-chan st
 	return s.freed
 }
 
-func (s *Store) attempt(ctx context.Context, from reconcile.Freezer, assignment *wire.Assignment) (_ *pb.CaptureManifest, err error) {
+func (s *Store) attempt(ctx context.Context, from reconcile.Freezer, assignment *wire.Assignment) (_ []*pb.CaptureFile, err error) {
 	select {
 	case s.turn <- struct{}{}:
 		defer func() { <-s.turn }()
@@ -124,13 +125,14 @@ func (s *Store) attempt(ctx context.Context, from reconcile.Freezer, assignment 
 		return nil, err
 	}
 	whole := about(assignment)
+	whole.Files = manifest.GetFiles()
 	whole.Evidence.State, whole.Evidence.StoredBytes, whole.Evidence.KeptAt = api.EvidenceKept, uint64(written), timestamppb.Now()
 	if err := record.Save(s.path(id, recordSuffix), whole); err != nil {
 		return nil, err
 	}
 	crashpoint.Reach("keep: kept")
 	s.add(whole)
-	return manifest, nil
+	return whole.GetFiles(), nil
 }
 
 // checkRoom says whether a capture of which so much is written may grow by more.

@@ -34,12 +34,7 @@ func copyGuestRAM(ctx context.Context, out *evidence.Encoder, vmm, memoryMiB int
 	ram := found[0]
 	if ram.has("sh") {
 		// Kata's is a file, of which virtiofsd may have written pages that QEMU has yet to map.
-		file, err := os.Open(p.path(fmt.Sprintf("map_files/%x-%x", ram.start, ram.end)))
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		return copySparse(out, file, ram.offset, ram.offset+ram.end-ram.start)
+		return copyFile(ctx, out, p.path(fmt.Sprintf("map_files/%x-%x", ram.start, ram.end)), ram.offset, ram.offset+ram.end-ram.start)
 	}
 	skipTo := func(address int64) error { return out.Skip(uint64(address-ram.start) - out.Size()) }
 	err = p.eachRun(ctx, ram, func(start, end int64) error {

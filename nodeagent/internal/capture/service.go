@@ -29,7 +29,7 @@ func (v Service) CaptureSession(ctx context.Context, request *pb.CaptureSessionR
 	if err == nil {
 		var manifest *pb.CaptureManifest
 		manifest, err = take(ctx, session, stream.Send)
-		v.Store.record(about(session.Assignment), "read", manifest, err)
+		v.Store.record(about(session.Assignment), "read", manifest.GetFiles(), err)
 	}
 	switch {
 	case err == nil:

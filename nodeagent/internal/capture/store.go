@@ -199,7 +199,7 @@ func about(assignment *wire.Assignment) *wire.KeptEvidence {
 }
 
 // record puts a capture's digests in the audit trail, which can then vouch for any copy of it.
-func (s *Store) record(of *wire.KeptEvidence, action string, manifest *pb.CaptureManifest, failure error) {
+func (s *Store) record(of *wire.KeptEvidence, action string, files []*pb.CaptureFile, failure error) {
 	e := of.GetEvidence()
 	event := &pb.AuditEvent{
 		Kind: audit.KindCapture, Action: action, Session: e.GetSession(), Pool: e.GetPool(), Node: e.GetNode(),
@@ -208,7 +208,7 @@ func (s *Store) record(of *wire.KeptEvidence, action string, manifest *pb.Captur
 	if failure != nil {
 		event.Outcome, event.Reason = audit.Failed, failure.Error()
 	} else {
-		for _, file := range manifest.GetFiles() {
+		for _, file := range files {
 			event.Details[file.GetName()] = "sha256:" + file.GetSha256()
 		}
 	}

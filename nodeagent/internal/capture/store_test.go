@@ -102,10 +102,14 @@ func TestTheNextProcessFindsWhatIsWholeUntilItExpires(t *testing.T) {
 		must(t, os.WriteFile(s.path(name, ""), []byte("\xff"), 0o600))
 	}
 
-	s = open(t, s.Config)
+	var vouched map[string]string
+	s = open(t, Config{Dir: s.Dir, Audit: audit.RecorderFunc(func(e *pb.AuditEvent) { vouched = e.GetDetails() })})
 	wantFiles(t, s, "odd.chunks", "odd.kept", "s-1.chunks", "s-1.kept")
 	machine.undisturbed = func() error { return reconcile.ErrEnded }
 	must(t, s.Keep(t.Context(), machine, assignment("s-1")))
+	if len(vouched) != 2 {
+		t.Errorf("of what the last process kept, the audit trail is told %v", vouched)
+	}
 	onePass, cancel := context.WithCancel(t.Context())
 	cancel()
 	must(t, s.Run(onePass))

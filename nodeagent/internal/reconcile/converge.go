@@ -62,7 +62,7 @@ func (r *Reconciler) converge() {
 	}
 
 	r.advance(&r.progress.frozen, !unfrozen.Load())
-	// The servers know which VMs wait for the Keeper, and go on waiting for those.
+	// A VM that waits for the Keeper counts once it is frozen. The servers know which those are.
 	r.advance(&r.progress.destroyed, !destroying && (!unfrozen.Load() || !r.keeping()))
 	r.advance(&r.progress.thawed, !unthawed.Load())
 	close(r.converged)

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -15,6 +16,9 @@ var (
 	ErrNotHeld = errors.New("it is not paused")
 	ErrThawed  = errors.New("it was resumed during the capture")
 	ErrEnded   = errors.New("its VM ended during the capture")
+
+	errFreezing = errors.New("its VM has yet to freeze; try again")
+	errBanned   = errors.New("its node was revoked first")
 )
 
 // Frozen is a session whose VM does not run. It keeps nothing from thawing or destroying that VM.
@@ -23,6 +27,8 @@ type Frozen struct {
 	vm.Contents
 	// Undisturbed returns nil only if the VM has not run since, and is still there.
 	Undisturbed func() error
+	// Gone is closed when the VM has ended. Whoever has its files open must then close them.
+	Gone <-chan struct{}
 }
 
 // Freezer is the part of a Reconciler that a capture needs.
@@ -32,8 +38,8 @@ type Freezer interface {
 
 // Keeper preserves the VM of a session that was revoked with keep_evidence.
 type Keeper interface {
-	// Keep may take long. The VM is destroyed once it returns, whatever it returns, unless ctx has
-	// ended. Then, as after a crash, the next process calls it again.
+	// Keep may take long. The VM is destroyed once it returns, whatever it returns, unless the
+	// Reconciler is closing. Then, as after a crash, the next process calls it again.
 	Keep(ctx context.Context, from Freezer, session *wire.Assignment) error
 }
 
@@ -48,15 +54,18 @@ func (r *Reconciler) Frozen(id string) (Frozen, error) {
 	case !s.keep && !r.isHeld(s):
 		return Frozen{}, ErrNotHeld
 	}
-	// Converge has asked for this freeze, but may have given up waiting for it.
-	ctx, cancel := context.WithTimeout(context.Background(), freezeTimeout)
-	defer cancel()
+	// Converge has asked for this freeze, but may have given up waiting for it. This only looks, since
+	// every stop needs the lock.
+	once, cancel := context.WithCancel(context.Background())
+	cancel()
 	machine, thaws := s.vm, s.thaws
-	if err := machine.Freeze(ctx); err != nil {
+	if err := machine.Freeze(once); errors.Is(err, context.Canceled) {
+		return Frozen{}, errFreezing
+	} else if err != nil {
 		return Frozen{}, err
 	}
 	contents, err := machine.Contents()
-	return Frozen{Assignment: s.assignment, Contents: contents, Undisturbed: func() error {
+	return Frozen{Assignment: s.assignment, Contents: contents, Gone: machine.Done(), Undisturbed: func() error {
 		// A thaw is counted under this lock, so none falls between the count and the kernel's word.
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -79,10 +88,21 @@ func (s *session) takeKeepOrder() {
 	}
 }
 
-// awaitsKeeper reports whether a condemned VM is to stay for now. It holds up no start or thaw, since
-// it is frozen, and the servers give its cores to nobody for as long as they list it.
+// awaitsKeeper reports whether a condemned VM is to stay for now. It is frozen for good, so it holds
+// up no thaw and no receipt.
 func (s *session) awaitsKeeper() bool {
-	return s.keep && s.vm != nil && s.cancelBoot == nil && !s.unlisted
+	return s.keep && s.vm != nil && s.cancelBoot == nil
+}
+
+// keepingUnlisted holds up starts. The servers give a kept VM's cores to nobody, unless a restore has
+// made them forget it.
+func (r *Reconciler) keepingUnlisted() bool {
+	for _, s := range r.sessions {
+		if s.awaitsKeeper() && s.unlisted {
+			return true
+		}
+	}
+	return false
 }
 
 func (r *Reconciler) keeping() bool {
@@ -105,8 +125,8 @@ func (w *worker) keepEvidence(outcome *wire.Outcome) {
 	// With the order on disk, the next process can carry it out even if it reaches no server.
 	w.note(w.save(), "record the order to keep evidence")
 	crashpoint.Reach("keep: recorded")
-	err := w.r.Keeper.Keep(w.r.lifetime, w.r, w.assignment)
+	err := w.r.Keeper.Keep(w.r.captures, w.r, w.assignment)
 	if outcome.EvidenceKept = err == nil; err != nil {
-		outcome.EvidenceFailure = transport.Clip(err.Error(), maxFailureBytes)
+		outcome.EvidenceFailure = transport.Clip(cmp.Or(context.Cause(w.r.captures), err).Error(), maxFailureBytes)
 	}
 }

@@ -66,6 +66,9 @@ type Reconciler struct {
 	lifetime context.Context
 	stop     context.CancelFunc
 	workers  sync.WaitGroup
+	// captures is the Keeper's context.
+	captures    context.Context
+	endCaptures context.CancelCauseFunc
 	// news has a value while there is something to report.
 	news chan struct{}
 	// reading orders the readings of the local holds, and guarding the calls to the watchdog. Each is taken before mu.
@@ -152,6 +155,7 @@ func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position
 	r.takeLocalHolds(r.Local.View())
 
 	r.lifetime, r.stop = context.WithCancel(context.WithoutCancel(ctx))
+	r.captures, r.endCaptures = context.WithCancelCause(r.lifetime)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, run := range runs {
@@ -334,6 +338,7 @@ func (r *Reconciler) Reshape(node placement.Node) {
 
 // DestroyAll is for a node that has been revoked. It returns once no VM is left.
 func (r *Reconciler) DestroyAll(ctx context.Context) error {
+	r.endCaptures(errBanned) // Nobody could fetch them.
 	r.update(func() {
 		for _, s := range r.sessions {
 			s.condemn(errRevoked)

@@ -77,7 +77,9 @@ func (w *worker) untilStopped(ctx context.Context) (context.Context, func()) {
 }
 
 func (w *worker) awaitPermission(ctx context.Context) error {
-	return w.r.await(ctx, func() bool { return w.r.leased() && w.r.problem == nil && !w.r.isHeld(w.s) && !w.r.destroying() })
+	return w.r.await(ctx, func() bool {
+		return w.r.leased() && w.r.problem == nil && !w.r.isHeld(w.s) && !w.r.destroying() && !w.r.keepingUnlisted()
+	})
 }
 
 func (w *worker) boot(ctx context.Context) (*wire.Run, error) {

@@ -50,8 +50,6 @@ type entry struct {
 	heard   map[string]*durationpb.Duration
 	unsaved []*wire.Confirmation
 	missing int
-	// capturing counts, for each node that has done all else, the VMs that it has yet to capture and destroy.
-	capturing map[string]uint32
 	// confirmed closes when no party is missing.
 	confirmed chan struct{}
 }
@@ -75,7 +73,7 @@ func (b *Book) entryOf(record *wire.ReceiptRecord) *entry {
 	}
 	// However wrong the wall clock is, nobody waits for longer than from the acknowledgement to the deadline.
 	age := max(0, b.config.WallClock().Sub(record.GetHead().GetAcknowledgedAt().AsTime()))
-	e := &entry{record: record, acknowledged: time.Now().Add(-age), heard: map[string]*durationpb.Duration{}, capturing: map[string]uint32{}, confirmed: make(chan struct{})}
+	e := &entry{record: record, acknowledged: time.Now().Add(-age), heard: map[string]*durationpb.Duration{}, confirmed: make(chan struct{})}
 	for _, party := range record.GetParties() {
 		if !party.GetConfirmed() {
 			e.missing++
@@ -110,10 +108,7 @@ func (b *Book) Advance(node string, progress *wire.Progress) {
 			if reached(progress, record.GetHead().GetAction()).Compare(record.GetPosition()) < 0 {
 				continue
 			}
-			e := b.entryOf(record)
-			if e.capturing[node] = s.Capturing(node, record.GetHead()); e.capturing[node] == 0 {
-				b.confirm(e, node)
-			}
+			b.confirm(b.entryOf(record), node)
 		}
 	})
 }
@@ -177,11 +172,10 @@ func (b *Book) Await(ctx context.Context, record *wire.ReceiptRecord) (*pb.Recei
 		party = proto.CloneOf(party)
 		if after := e.heard[state.PartyKey(party)]; after != nil {
 			party.Confirmed, party.ConfirmedAfter, party.Removed = true, after, false
-		} else if !party.GetConfirmed() && !party.GetRemoved() {
-			party.Capturing = e.capturing[state.PartyKey(party)]
 		}
 		receipt.Parties = append(receipt.Parties, party)
 	}
+	b.config.State.Read(func(s *state.State) { s.CountCaptures(receipt) })
 	if !receipt.GetConfirmed() && time.Now().Before(deadline) {
 		return receipt, ctx.Err()
 	}

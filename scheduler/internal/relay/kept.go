@@ -121,6 +121,8 @@ func whomToAsk(s *state.State, caller authz.Caller, request *pb.ListEvidenceRequ
 			return nil, err
 		}
 		hosts = nil
+	case unknown == nil && !caller.Confined():
+		hosts[session.Placement.Node] = true // A restore may have lost the revoke that kept it.
 	case unknown == nil:
 		note(session)
 	case !caller.Confined():

@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
@@ -20,9 +19,13 @@ type Settings struct {
 	MinIsolation string
 	// MinIsolationExpires is zero for never.
 	MinIsolationExpires time.Time
-	Lease, DefaultLease time.Duration
-	Owner, Purpose      string
+	// Lasting are the weakenings that cannot expire.
+	Lasting        []Weakening
+	Owner, Purpose string
 }
+
+// Weakening is the kind and the detail of an exception.
+type Weakening struct{ Kind, Detail string }
 
 type exceptionService struct{ *Backend }
 
@@ -82,8 +85,8 @@ func (c Settings) exceptions(nodes []*state.Node) (all []*pb.Exception) {
 	if c.MinIsolation != api.IsolationKVM {
 		expiring(add(api.ExceptionMinIsolation, api.ScopeFleet, "", "sessions may have "+c.MinIsolation+" isolation, which is no security boundary"))
 	}
-	if c.Lease > c.DefaultLease {
-		add(api.ExceptionLongLease, api.ScopeFleet, "", fmt.Sprintf("a node that is cut off runs on for %s, and not %s", c.Lease, c.DefaultLease))
+	for _, w := range c.Lasting {
+		add(w.Kind, api.ScopeFleet, "", w.Detail)
 	}
 	for _, node := range nodes {
 		if node.Offer == nil || node.Revoked {

@@ -45,16 +45,22 @@ func (s *Session) settleEvidence(outcome *wire.Outcome) {
 	}
 }
 
-// Capturing counts the sessions that keep a node from confirming a receipt although it has carried out
-// the rest: those of a revoke's scope whose VMs wait to be captured.
-func (s *State) Capturing(node string, receipt *pb.Receipt) (sessions uint32) {
-	if receipt.GetAction() != api.ActionRevoke || s.nodes[node] == nil {
-		return 0
+// CountCaptures qualifies the confirmations of a revoke, none of which waits for a capture: it sets how
+// many of the VMs that the revoke covered are still there, frozen for good, on each node that has confirmed.
+func (s *State) CountCaptures(receipt *pb.Receipt) {
+	if receipt.GetAction() != api.ActionRevoke {
+		return
 	}
-	for _, session := range s.nodes[node].sessions {
-		if session.Evidence == api.EvidenceCapturing && session.in(fleet.ScopeOf(receipt.GetScope())) {
-			sessions++
+	scope, acknowledged := fleet.ScopeOf(receipt.GetScope()), receipt.GetAcknowledgedAt().AsTime().UnixNano()
+	for _, party := range receipt.GetParties() {
+		node := s.nodes[party.GetName()]
+		if party.GetKind() != api.PartyNode || !party.GetConfirmed() || node == nil {
+			continue
+		}
+		for _, session := range node.sessions {
+			if session.Evidence == api.EvidenceCapturing && session.created <= acknowledged && session.in(scope) {
+				party.Capturing++
+			}
 		}
 	}
-	return sessions
 }

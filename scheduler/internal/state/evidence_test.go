@@ -29,7 +29,7 @@ func TestWhatBecomesOfEvidence(t *testing.T) {
 	remove.GetRemoveNode().Unreachable = true
 	for name, test := range map[string]struct {
 		commands []*wire.Command
-		// want has the state, the evidence, whether the node is ordered to keep it, and for how many sessions a revoke waits.
+		// want has the state, the evidence, whether the node is ordered to keep it, and how many captures a revoke's receipt counts.
 		want, reason string
 	}{
 		"it is ordered":            {[]*wire.Command{keep}, "stopping capturing true 1", ""},
@@ -47,15 +47,17 @@ func TestWhatBecomesOfEvidence(t *testing.T) {
 		r.must(test.commands...)
 		restored(t, encode(t, r.store.Snapshot())).Read(func(s *state.State) {
 			session, _ := s.Session("s1")
-			waiting := func(action, over string) uint32 {
-				return s.Capturing("n1", &pb.Receipt{Action: action, Scope: scope(over)})
+			counted := func(action, over string, at time.Time) uint32 {
+				node := &pb.Party{Kind: api.PartyNode, Name: "n1", Confirmed: true}
+				s.CountCaptures(&pb.Receipt{Action: action, Scope: scope(over), AcknowledgedAt: timestamppb.New(at), Parties: []*pb.Party{node}})
+				return node.GetCapturing()
 			}
-			got := fmt.Sprintf("%s %s %t %d", s.StateOf(session), s.Describe(session).GetEvidence(), session.Termination.GetKeepEvidence(), waiting(api.ActionRevoke, "tenant a"))
+			got := fmt.Sprintf("%s %s %t %d", s.StateOf(session), s.Describe(session).GetEvidence(), session.Termination.GetKeepEvidence(), counted(api.ActionRevoke, "tenant a", r.now))
 			if got != test.want || !strings.Contains(session.Reason, test.reason) {
 				t.Errorf("%s: got %q (%s), want %q (%s)", name, got, session.Reason, test.want, test.reason)
 			}
-			if waiting(api.ActionPause, "tenant a")+waiting(api.ActionRevoke, "tenant b") > 0 {
-				t.Errorf("%s: a pause, or a revoke of another scope, waits for the capture", name)
+			if counted(api.ActionPause, "tenant a", r.now)+counted(api.ActionRevoke, "tenant b", r.now)+counted(api.ActionRevoke, "tenant a", r.now.Add(-time.Hour)) > 0 {
+				t.Errorf("%s: a pause, a revoke of another scope, or one from before the session counts the capture", name)
 			}
 		})
 	}
