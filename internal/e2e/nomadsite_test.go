@@ -39,7 +39,7 @@ func isolateWithNomad(t *testing.T) bool {
 	if _, err := os.Stat(filepath.Join(binDir, nomadDriver)); err != nil {
 		check(t, build(nomadDriver, nil, daemonFlags()))
 	}
-	return nomadtest.Isolate(t, "BULKHEAD_TEST_BIN="+binDir)
+	return nomadtest.Isolate(t, testkit.BinDirEnv+"="+binDir)
 }
 
 func startNomadSite(t *testing.T) *nomadSite {
