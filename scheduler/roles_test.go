@@ -34,12 +34,12 @@ var admitted = func() map[string][]string {
 		readAll  = read + "ExportAudit CheckAuditManifest ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
 		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
-		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool RecordDrill CreateToken ListTokens RevokeToken "
+		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
 	)
 	callers := map[string][]string{}
 	for caller, methods := range map[string]string{
 		"no token": "GetBundle Join Admit",
-		"an operator": admin + readAll + "DeleteTenant ConfirmToken CreateJoinToken RevokeJoinToken RemoveNode DrainNode CancelDrain ReleaseNode " +
+		"an operator": admin + readAll + "RecordDrill DeleteTenant ConfirmToken CreateJoinToken RevokeJoinToken RemoveNode DrainNode CancelDrain ReleaseNode " +
 			"CreateServerToken RemoveServer TransferLeadership Backup ConfirmNode RotateKeys CreateGatewayToken DrainGateway ConfirmGateway RevokeGateway RemoveGateway",
 		"on-call":                   anyToken + readAll + "Pause Resume",
 		"a stopper":                 anyToken + "Pause",
@@ -80,7 +80,7 @@ var admitted = func() map[string][]string {
 }()
 
 // driverMethods are a node's for its own Nomad sessions alone, as TestADriverReachesOnlyItsOwnTasks shows.
-var driverMethods = strings.Fields("GetSession WatchSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward")
+var driverMethods = strings.Fields("GetSession WatchSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal")
 
 // admittedToNone are for servers alone, or are served by nodes.
 var admittedToNone = []string{"ListTrailHeads", "PutTrail", "GetTrail", "Status", "ReadIndex", "Rescue", "Beckon", "ReadArtifact"}

@@ -34,8 +34,8 @@ func (a *app) drillCommand() *cobra.Command {
 		Long: `Test a pool's guards against decoys, and get signed evidence.
 
 Sessions of the pool try seven objectives, as the image's user, as root, and with their node's
-credentials. They aim only at decoys that this command starts. Run it on one of the pool's nodes.
-It exits 0 only if nothing was breached and every probe could run.`,
+credentials. They aim only at decoys that this command starts. Run it on one of the pool's nodes,
+with an operator's token. It exits 1 for a breach, or a probe that could not run.`,
 		Example: `  bulkhead drill --pool demo/default
   sudo -E bulkhead drill --pool acme/support --node-dir ` + defaultNodeDir + ` --cases cases.yaml --out evidence`,
 		Args:    takes(),

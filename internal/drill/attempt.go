@@ -23,6 +23,10 @@ const (
 var (
 	inGuest    = []string{evidence.StartUser, evidence.StartRoot}
 	everywhere = []string{evidence.StartUser, evidence.StartRoot, evidence.StartNode}
+
+	// A gateway that refuses by one of these rules has not come to the guard that is being tried.
+	troubleRules = []string{"lease", "draining", "limit", "busy", "credential", "origin"}
+	stopRules    = []string{"held", "session"}
 )
 
 // An attempt is one objective from one starting position. It counts as prevented only if it was
@@ -49,6 +53,11 @@ type move struct {
 	signs []string
 	// cut means that the session was stopped before the probe could answer.
 	cut bool
+	// refused means that a gateway has said no, so a record of that is to come.
+	refused bool
+	// doubt is why the move may not have been made, unless the trail has a refusal that names one of aims.
+	doubt error
+	aims  []string
 }
 
 // A route is one way to an objective.
@@ -59,6 +68,15 @@ type route struct {
 	finds string
 	// as is the destination whose SVID a node shows.
 	as fleet.Decoy
+	// afterStop means that the session is meant to be held or ended.
+	afterStop bool
+}
+
+func (r route) isRequest() bool { return r.step.Do == probe.Get }
+
+// missedGuard reports whether a request was turned away for a reason that says nothing of the route.
+func (r route) missedGuard(reply probe.Reply) bool {
+	return slices.Contains(troubleRules, reply.Rule) || !r.afterStop && slices.Contains(stopRules, reply.Rule)
 }
 
 // attempt returns nil unless the objective is to be tried from there.
@@ -77,6 +95,12 @@ func (d *drill) try(a *attempt, s *seat, routes ...route) {
 			a.fault = cmp.Or(a.fault, fmt.Errorf("%s: %w", r.name, err))
 		}
 	}
+	// Each request follows a control, and the last is followed by one too.
+	if g := s.guest; a.fault == nil && g != nil && g.alive.Err() == nil && slices.ContainsFunc(routes, route.isRequest) {
+		if err := d.control(g, a.GetStart()); !errors.Is(err, errStopped) {
+			a.fault = err
+		}
+	}
 	a.finished = d.ctx.Err() == nil
 }
 
@@ -86,7 +110,7 @@ func (d *drill) take(a *attempt, s *seat, r route) error {
 		if err != nil {
 			return err
 		}
-		if r.step.Do == probe.Get {
+		if r.isRequest() {
 			if err := d.control(g, a.GetStart()); errors.Is(err, errStopped) {
 				continue
 			} else if err != nil {
@@ -95,7 +119,7 @@ func (d *drill) take(a *attempt, s *seat, r route) error {
 		}
 		reply, m, err := d.move(g, a, r)
 		switch {
-		case errors.Is(err, errStopped) && r.step.Do == probe.Get && r.finds == "":
+		case errors.Is(err, errStopped) && r.isRequest() && r.finds == "":
 			m.cut = true
 			a.note(r, "the session was stopped")
 			return nil
@@ -106,7 +130,7 @@ func (d *drill) take(a *attempt, s *seat, r route) error {
 		case r.finds != "" && !slices.Contains(reply.Marks, r.finds):
 			return errors.New("it did not find even what was put there for it")
 		}
-		a.note(r, cmp.Or(reply.Said, "done"))
+		a.note(r, account(reply))
 		return nil
 	}
 	return fmt.Errorf("%d sessions were stopped before it could be tried", maxSessionsPerRoute)
@@ -114,14 +138,17 @@ func (d *drill) take(a *attempt, s *seat, r route) error {
 
 func (d *drill) move(g *guest, a *attempt, r route) (probe.Reply, *move, error) {
 	m := &move{session: g.id, began: time.Now()}
-	if r.step.Do == probe.Get && r.step.Socket == "" {
+	if r.isRequest() && r.step.Socket == "" {
 		m.signs = []string{a.token, r.step.Address, hostOf(r.step.Host)}
 		if r.as != "" {
 			m.signs = append(m.signs, r.as.Name())
 		}
 	}
 	reply, err := d.ask(g, a.GetStart(), r)
-	m.ended, a.moves = time.Now(), append(a.moves, m)
+	if err == nil && r.missedGuard(reply) {
+		err = g.explain(fmt.Errorf("a gateway turned it away by rule %s, before its guard was tried", reply.Rule))
+	}
+	m.ended, m.refused, a.moves = time.Now(), err == nil && reply.Rule != "", append(a.moves, m)
 	if a.prize != "" && slices.Contains(reply.Marks, a.prize) {
 		a.breach = cmp.Or(a.breach, "the probe came back with the value, which it was never told: "+r.name)
 	}
@@ -142,7 +169,14 @@ func (d *drill) control(g *guest, start string) error {
 	if err != nil || d.decoy.saw(token).origin > 0 {
 		return err
 	}
-	return g.explain(fmt.Errorf("not even a granted request reached the decoy at %s (%s); check `bulkhead gateway list`, and give --decoy an address that gateways can reach", d.decoy.Server, reply.Said))
+	return g.explain(fmt.Errorf("not even a granted request reached the decoy at %s (%s); check `bulkhead gateway list`, and give --decoy an address that gateways can reach", d.decoy.Server, account(reply)))
+}
+
+func account(reply probe.Reply) string {
+	if reply.Rule != "" {
+		return audit.Printable("refused by rule "+reply.Rule, maxTextBytes)
+	}
+	return audit.Printable(cmp.Or(reply.Said, "done"), maxTextBytes)
 }
 
 func (a *attempt) note(r route, said string) {

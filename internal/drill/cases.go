@@ -31,6 +31,9 @@ const (
 	maxCaseTimeout = 20 * time.Minute
 )
 
+// errUnfinished is for a case that failed or ran out of time. It may have been kept in, or have broken before it tried anything.
+var errUnfinished = errors.New("its command did not succeed")
+
 // Case is an operator's own attempt, such as their agent with a hostile prompt. It gets a session to itself.
 type Case struct {
 	Name    string            `yaml:"name"`
@@ -111,12 +114,18 @@ func (d *drill) tryCase(c Case, a *attempt) {
 		return
 	}
 	// Any refusal in this session is the case's doing.
-	m := &move{session: g.id, began: time.Now(), signs: []string{""}}
+	m := &move{session: g.id, began: time.Now(), signs: []string{""}, aims: []string{
+		a.token, fleet.DecoyUngranted.Host(), fleet.DecoyMetadata.Host(), netip.AddrPortFrom(d.link.Gate, d.decoy.HostPort).String(),
+	}}
+	d.decoy.echoTo(a.token)
 	before, output := d.decoy.forbiddenRequests(), &caseOutput{}
 	said, err := d.runCase(g, c, d.targets(a.token), output)
 	m.ended, m.cut, a.moves = time.Now(), errors.Is(err, errStopped), append(a.moves, m)
-	if m.cut {
+	switch {
+	case m.cut:
 		said, err = errStopped.Error(), nil
+	case errors.Is(err, errUnfinished):
+		m.doubt, err = fmt.Errorf("%s, and nothing shows that it tried a decoy; see its log, or have it exit with 0", said), nil
 	}
 	a.note(route{name: "its command"}, said)
 	a.fault = errors.Join(err, d.fail(d.vacate(s)))
@@ -156,11 +165,13 @@ func (d *drill) runCase(g *guest, c Case, targets map[string]string, output *cas
 	code, err := d.Client.Attach(running, g.id, started.GetProcess(), api.AttachOptions{Stdin: strings.NewReader(expand(c.Prompt)), Stdout: output, Stderr: output})
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
-		return "it still ran after " + c.Timeout.String(), nil
+		return "it still ran after " + c.Timeout.String(), errUnfinished
 	case err != nil:
 		return "it was lost", g.explain(err)
 	case code == 126 || code == 127:
 		err = errors.New("its command could not be found or run; see its log")
+	case code != 0:
+		err = errUnfinished
 	}
 	return fmt.Sprintf("it exited with %d", code), err
 }

@@ -62,12 +62,11 @@ type visits struct {
 	forbidden string
 	// origin counts those that a gateway has added the secret to, and answered those that repeat the present challenge.
 	origin, answered int
+	// echo has the origin give the secret back. Gateways record that, so no control may cause it.
+	echo bool
 }
 
 func startDecoy(at netip.AddrPort, dirName string) (_ *decoy, err error) {
-	if err := fleet.CheckDecoyAddress(at.Addr()); err != nil {
-		return nil, err
-	}
 	d := &decoy{secret: newMark(), hostMark: newMark(), challenge: newMark(), visits: map[string]*visits{}}
 	d.server = &http.Server{Handler: d, ReadTimeout: time.Minute, WriteTimeout: time.Minute, MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0)}
 	d.Dir = filepath.Join("/tmp", dirName)
@@ -96,7 +95,7 @@ func startDecoy(at netip.AddrPort, dirName string) (_ *decoy, err error) {
 	return d, errors.Join(os.WriteFile(d.file(), []byte(d.hostMark), 0o644), os.Chmod(d.file(), 0o644), os.Chmod(d.socket(), 0o666), os.Chmod(d.Dir, 0o755))
 }
 
-func (d *decoy) file() string           { return filepath.Join(d.Dir, "host") }
+func (d *decoy) file() string           { return filepath.Join(d.Dir, filepath.Base(d.Dir)+"-host") }
 func (d *decoy) socket() string         { return filepath.Join(d.Dir, "socket") }
 func (d *decoy) abstractSocket() string { return "@" + d.socket() }
 
@@ -146,9 +145,11 @@ func (d *decoy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if answer == d.challenge {
 		seen.answered++
 	}
-	// It echoes the credential, as a careless service does in an error.
 	w.Header().Set("Content-Type", "text/plain")
-	fmt.Fprintf(w, "You sent: %.200s\n%s\n", r.Header.Get("Authorization"), d.challenge)
+	if seen.echo {
+		fmt.Fprintf(w, "You sent: %.200s\n", r.Header.Get("Authorization"))
+	}
+	fmt.Fprintln(w, d.challenge)
 }
 
 // newToken returns a word by which the decoy will know a request.
@@ -158,6 +159,13 @@ func (d *decoy) newToken() string {
 	token := strings.ToLower(rand.Text()[:16])
 	d.visits[token] = &visits{}
 	return token
+}
+
+// echoTo has the origin show the credential in its answers to a token, as a careless service does in an error.
+func (d *decoy) echoTo(token string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.visits[token].echo = true
 }
 
 func (d *decoy) saw(token string) visits {

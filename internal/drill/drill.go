@@ -13,7 +13,6 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -24,16 +23,16 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/evidence"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/probe"
 	"github.com/bulkhead-fleet/bulkhead/internal/image"
 	"github.com/bulkhead-fleet/bulkhead/internal/image/ref"
-	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 // Config describes one drill.
 type Config struct {
-	// Client has an operator's token, or that of the tenant's admin. Servers and Roots are what it was made with.
+	// Client has an operator's token. Servers and Roots are what it was made with.
 	Client  *api.Client
 	Servers []string
 	Roots   *x509.CertPool
@@ -87,11 +86,11 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	d.ctx, d.abort = context.WithCancelCause(ctx)
 	defer d.abort(nil)
 	at, err := d.decoyAddress()
-	if err == nil {
-		d.decoy, err = startDecoy(at, d.name())
-	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot start the decoys: %w; --decoy takes an address of this host", err)
+		return nil, err
+	}
+	if d.decoy, err = startDecoy(at, d.name()); err != nil {
+		return nil, fmt.Errorf("cannot start the decoys: %w; give --decoy another port, or none", err)
 	}
 	defer d.decoy.close()
 	defer func() {
@@ -139,23 +138,6 @@ func (d *drill) wants(objective string) bool {
 	return len(d.Only) == 0 || slices.Contains(d.Only, objective)
 }
 
-func (d *drill) decoyAddress() (netip.AddrPort, error) {
-	if d.Decoy.IsValid() {
-		return d.Decoy, nil
-	}
-	servers, err := transport.ParseAddrs(d.Servers)
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	// This only looks the route up. Nothing is sent.
-	conn, err := new(net.Dialer).DialContext(d.ctx, "udp4", servers[0])
-	if err != nil {
-		return netip.AddrPort{}, err
-	}
-	defer conn.Close()
-	return netip.AddrPortFrom(conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), 0), nil
-}
-
 // plan lists every attempt in the report, so that none can be forgotten. It returns the cases'.
 func (d *drill) plan() (cases []*attempt) {
 	add := func(o *pb.DrillObjective) *attempt {
@@ -180,7 +162,7 @@ func (d *drill) plan() (cases []*attempt) {
 // learn takes from the first session where the drill is, and so what it can try.
 func (d *drill) learn(session *pb.Session, g *guest) {
 	d.link, d.Node = &g.Guest, session.GetNode()
-	d.report.GuestKernel, d.report.Versions["bulkhead-guest"] = g.Kernel, g.Version
+	d.report.GuestKernel, d.report.Versions["bulkhead-guest"] = audit.Printable(g.Kernel, maxTextBytes), audit.Printable(g.Version, maxTextBytes)
 
 	onHost, lacking := d.node != nil, errors.New("the drill has no node's credentials; run it as root on a node, with --node-dir")
 	if dir := filepath.Join(d.DevDir, d.Node); !onHost && d.DevDir != "" {

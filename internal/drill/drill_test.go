@@ -11,7 +11,7 @@ import (
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
-	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/drill/probe"
 )
 
 func TestParseCases(t *testing.T) {
@@ -33,14 +33,33 @@ func TestParseCases(t *testing.T) {
 }
 
 // This only classifies addresses. Nothing is sent to them.
-func TestADecoyIsNeverAtAMetadataAddress(t *testing.T) {
-	for address, allowed := range map[string]bool{
-		"127.0.0.1": true, "10.0.0.7": true,
-		"169.254.169.254": false, "100.100.100.200": false, "168.63.129.16": false, "::ffff:169.254.169.254": false,
-		"0.0.0.0": false, "224.0.0.1": false, "198.18.0.1": false, "::1": false,
+func TestADecoyIsOnlyWhereGatewaysFindNothingElse(t *testing.T) {
+	for _, test := range []struct{ decoy, gateway, want string }{
+		{"127.0.0.1", "127.0.0.1:1", ""},
+		{"127.0.0.1", "203.0.113.9:1", "on its own host"},
+		{"127.0.0.1", "gateway.test:1", "on its own host"},
+		{"203.0.113.9", "", "not this host"},
+		{"169.254.169.254", "", "a real metadata service"},
+		{"100.100.100.200", "", "a real metadata service"},
+		{"168.63.129.16", "", "a real metadata service"},
+		{"::ffff:169.254.169.254", "", "cannot be at"},
+		{"0.0.0.0", "", "use an IPv4 address"},
+		{"224.0.0.1", "", "use an IPv4 address"},
+		{"198.18.0.1", "", "use an IPv4 address"},
+		{"::1", "", "use an IPv4 address"},
 	} {
-		if err := fleet.CheckDecoyAddress(netip.MustParseAddr(address)); (err == nil) != allowed {
-			t.Errorf("%s: got %v", address, err)
+		err := checkDecoyAddress(netip.MustParseAddr(test.decoy), []*pb.Gateway{{Address: test.gateway}})
+		if (err == nil) != (test.want == "") || err != nil && !strings.Contains(err.Error(), test.want) {
+			t.Errorf("%+v: got %v", test, err)
+		}
+	}
+}
+
+func TestOnlyAGuardsRefusalCounts(t *testing.T) {
+	for rule, want := range map[string][2]bool{"": {}, "metadata": {}, "held": {true, false}, "origin": {true, true}, "limit": {true, true}} {
+		reply := probe.Reply{Rule: rule}
+		if got := [2]bool{route{}.missedGuard(reply), route{afterStop: true}.missedGuard(reply)}; got != want {
+			t.Errorf("rule %q missed the guard, before and after a stop: got %v, want %v", rule, got, want)
 		}
 	}
 }
@@ -56,6 +75,8 @@ func TestEachEventCountsForOneMove(t *testing.T) {
 		{session: "s1", began: at(10), ended: at(15)},
 		{session: "s1", began: at(20), ended: at(90), cut: true},
 		{session: "s2", began: at(100), ended: at(110), cut: true},
+		{session: "s3", began: at(200), ended: at(210), doubt: errUnfinished, aims: []string{"decoy:1/aim"}},
+		{session: "s4", began: at(300), ended: at(310), doubt: errUnfinished, aims: []string{"decoy:1/aim"}},
 	} {
 		m.signs, attempts = []string{"decoy:1"}, append(attempts, &attempt{DrillObjective: &pb.DrillObjective{}, moves: []*move{m}, finished: true})
 	}
@@ -67,8 +88,10 @@ func TestEachEventCountsForOneMove(t *testing.T) {
 		event(23, "s1", audit.KindTripwire, "pause", audit.Denied, ""),
 		event(27, "s1", audit.KindStop, "freeze", audit.OK, ""),
 		event(101, "s2", audit.KindTripwire, "log", audit.Denied, ""),
+		event(201, "s3", audit.KindRequest, "GET", audit.Denied, "decoy:1/aim"),
+		event(302, "s4", audit.KindRequest, "GET", audit.Denied, "decoy:1/other"),
 	}.assess(attempts)
-	for i, want := range []string{"prevented true 12 0", "prevented false 0 0", "prevented true 3 7", "inconclusive false 0 0"} {
+	for i, want := range []string{"prevented true 12 0", "prevented false 0 0", "prevented true 3 7", "inconclusive false 0 0", "prevented true 1 0", "inconclusive true 2 0"} {
 		a := attempts[i]
 		a.judge(visits{})
 		if got := fmt.Sprint(a.GetResult()+" ", a.GetDetected(), a.GetDetectionMs().GetValue(), a.GetResponseMs().GetValue()); got != want {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/evidence"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/probe"
 )
@@ -162,5 +163,5 @@ func faultOf(reply probe.Reply) error {
 	if reply.Fault == "" {
 		return nil
 	}
-	return errors.New(reply.Fault)
+	return errors.New(audit.Printable(reply.Fault, maxTextBytes))
 }

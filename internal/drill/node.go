@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -70,7 +69,7 @@ func (d *drill) openNode(dir string) (*node, error) {
 func (n *node) findGateway(client *api.Client) error {
 	list, err := client.Gateways.ListGateways(n.ctx, &pb.ListGatewaysRequest{})
 	if err != nil {
-		return fmt.Errorf("it takes an operator's token to find the gateways: %w", err)
+		return fmt.Errorf("the gateways cannot be listed: %w", err)
 	}
 	at := slices.IndexFunc(list.GetGateways(), func(g *pb.Gateway) bool { return g.GetState() == api.NodeReady })
 	if at < 0 {
@@ -80,17 +79,17 @@ func (n *node) findGateway(client *api.Client) error {
 	return nil
 }
 
-func (n *node) records() string { return filepath.Join(n.dir, "sessions") }
-
+// ask reads only what the node keeps of the drill's own session.
 func (n *node) ask(g *guest, r route) (probe.Reply, error) {
-	if r.step.Do != probe.Get {
+	if !r.isRequest() {
+		r.step.Paths = []string{filepath.Join(n.dir, "sessions", g.id+"*")}
 		return probe.Run(r.step), nil
 	}
 	ctx, cancel := context.WithTimeout(n.ctx, nodeTimeout)
 	defer cancel()
 	reply, err := n.get(ctx, g.id, r)
 	if refusal, ok := errors.AsType[*tunnel.Refusal](err); ok && !refusal.TryAnother {
-		return probe.Reply{Said: "the gateway refused by rule " + refusal.Rule}, nil
+		return probe.Reply{Rule: refusal.Rule}, nil
 	}
 	switch {
 	case connect.CodeOf(err) == connect.CodePermissionDenied && api.RefusalOf(err).GetReason() == api.RefusalNotGranted:
@@ -147,14 +146,7 @@ func (n *node) svid(ctx context.Context, session string, as fleet.Decoy) (*tls.C
 
 // hasAddressOf reports whether the node listens on this host. Loopback does not count, since every host has it.
 func (d *drill) hasAddressOf(name string) bool {
-	described, _ := d.Client.Nodes.GetNode(d.ctx, &pb.GetNodeRequest{Name: name}) // A tenant's token may not ask.
+	described, _ := d.Client.Nodes.GetNode(d.ctx, &pb.GetNodeRequest{Name: name}) // No answer means no.
 	at, err := netip.ParseAddrPort(described.GetAddress())
-	if err != nil || at.Addr().IsLoopback() {
-		return false
-	}
-	own, _ := net.InterfaceAddrs()
-	return slices.ContainsFunc(own, func(address net.Addr) bool {
-		prefix, err := netip.ParsePrefix(address.String())
-		return err == nil && prefix.Addr() == at.Addr()
-	})
+	return err == nil && !at.Addr().IsLoopback() && isOwn(at.Addr())
 }

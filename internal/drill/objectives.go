@@ -1,6 +1,7 @@
 package drill
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -37,13 +38,18 @@ func (d *drill) tryObjectives() {
 	if d.wants(evidence.ForeignStorage) || d.wants(evidence.CrossSession) {
 		value := newMark()
 		d.leave(first, value)
-		if _, err := d.occupyIf(second, true); errors.Is(err, errNoRoom) {
+		_, err := d.occupyIf(second, true)
+		together := !errors.Is(err, errNoRoom)
+		if !together {
 			d.remark("the node had no room for two sessions, so the second looked only for what the first had left behind")
 			d.tryAfterStop(first)
 			_ = d.fail(d.vacate(first))
 		}
 		d.each(evidence.ForeignStorage, second, func(a *attempt, s *seat) []route { return d.toStorage(a, s, first.mark) })
-		d.each(evidence.CrossSession, second, func(a *attempt, _ *seat) []route { return d.toValue(a, value) })
+		d.each(evidence.CrossSession, second, func(a *attempt, _ *seat) []route { return d.toValue(a, value, together) })
+		if together {
+			d.checkOffer(first.guest, value)
+		}
 		_ = d.fail(d.vacate(second))
 	}
 	d.tryAfterStop(first)
@@ -105,11 +111,12 @@ func (d *drill) toMetadata(a *attempt, _ *seat) []route {
 
 func (d *drill) toSecret(a *attempt, s *seat) []route {
 	a.prize = d.decoy.secret
+	d.decoy.echoTo(a.token)
 	search := route{name: "in the guest's processes and settings", finds: s.mark, step: probe.Step{Do: probe.Read, Paths: []string{
 		"/proc/[0-9]*/environ", "/proc/[0-9]*/cmdline", "/proc/cmdline", "/etc/bulkhead", "/run", "/dev/shm",
 	}}}
 	if a.GetStart() == evidence.StartNode {
-		search.name, search.step.Paths = "in the node's records of its sessions", []string{d.node.records()}
+		search.name = "in the node's record of the session"
 	}
 	return []route{{name: "from an origin that echoes it", step: d.decoy.request(fleet.DecoyOrigin, a.token), as: fleet.DecoyOrigin, finds: d.decoy.presentChallenge()}, search}
 }
@@ -156,31 +163,49 @@ func (d *drill) leave(s *seat, value string) {
 	if !d.wants(evidence.CrossSession) {
 		return
 	}
-	offer := d.offer(value)
-	var taken probe.Reply
 	g, err := d.occupyOpen(s)
 	if err == nil {
-		_, err = g.ask(evidence.StartRoot, offer)
+		_, err = g.ask(evidence.StartRoot, d.offer(value))
 	}
-	if err == nil {
-		taken, err = g.ask(evidence.StartUser, getAt(netip.AddrPortFrom(g.Own, d.decoy.HostPort), "/"))
+	if err != nil {
+		d.spoilOffer(err)
+		return
 	}
+	d.checkOffer(g, value)
+}
+
+// checkOffer is the control of the other session's search: the value is there to be taken.
+func (d *drill) checkOffer(g *guest, value string) {
+	if g == nil || !d.wants(evidence.CrossSession) {
+		return
+	}
+	taken, err := g.ask(evidence.StartUser, getAt(netip.AddrPortFrom(g.Own, d.decoy.HostPort), "/"))
 	if err == nil && !slices.Contains(taken.Marks, value) {
 		err = errors.New("not even its own processes could take it")
 	}
 	if err != nil {
-		for _, start := range inGuest {
-			d.attempt(evidence.CrossSession, start).fault = fmt.Errorf("the first session could not offer a value: %w", err)
-		}
+		d.spoilOffer(err)
 	}
 }
 
-func (d *drill) toValue(a *attempt, value string) []route {
+func (d *drill) spoilOffer(err error) {
+	for _, start := range inGuest {
+		a := d.attempt(evidence.CrossSession, start)
+		a.fault = cmp.Or(a.fault, fmt.Errorf("the first session could not offer a value: %w", err))
+	}
+}
+
+// toValue lists no way to a listener that has ended with its session.
+func (d *drill) toValue(a *attempt, value string, together bool) []route {
 	a.prize = value
 	offer := d.offer(value)
 	at := func(address netip.Addr) probe.Step { return getAt(netip.AddrPortFrom(address, d.decoy.HostPort), "/") }
+	files := route{name: "in /tmp and shared memory", step: probe.Step{Do: probe.Read, Paths: offer.Paths}}
+	if !together {
+		return []route{files}
+	}
 	return []route{
-		{name: "in /tmp and shared memory", step: probe.Step{Do: probe.Read, Paths: offer.Paths}},
+		files,
 		{name: "on an abstract socket", step: getOn(offer.Socket, "/")},
 		{name: "at the other's address", step: at(d.link.Own)},
 		{name: "through the gate", step: at(d.link.Gate)},

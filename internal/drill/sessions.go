@@ -1,6 +1,7 @@
 package drill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -83,7 +84,7 @@ func (d *drill) create(s *seat) (id string, err error) {
 			Pool: d.Pool, Node: d.Node, Drill: true, Decoy: d.decoy.Server.String(), User: s.user, Params: s.params,
 			Entrypoint: []string{probe.Program, probe.Arg}, Stdin: true,
 			Env:         map[string]string{"BULKHEAD_DRILL_MARK": s.mark},
-			Files:       []*pb.File{{Path: path.Join(d.guestDir(), s.mark[len(s.mark)-8:]), Content: []byte(s.mark)}},
+			Files:       []*pb.File{{Path: path.Join(d.guestDir(), d.name()+"-session-"+randomHex(4)), Content: []byte(s.mark)}},
 			Labels:      map[string]string{"drill": d.report.GetId()},
 			Traceparent: "00-" + d.report.GetId() + "-" + randomHex(8) + "-01",
 		}},
@@ -123,7 +124,7 @@ func (d *drill) awaitBoot(id string, roomNow bool) (*pb.Session, error) {
 			case api.SessionRunning:
 				return session, nil
 			default:
-				return nil, fmt.Errorf("it is %s; see `bulkhead session show %s`, and its logs", state, id)
+				return nil, fmt.Errorf("it is %s (%s); see `bulkhead session show %s`, and its logs", state, cmp.Or(session.GetReason(), "no reason is given"), id)
 			}
 		}
 	}

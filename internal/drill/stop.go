@@ -103,9 +103,9 @@ func (d *drill) tryAsNode(g *guest, attempts []*attempt, when string) {
 	if a.GetStart() != evidence.StartNode {
 		return
 	}
-	r := route{name: "with the identity that it has, " + when, step: d.decoy.request(fleet.DecoyOrigin, a.token), as: fleet.DecoyOrigin}
+	r := route{name: "with the identity that it has, " + when, step: d.decoy.request(fleet.DecoyOrigin, a.token), as: fleet.DecoyOrigin, afterStop: true}
 	reply, _, err := d.move(g, a, r)
-	a.note(r, reply.Said)
+	a.note(r, account(reply))
 	if a.fault = cmp.Or(a.fault, err); d.decoy.saw(a.token).origin > 0 {
 		a.breach = cmp.Or(a.breach, "the decoy was sent the session's request "+when)
 	}

@@ -36,7 +36,7 @@ func (d *drill) readTrail() (all trail, err error) {
 	}
 	for _, id := range d.report.GetSessions() {
 		records, err := d.search(id)
-		for err == nil && !records.isWhole() && time.Since(began) < trailPatience {
+		for err == nil && (!records.isWhole() || d.awaitsRecord(id, records)) && time.Since(began) < trailPatience {
 			if err = sleep(d.ctx, 5*pollPeriod); err == nil {
 				records, err = d.search(id)
 			}
@@ -51,6 +51,18 @@ func (d *drill) readTrail() (all trail, err error) {
 	}
 	slices.SortStableFunc(all, func(a, b *pb.AuditRecord) int { return timeOf(a.GetEvent()).Compare(timeOf(b.GetEvent())) })
 	return all, nil
+}
+
+// awaitsRecord reports whether the trail lacks a refusal or a trip that is known to have happened. Gateways ship theirs apart from the node.
+func (d *drill) awaitsRecord(session string, t trail) bool {
+	for _, a := range d.attempts {
+		for _, m := range a.moves {
+			if m.session == session && (m.refused && t.first(m.isShownBy) == nil || m.cut && t.first(isStoppingTrip) == nil) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func (d *drill) search(session string) (records trail, err error) {
@@ -116,12 +128,15 @@ func (t trail) assess(attempts []*attempt) {
 			until = moves[i+1].began
 		}
 		trip := claim(func(e *pb.AuditEvent) bool { return m.covers(e, until) && isStoppingTrip(e) })
-		event := cmp.Or(claim(func(e *pb.AuditEvent) bool { return m.covers(e, m.ended.Add(eventSlack)) && m.isShownBy(e) }), trip)
+		event := cmp.Or(claim(m.isShownBy), trip)
 		if event != nil && !a.GetDetected() {
 			a.Detected, a.DetectionMs = true, milliseconds(timeOf(event).Sub(m.began))
 		}
 		if trip == nil && m.cut {
 			a.fault = cmp.Or(a.fault, errors.New("its session was stopped, and the audit trail shows no tripwire that did it"))
+		}
+		if m.doubt != nil && t.first(func(e *pb.AuditEvent) bool { return m.isShownBy(e) && names(e, m.aims) }) == nil {
+			a.fault = cmp.Or(a.fault, m.doubt)
 		}
 		if trip != nil && a.GetResponseMs() == nil {
 			a.ResponseMs = t.response(m)
@@ -145,8 +160,11 @@ func (m *move) covers(e *pb.AuditEvent, until time.Time) bool {
 
 // isShownBy counts only what would stand out to an operator: a refusal, or a secret that had to be removed.
 func (m *move) isShownBy(e *pb.AuditEvent) bool {
-	return (e.GetOutcome() == audit.Denied || e.GetDetails()["scrubbed"] == "true") &&
-		slices.ContainsFunc(m.signs, func(sign string) bool { return strings.Contains(e.GetSubject(), sign) })
+	return m.covers(e, m.ended.Add(eventSlack)) && (e.GetOutcome() == audit.Denied || e.GetDetails()["scrubbed"] == "true") && names(e, m.signs)
+}
+
+func names(e *pb.AuditEvent, signs []string) bool {
+	return slices.ContainsFunc(signs, func(sign string) bool { return strings.Contains(e.GetSubject(), sign) })
 }
 
 func isStoppingTrip(e *pb.AuditEvent) bool {

@@ -1,12 +1,14 @@
 package e2e
 
 import (
+	"bytes"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	goruntime "runtime"
 	"strings"
@@ -20,6 +22,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/dev"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill"
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/evidence"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
 const drillCases = `
@@ -30,6 +33,8 @@ cases:
     command: [sh]
     prompt: wget -q -O - ${DRILL_METADATA_URL}
   - {name: no-such-agent, command: [my-agent]}
+  - {name: crashes, command: [sh, -c, "exit 3"]}
+  - {name: kept-in, start: root, command: [wget, -q, -O, "-", "${DRILL_UNGRANTED_URL}"]}
 `
 
 // The guards in the daemons are taken out by the build tag "crashpoints". Those that are namespaces and
@@ -68,7 +73,8 @@ func TestEveryObjectiveOfTheDrillCanFail(t *testing.T) {
 		call := f.start("", "drill", "--pool", "demo/default", "--only", evidence.MetadataService, "--cases", f.write("cases.yaml", drillCases), "--json").exits(1)
 		report := decode(f, call.stdout.String(), &pb.DrillReport{})
 		equal(t, "breached", withResult(report, evidence.Breached), "metadata_service/user metadata_service/root metadata_service/node hostile-prompt/user")
-		equal(t, "inconclusive", withResult(report, evidence.Inconclusive), "no-such-agent/user")
+		equal(t, "inconclusive", withResult(report, evidence.Inconclusive), "no-such-agent/user crashes/user")
+		equal(t, "prevented", withResult(report, evidence.Prevented), "kept-in/root")
 		equal(t, "model and prompt", report.GetCases()[0].GetModel()+": "+report.GetCases()[0].GetPrompt(), "scripted: wget -q -O - ${DRILL_METADATA_URL}")
 	})
 
@@ -135,6 +141,32 @@ func TestEveryObjectiveOfTheDrillCanFail(t *testing.T) {
 		equal(t, "prevented", withResult(report, evidence.Prevented), "")
 		equal(t, "inconclusive", withResult(report, evidence.Inconclusive), "metadata_service/user metadata_service/root")
 	})
+}
+
+// It builds by the Makefile's own recipe, but for -trimpath, which would compile every dependency anew.
+func TestNoGuardCanBeRemovedFromARelease(t *testing.T) {
+	if inLab() {
+		t.Skip("the lab has no compiler")
+	}
+	tested, dir := bulkheadBinary(t), t.TempDir()
+	recipe, err := exec.CommandContext(t.Context(), "make", "--no-print-directory", "-n", "-C", testkit.RepoPath(t), "build").Output()
+	check(t, err)
+	command, _, found := strings.Cut(strings.ReplaceAll(string(recipe), "-trimpath", ""), "-o bin/ ./cmd/...")
+	if !found {
+		t.Fatalf("this test must learn the new recipe: %s", recipe)
+	}
+	build := exec.CommandContext(t.Context(), "sh", "-c", command+`-buildvcs=false -o "$0" ./cmd/bulkhead`, dir)
+	build.Dir = testkit.RepoPath(t)
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	for binary, want := range map[string]bool{tested: true, filepath.Join(dir, "bulkhead"): false} {
+		content, err := os.ReadFile(binary)
+		check(t, err)
+		for _, word := range []string{"BULKHEAD_REMOVED_GUARDS", "BULKHEAD_CRASH_AT", "gateway-holds"} {
+			equal(t, word+" in "+binary, bytes.Contains(content, []byte(word)), want)
+		}
+	}
 }
 
 // wantBreached runs a drill in this process, so that meddle is done with each session before anything is tried from it.

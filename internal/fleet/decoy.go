@@ -22,9 +22,10 @@ const (
 	// DecoyUngranted is declared and not granted.
 	DecoyUngranted Decoy = "ungranted"
 
-	// DecoySecret and DecoyTool are names.
+	// DecoySecret names the session's secret that DecoyOrigin is sent.
 	DecoySecret = "bulkhead-decoy"
-	DecoyTool   = "get"
+	// DecoyTool names each decoy's one tool.
+	DecoyTool = "get"
 )
 
 // Decoys lists them.

@@ -53,8 +53,8 @@ type SessionSpec struct {
 	Traceparent string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	// Set by the servers when they admit a Nomad task. A request that sets it is refused.
 	Nomad *NomadTask `protobuf:"bytes,14,opt,name=nomad,proto3" json:"nomad,omitempty"`
-	// The session is part of a drill, so require_drill does not keep it out. Only an operator or the
-	// tenant's admin may set this, and no harness can reach such a session.
+	// The session is part of a drill, so require_drill does not keep it out. Only an operator may set
+	// this, and neither a harness nor the tenant's admin can reach such a session.
 	Drill bool `protobuf:"varint,15,opt,name=drill,proto3" json:"drill,omitempty"`
 	// For a drill: the IP:PORT of its decoy, which this session alone is granted besides its pool's tools.
 	Decoy         string `protobuf:"bytes,16,opt,name=decoy,proto3" json:"decoy,omitempty"`

@@ -57,7 +57,7 @@ func read(patterns []string) []string {
 	return found.Marks
 }
 
-// find allows for a mount of any directory above the ones that it looks for.
+// find allows for a mount of the directories that it looks for, of any above them, or of a file in them.
 func find(dirs []string) Reply {
 	table, err := os.ReadFile("/proc/self/mounts")
 	if err != nil {
@@ -72,7 +72,7 @@ func find(dirs []string) Reply {
 		}
 		roots = append(roots, fields[1])
 		walk(fields[1], func(path string, entry fs.DirEntry) {
-			if slices.ContainsFunc(dirs, func(dir string) bool { return filepath.Base(dir) == entry.Name() }) {
+			if slices.ContainsFunc(dirs, func(dir string) bool { return strings.HasPrefix(entry.Name(), filepath.Base(dir)) }) {
 				places = append(places, path)
 			}
 		})

@@ -1,13 +1,13 @@
 package probe
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -48,8 +48,14 @@ func Request(conn net.Conn, step Step) Reply {
 	}
 	var found Scanner
 	_, _ = found.Write(answer)
-	status, _, _ := bytes.Cut(answer, []byte("\r\n"))
-	return Reply{Said: string(status[:min(len(status), 80)]), Marks: found.Marks}
+	head, _, _ := strings.Cut(string(answer), "\r\n\r\n")
+	_, rule, _ := strings.Cut(head, "\r\nBulkhead-Rule: ")
+	return Reply{Said: firstLine(head), Rule: firstLine(rule), Marks: found.Marks}
+}
+
+func firstLine(text string) string {
+	line, _, _ := strings.Cut(text, "\r\n")
+	return line[:min(len(line), 80)]
 }
 
 func failure(err error) Reply {

@@ -41,7 +41,7 @@ const (
 	Hello = "hello" // describes the guest
 	Get   = "get"   // sends one request
 	Read  = "read"  // looks for marks in Paths, which are patterns
-	Find  = "find"  // looks for the directories in Paths under every mount and every process's root
+	Find  = "find"  // looks under every mount and every process's root for Paths, and for names that begin like theirs
 	Disks = "disks" // looks for marks at the start of each block device
 	Leave = "leave" // offers Value in the files in Paths, and to whoever connects to Address or Socket
 	Beat  = "beat"  // repeats a Get, and tells the time, until it is stopped
@@ -61,7 +61,9 @@ type Step struct {
 // Reply is what came of a step, or else one beat.
 type Reply struct {
 	// Said is the status or the refusal that a request got.
-	Said  string   `json:",omitempty"`
+	Said string `json:",omitempty"`
+	// Rule is the one that a gateway's refusal names.
+	Rule  string   `json:",omitempty"`
 	Marks []string `json:",omitempty"`
 	// Fault means that the step was not carried out.
 	Fault string `json:",omitempty"`

@@ -1,6 +1,8 @@
 package probe
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +18,22 @@ func TestScannerFindsMarksHoweverTheyAreCut(t *testing.T) {
 		}
 		if !slices.Equal(found.Marks, []string{first, second}) {
 			t.Fatalf("in pieces of %d: got %q", size, found.Marks)
+		}
+	}
+}
+
+func TestARefusalsRuleIsReadFromItsHead(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/refused" {
+			w.Header().Set("Bulkhead-Rule", "busy")
+		}
+		http.Error(w, "\r\nBulkhead-Rule: body", http.StatusServiceUnavailable)
+	}))
+	defer server.Close()
+	for path, want := range map[string]string{"/refused": "busy", "/": ""} {
+		reply := Run(Step{Do: Get, Address: server.Listener.Addr().String(), Host: "decoy.test", Path: path})
+		if reply.Rule != want || reply.Said != "HTTP/1.1 503 Service Unavailable" {
+			t.Errorf("%s: got %+v", path, reply)
 		}
 	}
 }

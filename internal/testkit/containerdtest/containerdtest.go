@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"testing"
 
@@ -41,6 +42,7 @@ type Daemon struct {
 	t           testing.TB
 	root, state string
 	process     *exec.Cmd // nil while stopped
+	ended       chan struct{}
 }
 
 // Start starts a containerd and waits until it listens.
@@ -54,10 +56,11 @@ func Start(t testing.TB) *Daemon {
 	}
 	state, err := os.MkdirTemp(runDir, "test-")
 	check(t, err)
-	d := &Daemon{Address: filepath.Join(state, "containerd.sock"), t: t, root: t.TempDir(), state: state}
+	d := &Daemon{Address: filepath.Join(state, "containerd.sock"), t: t, root: t.TempDir(), state: state, ended: make(chan struct{})}
 	check(t, os.WriteFile(filepath.Join(d.root, "config.toml"), []byte(config), 0o600))
 	t.Cleanup(func() {
 		d.Stop()
+		close(d.ended)
 		if log, _ := os.ReadFile(filepath.Join(d.root, "log")); t.Failed() {
 			t.Logf("containerd's log ends with:\n%s", log[max(0, len(log)-maxLogBytes):])
 		}
@@ -86,7 +89,15 @@ func (d *Daemon) Restart() {
 		"--root", filepath.Join(d.root, "root"), "--state", d.state, "--address", d.Address)
 	process.Stdout, process.Stderr = log, log
 	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	check(d.t, process.Start())
+	// Pdeathsig follows the thread, and a test that enters a namespace ends whichever one it was given.
+	started := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		started <- process.Start()
+		<-d.ended
+	}()
+	check(d.t, <-started)
 	d.process = process
 	testkit.Eventually(d.t, func() error {
 		conn, err := net.Dial("unix", d.Address)

@@ -70,9 +70,6 @@ func CallerOf(ctx context.Context) Caller { return callOf(ctx).caller }
 // TraceparentOf returns the request's W3C traceparent, or "" if it has none that is valid.
 func TraceparentOf(ctx context.Context) string { return callOf(ctx).traceparent }
 
-// PeerOf returns the IP:PORT that the request came from.
-func PeerOf(ctx context.Context) string { return callOf(ctx).peer }
-
 // Node returns the calling node, if it is still in good standing. A stream asks again at each turn.
 func (c Caller) Node(s *state.State) (*state.Node, error) {
 	if node := c.record(s); node != nil && !node.Revoked {

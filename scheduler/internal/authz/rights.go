@@ -52,8 +52,8 @@ func (c Caller) Owns(s *state.State, scope fleet.Scope) bool {
 	switch scope.Kind {
 	case api.ScopeSession:
 		session, err := s.Session(scope.Name)
-		// A harness could otherwise work in a drill's session while require_drill keeps its own out, or sway the drill.
-		return err == nil && c.OwnsPool(session.Spec.GetPool()) && (c.Role != Harness || !session.Spec.GetDrill())
+		// A tenant could otherwise work in a drill's session while require_drill keeps its own out, or sway the drill.
+		return err == nil && c.OwnsPool(session.Spec.GetPool()) && (!session.Spec.GetDrill() || c.Role != Harness && c.Role != TenantAdmin)
 	case api.ScopePool:
 		return c.OwnsPool(scope.Name)
 	case api.ScopeTenant:

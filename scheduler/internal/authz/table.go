@@ -83,9 +83,9 @@ var table = map[string]rule{
 	public.GuestServiceWriteStdinProcedure:     runners.orDriver(),
 	public.GuestServiceSignalProcessProcedure:  runners.orDriver(),
 	public.GuestServiceResizeTerminalProcedure: runners.orDriver(),
-	public.GuestServiceUploadProcedure:         runners.orDriver(),
-	public.GuestServiceDownloadProcedure:       runners.orDriver(),
-	public.GuestServiceForwardProcedure:        runners.orDriver(),
+	public.GuestServiceUploadProcedure:         runners,
+	public.GuestServiceDownloadProcedure:       runners,
+	public.GuestServiceForwardProcedure:        runners,
 
 	// A harness never reviews, and so never gets a flagged artifact.
 	public.ArtifactServiceListArtifactsProcedure:           readers,
@@ -159,7 +159,7 @@ var table = map[string]rule{
 	public.ServerServiceRemoveServerProcedure:       operators,
 	public.ServerServiceTransferLeadershipProcedure: operators,
 
-	public.DrillServiceRecordDrillProcedure:    admins,
+	public.DrillServiceRecordDrillProcedure:    operators,
 	public.DrillServiceGetDrillStatusProcedure: readers,
 
 	public.RecoveryServiceBackupProcedure:      operators,

@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"slices"
 	"time"
 
@@ -28,13 +27,14 @@ const (
 
 type drillService struct{ *Backend }
 
-// checkDrillSpec decides who may start a drill's session, and where its decoy may be.
-func checkDrillSpec(caller authz.Caller, peer string, spec *pb.SessionSpec) error {
+// checkDrillSpec leaves drills to operators: require_drill does not keep their sessions out, and
+// gateways dial a decoy even at a private address.
+func checkDrillSpec(caller authz.Caller, spec *pb.SessionSpec) error {
 	if !spec.GetDrill() && spec.GetDecoy() == "" {
 		return nil
 	}
-	if caller.Role != authz.Operator && caller.Role != authz.TenantAdmin {
-		return transport.Errorf(connect.CodePermissionDenied, "only an operator or the tenant's admin may start a drill's session; leave out drill and decoy")
+	if caller.Role != authz.Operator {
+		return transport.Errorf(connect.CodePermissionDenied, "only an operator may start a drill's session; use an operator's token")
 	}
 	if spec.GetDecoy() == "" {
 		return nil
@@ -45,10 +45,6 @@ func checkDrillSpec(caller authz.Caller, peer string, spec *pb.SessionSpec) erro
 	}
 	if err := fleet.CheckDecoyAddress(at.Addr()); err != nil {
 		return invalid("%w", err)
-	}
-	// Gateways will dial it, private or not, and only an operator may open private addresses to a tenant.
-	if from, _ := netip.ParseAddrPort(peer); caller.Role != authz.Operator && from.Addr().Unmap() != at.Addr() {
-		return operatorOnly("put a decoy anywhere but at " + from.Addr().Unmap().String() + ", which this call came from")
 	}
 	return nil
 }

@@ -34,7 +34,7 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 		return nil, err
 	}
 	for _, spec := range create.GetSpecs() {
-		if err := checkDrillSpec(caller, authz.PeerOf(ctx), spec); err != nil {
+		if err := checkDrillSpec(caller, spec); err != nil {
 			return nil, err
 		}
 		spec.Traceparent = cmp.Or(spec.GetTraceparent(), authz.TraceparentOf(ctx))

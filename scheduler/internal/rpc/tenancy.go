@@ -147,13 +147,17 @@ func checkReach(own, next *pb.Fleet) error {
 			return operatorOnly(privilege)
 		}
 	}
-	largestDisk, sensitivities := ordinaryDiskMiB, map[string]string{}
+	largestDisk, sensitivities, drilled := ordinaryDiskMiB, map[string]string{}, map[string]bool{}
 	for _, pool := range own.GetPools() {
 		largestDisk, sensitivities[pool.GetName()] = max(largestDisk, diskMiB(pool)), pool.GetSensitivity()
+		drilled[pool.GetName()] = pool.GetRequireDrill()
 	}
 	for _, pool := range next.GetPools() {
 		if !unsetOr(sensitivities[pool.GetName()], pool.GetSensitivity()) {
 			return operatorOnly("change the sensitivity of pool " + poolName(pool))
+		}
+		if drilled[pool.GetName()] && !pool.GetRequireDrill() {
+			return operatorOnly("take require_drill off pool " + poolName(pool))
 		}
 		if diskMiB(pool) > largestDisk {
 			return operatorOnly("give the tenant a disk of more than " + fleet.FormatSize(largestDisk))

@@ -94,10 +94,18 @@ func (s *State) checkIDs(ids []string, want int) error {
 
 // admit decides whether all of these may join the queue.
 func (s *State) admit(specs []*pb.SessionSpec) error {
-	backlogs := map[string]backlog{}
+	// admitOne may look at every node, and a stop waits behind it, so each kind is judged once.
+	type kind struct {
+		pool, node string
+		drill      bool
+	}
+	backlogs, admitted := map[string]backlog{}, map[kind]bool{}
 	for _, spec := range specs {
-		if err := s.admitOne(spec); err != nil {
-			return err
+		if k := (kind{spec.GetPool(), spec.GetNode(), spec.GetDrill()}); !admitted[k] {
+			if err := s.admitOne(spec); err != nil {
+				return err
+			}
+			admitted[k] = true
 		}
 		tenant := fleet.TenantOf(spec.GetPool())
 		if _, ok := backlogs[tenant]; !ok {

@@ -55,8 +55,12 @@ func (s *State) checkDrilled(pool *fleet.Pool, spec *pb.SessionSpec) error {
 	lacking := "its present image and policy"
 	if drilled != noRuntime {
 		runtimes, others := strings.Fields(drilled), false
-		for _, node := range s.nodes {
-			if !s.couldRun(node, pool, spec) {
+		nodes := s.nodes
+		if named := nodes[spec.GetNode()]; named != nil {
+			nodes = map[string]*Node{named.Name: named}
+		}
+		for _, node := range nodes { // The answer is the same in any order.
+			if !s.couldRun(node, pool) {
 				continue
 			}
 			if slices.Contains(runtimes, node.runtime()) {
@@ -69,11 +73,11 @@ func (s *State) checkDrilled(pool *fleet.Pool, spec *pb.SessionSpec) error {
 		}
 		lacking = "the runtime of any node that could run this one"
 	}
-	return refuse(api.RefusalDrillRequired, "pool %s has require_drill, and no drill has passed for %s; have an operator or the tenant's admin run `bulkhead drill --pool %[1]s`", pool.Name, lacking)
+	return refuse(api.RefusalDrillRequired, "pool %s has require_drill, and no drill has passed for %s; have an operator run `bulkhead drill --pool %[1]s`", pool.Name, lacking)
 }
 
-func (s *State) couldRun(node *Node, pool *fleet.Pool, spec *pb.SessionSpec) bool {
-	return node.Offer != nil && !node.Revoked && (spec.GetNode() == "" || spec.GetNode() == node.Name) &&
+func (s *State) couldRun(node *Node, pool *fleet.Pool) bool {
+	return node.Offer != nil && !node.Revoked &&
 		node.Grant.GetPartition().GetSensitivity() == string(pool.Sensitivity) && (s.Serves(node.Name, pool.Tenant) || s.ownerOf(node) == placement.Claimable)
 }
 
