@@ -54,11 +54,11 @@ func (p supervised) testExecs(t *testing.T) {
 	}
 	equal(t, "the first message", next(), nil)
 
-	request := &pb.StartProcessRequest{Session: p.id, Process: "p1", Command: []string{"sh", "-c", "ls\n\x1b[2Jrm"}, Env: map[string]string{"B": "2", "A": "1"}, UnixUser: "root"}
+	request := &pb.StartProcessRequest{Session: p.id, Process: "p1", Command: []string{"sh", "-c", "ls\n\x1b[2Jrm"}, Env: map[string]string{"B": `\u000a`, "A": "1"}, UnixUser: "root"}
 	start := func() (*pb.StartProcessResponse, error) { return p.harness.Guest.StartProcess(ctx, request) }
 	ended, asked := meanwhile(start), next()
 	equal(t, "who asks", []string{asked.GetState(), asked.GetSession(), asked.GetPool(), asked.GetAskedBy()}, []string{"pending", p.id, p.pool, "execs/ci"})
-	equal(t, "what is asked", asked.GetExec(), &pb.ExecRequest{Process: "p1", Command: []string{"sh", "-c", `ls\u000a\u001b[2Jrm`}, Env: []string{"A=1", "B=2"}, UnixUser: "root"})
+	equal(t, "what is asked", asked.GetExec(), &pb.ExecRequest{Process: "p1", Command: []string{"sh", "-c", `ls\u000a\u001b[2Jrm`}, Env: []string{"A=1", `B=\\u000a`}, UnixUser: "root"})
 	p.guests.want(t)
 	must(t, approve(t, p.admin, asked))
 	must(t, ended())

@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -110,9 +111,9 @@ func summarize(approval *pb.Approval) string {
 	switch asked := approval.Request.(type) {
 	case *pb.Approval_Exec:
 		if len(asked.Exec.Env) > 0 {
-			return fmt.Sprintf("exec, with %s: %s", plural(len(asked.Exec.Env), "variable"), formatWords(asked.Exec.Command))
+			return fmt.Sprintf("exec, with %s: %s", plural(len(asked.Exec.Env), "variable"), formatSpelt(asked.Exec.Command))
 		}
-		return "exec: " + formatWords(asked.Exec.Command)
+		return "exec: " + formatSpelt(asked.Exec.Command)
 	case *pb.Approval_Input:
 		return fmt.Sprintf("input of %s: %s", plural(asked.Input.Data.GetSize(), "byte"), asked.Input.Data.GetPreview())
 	case *pb.Approval_Call:
@@ -120,6 +121,17 @@ func summarize(approval *pb.Approval) string {
 		return strings.TrimSuffix(fmt.Sprintf("call, with %s: %s %s%s?%s", plural(call.Body.GetSize(), "byte"), call.Method, call.Host, call.Path, call.Query), "?")
 	}
 	return approval.Reason
+}
+
+// formatSpelt is formatWords for words whose escapes are written already. Escaped again, a new line would read as plain text.
+func formatSpelt(words []string) string {
+	words = slices.Clone(words)
+	for i, word := range words {
+		if word == "" || strings.ContainsAny(word, ` "`) {
+			words[i] = `"` + strings.ReplaceAll(word, `"`, `\"`) + `"`
+		}
+	}
+	return strings.Join(words, " ")
 }
 
 func (a *app) approvalShowCommand() *cobra.Command {
@@ -177,7 +189,7 @@ func renderRequest(p *page, approval *pb.Approval) {
 	switch asked := approval.Request.(type) {
 	case *pb.Approval_Exec:
 		exec := asked.Exec
-		p.field("Command", formatWords(exec.Command))
+		p.field("Command", formatSpelt(exec.Command))
 		for _, variable := range exec.Env {
 			p.field("Variable", variable)
 		}

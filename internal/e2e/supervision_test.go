@@ -72,11 +72,12 @@ func TestSupervision(t *testing.T) {
 	}
 
 	closing := "wget -qO- --post-data solved " + tickets.URL + "/tickets/41/close"
-	agent := f.start("", "session", "exec", id, "--", "sh", "-c", "wget -qO- "+tickets.URL+"/tickets/41; "+closing+"; "+closing)
+	agent := f.start("", "session", "exec", id, "--", "sh", "-c", "wget -qO- "+tickets.URL+"/tickets/41 # \\u000a \"\n"+closing+"; "+closing)
 	request := next(api.ApprovalPending)
 	agent.awaitSaying("bulkhead approval approve " + request)
 	f.refused("cannot approve it", "approval", "approve", request)
 	shows(ana.ok("approval", "list"), request+" pending demo/agents "+id, "exec: sh -c")
+	shows(ana.ok("approval", "show", request), `/41 # \\u000a \"\u000awget`) // Only the second ends the comment.
 	decide("approve", request, api.ApprovalApproved)
 
 	request = next(api.ApprovalPending)

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"math"
+	"strings"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -14,7 +15,10 @@ import (
 const ShownBytes = 4 << 10
 
 // Text spells out whatever is not printable, and leaves nothing out: an approver must see all of an argument.
-func Text(text string) string { return audit.Printable(text, math.MaxInt) }
+// It doubles each backslash, so that a new line cannot pass for its own spelling.
+func Text(text string) string {
+	return audit.Printable(strings.ReplaceAll(text, `\`, `\\`), math.MaxInt)
+}
 
 // Payload describes data by its size, its digest and its beginning. It returns nil for none.
 func Payload(data []byte) *pb.Payload {

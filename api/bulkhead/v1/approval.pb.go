@@ -23,7 +23,7 @@ const (
 )
 
 // Approval is one request that waits for a person. Its text is a guest's or a harness's. Whatever is
-// not printable in it is spelled out, as \u000a.
+// not printable in it is spelled out, as \u000a, and each backslash of its own is doubled.
 type Approval struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`

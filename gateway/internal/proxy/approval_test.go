@@ -226,7 +226,7 @@ func TestAStopWithdrawsACallThatWaits(t *testing.T) {
 			if got := <-replied; got.Response != nil {
 				t.Errorf("the guest got %d %q", got.StatusCode, got.text)
 			}
-			r.event(func(e proxy.Event) bool { return e.Method == "POST" })
+			r.event(func(e proxy.Event) bool { return e.Method == http.MethodPost })
 			wantSeen(t, server, 0)
 		})
 	}

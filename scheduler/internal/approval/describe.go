@@ -2,6 +2,7 @@ package approval
 
 import (
 	"cmp"
+	"math"
 	"strconv"
 
 	"connectrpc.com/connect"
@@ -12,7 +13,6 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
-	"github.com/bulkhead-fleet/bulkhead/internal/preview"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
@@ -21,7 +21,7 @@ const maxShownBytes = 128 << 10
 
 func tenantOf(approval *pb.Approval) string { return fleet.TenantOf(approval.GetPool()) }
 
-// makeLegible spells out what is not printable in any text of a request, whoever has described it.
+// makeLegible spells out what is still not printable in any text of a request, since a gateway may be hostile.
 func makeLegible(asked *pb.Approval) error {
 	if asked.GetRequest() == nil {
 		return transport.Errorf(connect.CodeInvalidArgument, "there is nothing to approve in the request")
@@ -38,7 +38,7 @@ func makeLegible(asked *pb.Approval) error {
 
 func spellOut(message protoreflect.Message) {
 	spelt := func(text protoreflect.Value) protoreflect.Value {
-		return protoreflect.ValueOfString(preview.Text(text.String()))
+		return protoreflect.ValueOfString(audit.Printable(text.String(), math.MaxInt))
 	}
 	message.Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
 		switch {

@@ -45,11 +45,14 @@ func (v *Service) approve(ctx context.Context, id string, ready condition, descr
 func (v *Service) approveStart(ctx context.Context, request *pb.StartProcessRequest, ready condition) error {
 	return v.approve(ctx, request.GetSession(), ready, func() *pb.Approval {
 		exec := &pb.ExecRequest{
-			Process: request.GetProcess(), Command: slices.Clone(request.GetCommand()), Workdir: request.GetWorkdir(),
-			UnixUser: request.GetUnixUser(), Stdin: request.GetStdin(), Terminal: request.GetTerminal() != nil,
+			Process: preview.Text(request.GetProcess()), Workdir: preview.Text(request.GetWorkdir()),
+			UnixUser: preview.Text(request.GetUnixUser()), Stdin: request.GetStdin(), Terminal: request.GetTerminal() != nil,
+		}
+		for _, word := range request.GetCommand() {
+			exec.Command = append(exec.Command, preview.Text(word))
 		}
 		for _, name := range slices.Sorted(maps.Keys(request.GetEnv())) {
-			exec.Env = append(exec.Env, name+"="+request.GetEnv()[name])
+			exec.Env = append(exec.Env, preview.Text(name+"="+request.GetEnv()[name]))
 		}
 		return &pb.Approval{Request: &pb.Approval_Exec{Exec: exec}}
 	})
@@ -61,7 +64,7 @@ func (v *Service) approveInput(ctx context.Context, request *pb.WriteStdinReques
 		return nil
 	}
 	return v.approve(ctx, request.GetSession(), ready, func() *pb.Approval {
-		input := &pb.InputRequest{Process: request.GetProcess(), Offset: request.GetOffset(), Data: preview.Payload(request.GetData())}
+		input := &pb.InputRequest{Process: preview.Text(request.GetProcess()), Offset: request.GetOffset(), Data: preview.Payload(request.GetData())}
 		return &pb.Approval{Request: &pb.Approval_Input{Input: input}}
 	})
 }
