@@ -53,6 +53,6 @@ func (s *search) finds(piece []byte) bool {
 		s.tail = text[:0]
 		return true
 	}
-	s.tail = append(text[:0], text[max(0, len(text)-len(s.spellings[0])):]...)
+	s.tail = slices.Delete(text, 0, max(0, len(text)-len(s.spellings[0])))
 	return false
 }
