@@ -81,6 +81,9 @@ func TestOnlyNomadsWordDecidesWhoseATaskIs(t *testing.T) {
 		request.Spec.Env, request.Spec.Nomad = map[string]string{"NOMAD_NAMESPACE": "globex-jobs"}, &pb.NomadTask{Namespace: "globex-jobs"}
 		wantCode(t, failure(d.admit(request)), connect.CodePermissionDenied, "run as tenant acme")
 	}
+	secretive := n.place(t, "acme-jobs", "job", "one", "acme/main")
+	n.change(func() { n.jobs["job"].TaskGroups[0].Tasks[0].Secrets = []*nomad.Secret{{Name: "db"}} })
+	wantCode(t, failure(d.admit(secretive)), connect.CodeInvalidArgument, `the task has the secret block "db"`)
 	forged := &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: "acme/main", Nomad: &pb.NomadTask{}}}}
 	wantCode(t, failure(s.Sessions.CreateSessions(t.Context(), forged)), connect.CodeInvalidArgument, "leave out nomad")
 	equal(t, "the sessions after all that", s.list(t, nil), nil)
@@ -89,9 +92,10 @@ func TestOnlyNomadsWordDecidesWhoseATaskIs(t *testing.T) {
 		request := n.place(t, "acme-jobs", "job", "one", "acme/main")
 		n.change(func() { n.keys = append(n.keys, nomadKeys()[1].Public()) })
 		signed(jose.RS256, nomadKeys()[1], "jti", "")(request, nil)
-		request.Spec.Node, request.Spec.Drill = "two", true
+		request.Spec.Node, request.Spec.Drill, request.Spec.Labels = "two", true, map[string]string{"team": "audit"}
 		session := get(d.admit(request))(t)
 		equal(t, "its node and marks", []any{session.Node, session.Drill, session.Nomad.Namespace, session.Nomad.Job}, []any{"one", false, "acme-jobs", "job"})
+		equal(t, "its labels", len(session.Labels), 0)
 		for _, kept := range [][]byte{s.log.contents(), s.file(t, "raft.db")} {
 			equal(t, "the identity is kept", bytes.Contains(kept, []byte(request.Identity)), false)
 		}

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"io"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -21,6 +22,9 @@ const (
 	inTask  = `driver = "bulkhead"`
 )
 
+// nomadSecret is the value of a Nomad variable that a job asks for.
+const nomadSecret = "kept-by-nomad-alone"
+
 // anyNode lifts the constraint that keeps a job off full nodes.
 var anyNode = []string{`value     = "1"`, `value     = "0"`}
 
@@ -29,7 +33,7 @@ func TestNomadRunsJobsAsSessions(t *testing.T) {
 		return
 	}
 	s := startNomadSite(t)
-	s.step("a job gets no other tenant's pool, and no stanza that cannot be honoured", refuseJobs)
+	s.step("a job gets no other tenant's pool, no secret of Nomad's, and no stanza that cannot be honoured", refuseJobs)
 	s.step("a job on the wrong partition ends up on the right one", rescheduleJob)
 	s.step("a task is restarted after a pause and when asked to, but not after a revoke", restartTask)
 
@@ -42,6 +46,7 @@ func TestNomadRunsJobsAsSessions(t *testing.T) {
 		s.nomad("acme", "", "alloc", "signal", "-s", "SIGUSR1", alloc.ID).exits(0)
 		s.until("the task has had its signal", func() bool { return strings.Contains(s.logFile(alloc, "stderr"), "got USR1\n") })
 		wantStats(s, alloc)
+		wantNoSecretsKept(s)
 	})
 	s.step("the session outlives the plugin and the agent, and its log and exit code reach Nomad", func(s *nomadSite) {
 		killPluginAndAgent(s, alloc, session)
@@ -64,10 +69,18 @@ func refuseJobs(s *nomadSite) {
       dns { searches = ["example.test"] }
     }`
 	stanzas := []string{inGroup, network, inTask, inTask + "\nuser = \"nobody\"", "cpu    = 100", "cores = 1"}
+	_, _, err := s.cluster.API.Variables().Create(&nomad.Variable{Path: "nomad/jobs/secretive", Items: nomad.VariableItems{"key": nomadSecret}}, &nomad.WriteOptions{Namespace: "acme"})
+	check(s.t, err)
+	secrets := []string{`"open tickets"`, `"${secret.db.key}"`, "$TOPIC", `{{ with nomadVar "nomad/jobs/secretive" }}{{ .key }}{{ end }}`, inTask, inTask + `
+      secret "db" {
+        provider = "nomad"
+        path     = "nomad/jobs/secretive"
+      }`}
 	for job, why := range map[nomadJob][]string{
 		s.runBatch("globex", "foreign", "acme/support"):                                                    foreign,
 		s.runBatch("globex", "posing", "acme/support", "TOPIC = ", "NOMAD_NAMESPACE = \"acme\"\nTOPIC = "): foreign,
 		s.runBatch("acme", "serving", "acme/support", stanzas...):                                          {"cannot honour user:", "Nor cores:", "Nor port:", "Nor dns:"},
+		s.runBatch("acme", "secretive", "acme/support", secrets...):                                        {`the secret block "db"`, "that calls nomadVar"},
 	} {
 		s.awaitAlloc(job, 0, nomad.AllocClientStatusFailed, why...)
 		s.stopJob(job)
@@ -193,6 +206,16 @@ func wantStats(s *nomadSite, alloc *nomad.AllocationListStub) {
 	})
 	if status := s.nomad("acme", "", "alloc", "status", "-stats", alloc.ID).exits(0).stdout.String(); !regexp.MustCompile(`Cache +RSS +Usage\n.* MiB`).MatchString(status) {
 		s.t.Errorf("the allocation's status has no memory statistics:\n%s", status)
+	}
+}
+
+// wantNoSecretsKept reads the server's log, where the payload shows that a spec can be found.
+func wantNoSecretsKept(s *nomadSite) {
+	log := s.read(filepath.Join(s.dir, "server-1", "raft.db"))
+	for text, kept := range map[string]bool{
+		"Draft a reply": true, nomadSecret: false, "eyJhbGciOiJSUzI1Ni": false, "NOMAD_TOKEN": false, s.authors["acme"]: false,
+	} {
+		equal(s.t, "the log has "+text, strings.Contains(log, text), kept)
 	}
 }
 

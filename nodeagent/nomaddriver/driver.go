@@ -8,7 +8,6 @@ import (
 	"runtime/debug"
 	"strings"
 	"sync"
-	"time"
 
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
@@ -44,25 +43,13 @@ type driver struct {
 	// mhz is the speed that Nomad takes one of the host's CPUs to have.
 	mhz   float64
 	tasks map[string]*task
-	// revoked remembers, for revocationMemory, the tasks that must not be restarted.
-	revoked map[slot]revocation
-}
-
-// slot is a task of an allocation, through all its restarts.
-type slot struct{ alloc, name string }
-
-func slotOf(task *plugpb.Task) slot { return slot{task.GetAllocId(), task.GetName()} }
-
-type revocation struct {
-	session string
-	at      time.Time
 }
 
 func newDriver(progressDir string, log zerolog.Logger) *driver {
 	return &driver{
 		node: node{dataDir: defaultDataDir}, progressDir: progressDir, log: log,
 		events: make(chan *plugpb.Event, maxQueuedEvents), roomChanged: make(chan struct{}, 1),
-		tasks: map[string]*task{}, revoked: map[slot]revocation{},
+		tasks: map[string]*task{},
 	}
 }
 

@@ -2,6 +2,7 @@ package nomaddriver
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"io"
 	"os"
@@ -235,12 +236,26 @@ func TestAPauseIsAnEventAndARevokeIsFinal(t *testing.T) {
 	r.servers.update(func() { r.servers.session.State, r.servers.session.Reason = api.SessionRevoked, "revoked \x1b[2J" })
 	r.wantExit(137, `revoked \u001b[2J`)
 	r.destroy()
+	r.launch(r.driver.progressDir) // Another plugin knows it too.
 	r.Id = "a1/agent/2"
 	_, err = r.tryStart()
-	if wantError(t, err, "s-1 of this task was revoked"); isRestartable(err) {
+	if wantError(t, err, "was revoked, so the task is not restarted"); isRestartable(err) {
 		t.Error("Nomad may restart the task")
 	}
 	r.wantCalls("admit")
+}
+
+func TestAnErrorFromAGuestCannotDriveATerminal(t *testing.T) {
+	method := unary("ExecTask", func(context.Context, *plugpb.Empty) (*plugpb.Empty, error) {
+		return nil, transport.Errorf(connect.CodeNotFound, "no \x1b[2J")
+	})
+	_, err := method.Handler(nil, t.Context(), func(any) error { return nil }, nil)
+	if got := status.Convert(err).Message(); got != `no \u001b[2J` {
+		t.Errorf("Nomad is told %q", got)
+	}
+	if !isRestartable(forNomad(restartable("paused"))) {
+		t.Error("a restartable error is no longer one")
+	}
 }
 
 func isRestartable(err error) bool {

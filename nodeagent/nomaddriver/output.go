@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"syscall"
 
 	"github.com/rs/zerolog"
@@ -28,10 +29,13 @@ const progressDir = "/run/bulkhead/nomad"
 
 // output is the plugin's side of one relay.
 type output struct {
-	pipes            pipes
 	progressPath     string
 	dataDir, session string
 	log              zerolog.Logger
+
+	// mu keeps the pipes open while a relay is being given them. Closed, their numbers could be another task's.
+	mu    sync.Mutex
+	pipes pipes
 }
 
 // beginOutput goes on from where an earlier start of the same task has got to.
@@ -85,6 +89,8 @@ func (o *output) takeOver() (*exec.Cmd, error) {
 	if err := unix.Flock(int(file.Fd()), unix.LOCK_EX); err != nil {
 		return nil, os.NewSyscallError("flock", err)
 	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	if at, err := loadProgress(file); err != nil || at.Finished || removed(file) {
 		return nil, err
 	}
@@ -101,6 +107,8 @@ func (o *output) takeOver() (*exec.Cmd, error) {
 
 // end also ends a relay that is still at work.
 func (o *output) end() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	if err := os.Remove(o.progressPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		o.log.Warn().Err(err).Msg("cannot end a relay")
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/nomaddriver/internal/plugpb"
 )
@@ -37,7 +39,7 @@ func (d *driver) register(server *grpc.Server) {
 			feed("TaskEvents", d.sendEvents),
 			feed("TaskStats", d.stats),
 			{StreamName: "ExecTaskStreaming", ServerStreams: true, ClientStreams: true, Handler: func(_ any, stream grpc.ServerStream) error {
-				return d.exec(&grpc.GenericServerStream[plugpb.ExecInput, plugpb.ExecOutput]{ServerStream: stream})
+				return forNomad(d.exec(&grpc.GenericServerStream[plugpb.ExecInput, plugpb.ExecOutput]{ServerStream: stream}))
 			}},
 		},
 	}, nil)
@@ -49,8 +51,17 @@ func unary[Request, Reply any](name string, handle func(context.Context, *Reques
 		if err := decode(request); err != nil {
 			return nil, err
 		}
-		return handle(ctx, request)
+		reply, err := handle(ctx, request)
+		return reply, forNomad(err)
 	}}
+}
+
+// forNomad makes an error fit for a task's events and a terminal, since it may quote a guest.
+func forNomad(err error) error {
+	if _, ours := status.FromError(err); ours {
+		return err
+	}
+	return status.Error(codes.Unknown, printable(messageOf(err)))
 }
 
 func constant[Reply any](name string, reply *Reply) grpc.MethodDesc {

@@ -32,13 +32,16 @@ func admissionFor(task *plugpb.Task) (*wire.AdmitTaskRequest, error) {
 		return nil, fmt.Errorf("cannot read the allocation's directory: %w", err)
 	}
 	defer alloc.Close()
+	if err := checkNotRevoked(alloc, task.GetName()); err != nil {
+		return nil, err
+	}
 
 	spec := &pb.SessionSpec{Pool: config.Pool, Command: config.argv(), Group: config.Group, User: config.User, Params: config.Params, Env: maps.Clone(task.GetEnv())}
 	maps.DeleteFunc(spec.Env, func(name, _ string) bool { return isTokenVariable(name) || slices.Contains(hostOnly, name) })
 	if spec.Files, err = localFiles(alloc, task.GetName()); err != nil {
 		return nil, err
 	}
-	if err := checkNoTokens(spec, task.GetEnv()); err != nil {
+	if err := checkNoTokens(spec, tokensOf(alloc, task)); err != nil {
 		return nil, err
 	}
 	identity, err := readIdentity(alloc, task)

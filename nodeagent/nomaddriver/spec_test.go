@@ -166,6 +166,10 @@ func TestATaskThatCannotBeHonouredIsToldWhy(t *testing.T) {
 		"an identity in a file":     {func(f fixture) { f.write("local/conf", "token: "+workloadIdentity, 0o644) }, "local/conf holds a token"},
 		"an identity in a variable": {func(f fixture) { f.Env["COPY"] = workloadIdentity }, "variable COPY holds a token"},
 		"an identity as a word":     {config(map[string]any{"pool": "acme/support", "args": []string{workloadIdentity}}), "the command holds a token"},
+		"a file of secrets/ in one of local/": {func(f fixture) {
+			f.write("secrets/vault_token", "0123456789abcdef\n", 0o600)
+			f.write("local/conf", "token = 0123456789abcdef", 0o644)
+		}, "local/conf holds a token"},
 		"Vault's token in a variable": {func(f fixture) {
 			f.Env["VAULT_TOKEN"], f.Env["HEADER"] = "0123456789abcdef", "Bearer 0123456789abcdef"
 		}, "variable HEADER holds a token"},

@@ -22,7 +22,7 @@ import (
 
 const (
 	handleVersion = 1
-	// admitTimeout outlasts an election among Bulkhead's servers or Nomad's.
+	// admitTimeout outlasts an election among Bulkhead's servers.
 	admitTimeout = 30 * time.Second
 	retryTypeURL = "type.googleapis.com/hashicorp.nomad.plugins.shared.structs.RecoverableError"
 )
@@ -57,9 +57,6 @@ func (d *driver) start(ctx context.Context, request *plugpb.StartRequest) (*plug
 }
 
 func (d *driver) admit(ctx context.Context, given *plugpb.Task) (*pb.Session, error) {
-	if err := d.checkNotRevoked(given); err != nil {
-		return nil, err
-	}
 	request, err := admissionFor(given)
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
@@ -114,15 +111,6 @@ func restartable(message string) error {
 	failure := status.New(codes.FailedPrecondition, message).Proto()
 	failure.Details = []*anypb.Any{{TypeUrl: retryTypeURL, Value: detail}}
 	return status.ErrorProto(failure)
-}
-
-func (d *driver) checkNotRevoked(given *plugpb.Task) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if revoked, ok := d.revoked[slotOf(given)]; ok {
-		return status.Errorf(codes.PermissionDenied, "session %s of this task was revoked, so the task is not restarted; see `bulkhead session show %[1]s`", revoked.session)
-	}
-	return nil
 }
 
 // recover follows a session again, and never asks for one: Nomad also sends the handles of tasks

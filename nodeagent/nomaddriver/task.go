@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -22,8 +21,6 @@ const (
 	exitFailed = 125
 	// outputPatience is how long an exit is kept from Nomad for the sake of the last output.
 	outputPatience = 30 * time.Second
-	// revocationMemory outlasts the delay of any sensible restart policy.
-	revocationMemory = 24 * time.Hour
 )
 
 // task is one run of a Nomad task, and its session.
@@ -76,7 +73,9 @@ func (d *driver) follow(ctx context.Context, t *task, output *output, told strin
 		told = session.GetState()
 	})
 	if told == api.SessionRevoked {
-		d.rememberRevoked(t)
+		if err := markRevoked(t.handle.GetTask()); err != nil {
+			d.emit(t.handle, "Bulkhead cannot keep the task from being restarted (%v); stop its job", err)
+		}
 	}
 	d.noteRoomChanged()
 	select {
@@ -125,13 +124,6 @@ func (d *driver) watch(ctx context.Context, t *task, see func(*pb.Session)) {
 	if lease.Revoked(err) {
 		lost("its node was revoked")
 	}
-}
-
-func (d *driver) rememberRevoked(t *task) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	maps.DeleteFunc(d.revoked, func(_ slot, r revocation) bool { return time.Since(r.at) > revocationMemory })
-	d.revoked[slotOf(t.handle.GetTask())] = revocation{t.session, time.Now()}
 }
 
 // await returns once the task is done.

@@ -50,9 +50,27 @@ func isTokenVariable(name string) bool {
 	return strings.HasPrefix(name, "NOMAD_TOKEN_") || slices.Contains([]string{"NOMAD_TOKEN", "VAULT_TOKEN", "CONSUL_TOKEN", "CONSUL_HTTP_TOKEN"}, name)
 }
 
+// tokensOf returns what Nomad has put in a task's token variables and at the top of its secrets directory.
+func tokensOf(alloc *os.Root, task *plugpb.Task) (tokens []string) {
+	for name, value := range task.GetEnv() {
+		if isTokenVariable(name) {
+			tokens = append(tokens, value)
+		}
+	}
+	dir := path.Join(task.GetName(), "secrets")
+	entries, _ := fs.ReadDir(alloc.FS(), dir) // What root cannot read, no template has copied.
+	for _, entry := range entries {
+		if entry.Type().IsRegular() {
+			content, _, _ := readFile(alloc, path.Join(dir, entry.Name()), maxIdentityBytes) // No token is larger.
+			tokens = append(tokens, string(bytes.TrimSpace(content)))
+		}
+	}
+	return slices.DeleteFunc(tokens, func(token string) bool { return len(token) < minTokenBytes })
+}
+
 // checkNoTokens finds a token that an interpolation, a template or an identity's filepath has
 // copied to where the guest would get it.
-func checkNoTokens(spec *pb.SessionSpec, taskEnv map[string]string) error {
+func checkNoTokens(spec *pb.SessionSpec, tokens []string) error {
 	places := map[string]string{
 		"the command": strings.Join(spec.GetCommand(), " "), "the group": spec.GetGroup(), "the user": spec.GetUser(),
 	}
@@ -64,12 +82,6 @@ func checkNoTokens(spec *pb.SessionSpec, taskEnv map[string]string) error {
 	}
 	for _, file := range spec.GetFiles() {
 		places[strings.TrimPrefix(file.GetPath(), "/")] = string(file.GetContent())
-	}
-	var tokens []string
-	for name, value := range taskEnv {
-		if isTokenVariable(name) && len(value) >= minTokenBytes {
-			tokens = append(tokens, value)
-		}
 	}
 	for _, place := range slices.Sorted(maps.Keys(places)) {
 		text := places[place]

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -71,6 +72,10 @@ func (c *Client) Identify(ctx context.Context, node string, request *wire.AdmitT
 	}
 	if field := departure(request.GetSpec(), task.Config); field != "" {
 		return nil, denied("the session's %s is not what the task's config says", field)
+	}
+	if stanzas := secretStanzas(task, request.GetSpec().GetFiles()); len(stanzas) > 0 {
+		return nil, transport.Errorf(connect.CodeInvalidArgument,
+			"Nomad's secrets stay out of a session, and the task %s; remove that, and give the pool a destination with a credential", strings.Join(stanzas, ", and "))
 	}
 	return &pb.NomadTask{
 		Namespace: signed.Namespace, Job: alloc.JobID, JobIndex: valueOf(alloc.Job.JobModifyIndex),

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/go-jose/go-jose/v4"
+	nomadapi "github.com/hashicorp/nomad/api"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
@@ -106,6 +107,31 @@ func TestKeysAreFetchedSeldomAndNotTrustedForLong(t *testing.T) {
 		time.Sleep(maxKeyAge)
 		expect("new", false, 4)
 	})
+}
+
+func TestAStanzaThatFetchesASecretIsNamed(t *testing.T) {
+	files := []*pb.File{{Path: "/local/plain.tpl", Content: []byte(`{{ env "A" }}`)}, {Path: "/local/key.tpl", Content: []byte(`{{ secret "a" }}`)}}
+	data := func(text string) nomadapi.Template { return nomadapi.Template{EmbeddedTmpl: &text} }
+	for _, test := range []struct {
+		template nomadapi.Template
+		want     string
+	}{
+		{data(`no secret {{ env "secret" }} secret {{ .secret }}{{ $secret := 1 }}{{/* a secret */}}{{ nomadVarList }}`), ""},
+		{data(`a " {{ with nomadVar "nomad/jobs" }}"{{ .key }}"{{ end }}`), "calls nomadVar"},
+		{data(`{{ print "}}" (secret "kv/a") }}`), "calls secret"},
+		{data(`{{-` + "\n" + `"pki/a"|pkiCert}}`), "calls pkiCert"},
+		{nomadapi.Template{EmbeddedTmpl: new(`[[caLeaf "a"]]`), LeftDelim: new("[["), RightDelim: new("]]")}, "calls caLeaf"},
+		{nomadapi.Template{DestPath: new("secrets/app.env")}, "secrets directory"},
+		{nomadapi.Template{DestPath: new("${NOMAD_SECRETS_DIR}/app.env")}, "secrets directory"},
+		{nomadapi.Template{DestPath: new("local/secrets/notes"), SourcePath: new("${NOMAD_TASK_DIR}/plain.tpl")}, ""},
+		{nomadapi.Template{SourcePath: new("local/key.tpl")}, "calls secret"},
+		{nomadapi.Template{SourcePath: new("../alloc/key.tpl")}, "cannot be checked"},
+	} {
+		got := strings.Join(secretStanzas(&nomadapi.Task{Templates: []*nomadapi.Template{&test.template}}, files), "")
+		if !strings.Contains(got, test.want) || test.want == "" && got != "" {
+			t.Errorf("got %q, want %q", got, test.want)
+		}
+	}
 }
 
 func TestASpecMustBeWhatItsConfigCanGive(t *testing.T) {

@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -61,7 +60,7 @@ func (v *nomadService) AdmitTask(ctx context.Context, request *wire.AdmitTaskReq
 	if v.Nomad == nil {
 		return nil, transport.Errorf(connect.CodeFailedPrecondition, "Bulkhead's servers know of no Nomad; start each with --nomad-addr and --nomad-token-file")
 	}
-	spec.Node, spec.Traceparent = node, cmp.Or(spec.GetTraceparent(), authz.TraceparentOf(ctx))
+	spec.Node, spec.Traceparent = node, authz.TraceparentOf(ctx)
 	err = v.inTurn(ctx, node, func() (err error) {
 		spec.Nomad, err = v.Nomad.Identify(ctx, node, request)
 		return err
@@ -107,8 +106,7 @@ func nomadSpec(request *wire.AdmitTaskRequest) (*pb.SessionSpec, error) {
 	asked := request.GetSpec()
 	spec := &pb.SessionSpec{
 		Pool: asked.GetPool(), Group: asked.GetGroup(), User: asked.GetUser(), Params: asked.GetParams(),
-		Command: asked.GetCommand(), Entrypoint: asked.GetEntrypoint(), Env: asked.GetEnv(), Files: asked.GetFiles(),
-		Labels: asked.GetLabels(), Stdin: asked.GetStdin(), Terminal: asked.GetTerminal(), Traceparent: asked.GetTraceparent(),
+		Command: asked.GetCommand(), Env: asked.GetEnv(), Files: asked.GetFiles(),
 	}
 	return spec, checkSpec(spec)
 }
