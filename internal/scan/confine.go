@@ -4,7 +4,6 @@ package scan
 
 import (
 	"cmp"
-	"errors"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -14,9 +13,7 @@ import (
 )
 
 const (
-	nobody = 65534
-	// niceness keeps a scan from slowing the node agent, whose cores it shares.
-	niceness       = 5
+	nobody         = 65534
 	maxMemoryBytes = 1 << 30
 	maxCPUSeconds  = 150
 )
@@ -26,7 +23,8 @@ const (
 func confine() error {
 	runtime.GOMAXPROCS(1)
 	debug.SetMemoryLimit(maxMemoryBytes * 3 / 4)
-	if err := cmp.Or(yield(), dropRoot()); err != nil {
+	// It is the first to be killed when memory is short.
+	if err := cmp.Or(os.WriteFile("/proc/self/oom_score_adj", []byte("1000"), 0), dropRoot()); err != nil {
 		return err
 	}
 	for resource, limit := range map[int]uint64{unix.RLIMIT_DATA: maxMemoryBytes, unix.RLIMIT_CPU: maxCPUSeconds, unix.RLIMIT_CORE: 0} {
@@ -34,18 +32,9 @@ func confine() error {
 			return err
 		}
 	}
-	// A change of user clears this, so it comes last. It belongs to the thread, which must therefore stay.
+	// A change of user clears this, so it comes after. It belongs to the thread, which must therefore stay.
 	runtime.LockOSThread()
-	return unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)
-}
-
-// yield makes the process the first to be killed when memory is short, and lowers the priority of
-// every thread that it has. New threads inherit it.
-func yield() error {
-	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_SETPRIORITY, unix.PRIO_PROCESS, 0, niceness); errors.Is(errno, unix.ENOTSUP) {
-		return errors.New("it was built with cgo; build it with CGO_ENABLED=0, as `make build` does")
-	}
-	return os.WriteFile("/proc/self/oom_score_adj", []byte("1000"), 0)
+	return cmp.Or(unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0), restrictSyscalls())
 }
 
 // dropRoot moves into a directory that has been deleted, and so can never hold a file.

@@ -40,6 +40,7 @@ var sealed = []signature{
 	{"squashfs", "hsqs"},
 	{"compress", "\x1f\x9d"},
 	{"lzma", "\x5d\x00\x00"},
+	{"snappy", "\xff\x06\x00\x00"},
 	{"zlib", "\x78\x01"},
 	{"zlib", "\x78\x9c"},
 	{"zlib", "\x78\xda"},
@@ -48,11 +49,13 @@ var sealed = []signature{
 	{"git_bundle", "# v3 git bundle"},
 	{"encrypted", "Salted__"},
 	{"encrypted", "age-encryption.org/"},
+	{"encrypted", "-----BEGIN AGE ENCRYPTED FILE"},
+	{"encrypted", "-----BEGIN PGP MESSAGE"},
 }
 
 // A patch is a container too: it can make a file executable, or a link, and carry one compressed.
 var (
-	patchedExecutable = regexp.MustCompile(`(?m)^new (?:file )?mode 100755\r?$`)
+	patchedExecutable = regexp.MustCompile(`(?m)^new (?:file )?mode 100[1357][0-7]{2}\r?$`)
 	patchedLink       = regexp.MustCompile(`(?m)^new (?:file )?mode 120000\r?$`)
 	patchedBinary     = regexp.MustCompile(`(?m)^GIT binary patch\r?$`)
 )

@@ -1,9 +1,5 @@
 //go:build !race
 
-// Package scan is the program bulkhead-scan. It reads one hostile file, and prints a wire.ScanResult.
-//
-// It is a program of its own so that no daemon links its parsers, or runs them as root. Race builds
-// leave it out, as it takes long to compile; nodeagent/internal/artifact tests it as a node runs it.
 package scan
 
 import (
@@ -18,7 +14,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 )
 
-// Main scans stdin, whose name is the one argument, and returns an exit code. Findings are no failure.
+// Main scans stdin, whose name is the one argument (empty for a directory), and returns an exit code.
+// Findings are no failure. With code 1, stderr says why and quotes nothing of the file.
 func Main(args []string) int {
 	if len(args) != 1 {
 		fmt.Fprintln(os.Stderr, "usage: bulkhead-scan NAME < FILE")

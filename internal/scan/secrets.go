@@ -23,6 +23,8 @@ const (
 	overlapBytes = 16 << 10
 	// maxDecodings is how many layers of base64, hex and percent-encoding are undone.
 	maxDecodings = 3
+	// minWideRun is how many characters in a row show that there is wide text.
+	minWideRun = 8
 )
 
 // secretFinder is betterleaks with its built-in rules, less each way in which content can ask to be skipped.
@@ -67,7 +69,6 @@ func (f *secretFinder) find(ctx context.Context, name string, content []byte) it
 	if base := path.Base(name); slices.ContainsFunc(f.byName, func(rule config.Rule) bool { return rule.Path.MatchString(base) }) {
 		names = append(names, base)
 	}
-	content = narrow(content)
 	return func(yield func(secret) bool) {
 		for start, line := 0, 1; start < len(content); start += windowBytes {
 			window := string(content[start:min(start+windowBytes+overlapBytes, len(content))])
@@ -84,10 +85,21 @@ func (f *secretFinder) find(ctx context.Context, name string, content []byte) it
 	}
 }
 
-// narrow makes the ASCII in UTF-16 text readable.
+// narrow makes the ASCII in UTF-16 or UTF-32 text readable. It returns nil if there is no such text,
+// and trusts no byte order mark to say so.
 func narrow(content []byte) []byte {
-	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
-		return bytes.ReplaceAll(content, []byte{0}, nil)
+	for _, stride := range []int{2, 4} {
+		run := 0
+		for at := 0; at+stride <= len(content) && run < minWideRun; {
+			if c := content[at]; c > ' ' && c <= '~' && string(content[at+1:at+stride]) == "\x00\x00\x00"[:stride-1] {
+				run, at = run+1, at+stride
+			} else {
+				run, at = 0, at+1
+			}
+		}
+		if run == minWideRun {
+			return bytes.ReplaceAll(content, []byte{0}, nil)
+		}
 	}
-	return content
+	return nil
 }

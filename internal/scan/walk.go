@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"path"
@@ -50,17 +51,45 @@ func (w *walker) examine(ctx context.Context, at place, content []byte) {
 		w.report.add(api.FindingUnscanned, rule, at.label, 0)
 	}
 	known := w.report.secretCount
-	if format := containerOf(ctx, content); format == nil {
-		w.examinePatch(at, content)
-	} else if err := w.open(ctx, at, format, content); errors.Is(err, errTooLarge) {
+	format := containerOf(ctx, content)
+	if format != nil {
+		w.noteUnopened(at, w.open(ctx, at, format, content))
+	}
+	// Each further look is spared once it would only find the same again. An archive is searched as it
+	// is for its comments, unless it is the nameless one that the node made of a directory, which has none.
+	if isDirectory := format != nil && at.label == "" && at.depth == 0; w.report.secretCount == known && !isDirectory {
+		w.search(ctx, at, content)
+	}
+	if format != nil {
+		return
+	}
+	w.examinePatch(at, content)
+	if w.report.secretCount == known {
+		w.search(ctx, at, narrow(content))
+	}
+	if w.report.secretCount == known {
+		w.noteUnopened(at, w.decode(ctx, at, content))
+	}
+}
+
+func (w *walker) noteUnopened(at place, err error) {
+	if errors.Is(err, errTooLarge) {
 		w.report.add(api.FindingUnscanned, "too_large", at.label, 0)
 	} else if err != nil {
 		w.report.add(api.FindingUnscanned, "unreadable", at.label, 0)
 	}
-	// An archive is searched as it is too, for its comments and what trails it, unless that would only find the same again.
-	if w.report.secretCount == known {
-		w.search(ctx, at, content)
+}
+
+// decode takes each block of base64 for an entry of an archive.
+func (w *walker) decode(ctx context.Context, at place, content []byte) error {
+	for line, plain := range base64Blocks(content) {
+		w.entriesLeft, w.bytesLeft = w.entriesLeft-1, w.bytesLeft-int64(len(plain))
+		if at.depth >= maxDepth || w.entriesLeft < 0 || w.bytesLeft < 0 {
+			return errTooLarge
+		}
+		w.examine(ctx, place{label: within(at.label, fmt.Sprint("base64 at line ", line)), depth: at.depth + 1}, plain)
 	}
+	return nil
 }
 
 func (w *walker) examinePatch(at place, content []byte) {
@@ -72,7 +101,7 @@ func (w *walker) examinePatch(at place, content []byte) {
 			w.report.add(kind, rule, at.label, 1+bytes.Count(content[:span[0]], []byte("\n")))
 		}
 	}
-	report("mode 100755", patchedExecutable, api.FindingExecutable, "patch_mode")
+	report("mode 100", patchedExecutable, api.FindingExecutable, "patch_mode")
 	report("mode 120000", patchedLink, api.FindingEscape, "patch_link")
 	report("GIT binary", patchedBinary, api.FindingUnscanned, "binary_patch")
 }
@@ -88,11 +117,18 @@ func (w *walker) search(ctx context.Context, at place, content []byte) {
 }
 
 func (w *walker) open(ctx context.Context, at place, format archives.Format, content []byte) error {
-	if at.depth == maxDepth {
+	if at.depth >= maxDepth {
 		return errTooLarge
 	}
 	if extractor, ok := format.(archives.Extractor); ok {
-		return extractor.Extract(ctx, bytes.NewReader(content), func(ctx context.Context, entry archives.FileInfo) error { return w.enter(ctx, at, entry) })
+		unread := bytes.NewReader(content)
+		err := extractor.Extract(ctx, unread, func(ctx context.Context, entry archives.FileInfo) error { return w.enter(ctx, at, entry) })
+		if _, isTar := format.(archives.Tar); isTar && err == nil {
+			// What follows the end may be another archive, which some tools read instead.
+			rest := bytes.TrimLeft(content[len(content)-unread.Len():], "\x00")
+			w.examine(ctx, place{label: at.label, depth: at.depth + 1}, rest)
+		}
+		return err
 	}
 	plain, err := w.expand(format.(archives.Decompressor).OpenReader(bytes.NewReader(content)))
 	if err == nil {

@@ -45,6 +45,13 @@ func holding(content string) guestFunc {
 	}
 }
 
+func sends(entries ...entry) guestFunc {
+	return func(_ context.Context, _ string, w io.Writer) error {
+		_, err := io.WriteString(w, tarOf(entries...))
+		return err
+	}
+}
+
 type entry struct {
 	tar.Header
 	content string
@@ -142,12 +149,6 @@ func TestAHostileGuestFillsNothingAndHangsNothing(t *testing.T) {
 					_, err = out.Write(make([]byte, header.Size))
 				}
 			}
-			return err
-		}
-	}
-	sends := func(entries ...entry) guestFunc {
-		return func(_ context.Context, _ string, w io.Writer) error {
-			_, err := io.WriteString(w, tarOf(entries...))
 			return err
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
@@ -25,6 +26,8 @@ const (
 	// maxScans run at once, and only one of them for any tenant.
 	maxScans       = 2
 	maxResultBytes = 8 << 10
+	// niceness keeps a scan from slowing the node agent, whose cores it shares.
+	niceness = 5
 )
 
 // ScannerPath is where bulkhead-scan is installed: beside this executable.
@@ -96,16 +99,19 @@ func (e *Exporter) scanOne(ctx context.Context, assignment *wire.Assignment, exp
 	return e.Scanner.run(ctx, name, content)
 }
 
-// run drops the scanner's stderr, since a crash may quote the content.
 func (s *Scanner) run(ctx context.Context, name string, content *os.File) (*wire.ScanResult, error) {
-	var output bytes.Buffer
+	var output, complaint bytes.Buffer
 	cmd := exec.CommandContext(ctx, s.program, name)
 	cmd.Env, cmd.Dir, cmd.Stdin = []string{}, "/", content
-	cmd.Stdout = &meter{w: &output, room: maxResultBytes, charge: func(int64) error { return nil }}
+	free := func(int64) error { return nil }
+	cmd.Stdout, cmd.Stderr = &meter{w: &output, room: maxResultBytes, charge: free}, &meter{w: &complaint, room: maxResultBytes, charge: free}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC | syscall.CLONE_NEWPID}
-	if err := cmd.Run(); errors.Is(err, fs.ErrNotExist) {
+	switch err := runNicely(cmd); {
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, fmt.Errorf("%w; %w", err, errNoScanner)
-	} else if err != nil {
+	case cmd.ProcessState.ExitCode() == 1: // Any other end is a crash, whose words may quote the content.
+		return nil, fmt.Errorf("%w: %.200q", err, bytes.TrimSpace(complaint.Bytes()))
+	case err != nil:
 		return nil, err
 	}
 	result := &wire.ScanResult{}
@@ -113,4 +119,16 @@ func (s *Scanner) run(ctx context.Context, name string, content *os.File) (*wire
 		return nil, fmt.Errorf("%s gave no result that this release can read; %w", s.program, errNoScanner)
 	}
 	return result, nil
+}
+
+func runNicely(cmd *exec.Cmd) error {
+	// The scanner dies with the thread that started it. Unlocked, that thread could go to a goroutine
+	// that ends it, as the gate's do when they cannot leave a session's namespace.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	_ = syscall.Setpriority(syscall.PRIO_PGRP, cmd.Process.Pid, niceness) // It may have ended already.
+	return cmd.Wait()
 }

@@ -154,6 +154,18 @@ func TestTheScanner(t *testing.T) {
 			}
 		})
 	}
+	t.Run("a directory", func(t *testing.T) {
+		e, assignment := openExporter(t, t.TempDir(), DefaultLimits), assign("s-1", "a", "/out")
+		e.Scanner = NewScanner(program)
+		exports := e.Copy(t.Context(), assignment, sends(
+			entry{Header: tar.Header{Name: "out/"}}, entry{Header: tar.Header{Name: "out/.env"}, content: token},
+			entry{Header: tar.Header{Name: "out/link", Typeflag: tar.TypeSymlink, Linkname: token}},
+		))
+		e.Scan(t.Context(), assignment, exports)
+		if found := exports[0].GetScan().GetFindings(); len(found) != 2 || found[0].GetPath() != "out/.env" || found[1].GetRule() != "github-pat" {
+			t.Errorf("got %v", exports)
+		}
+	})
 	t.Run("is confined before it reads", func(t *testing.T) { testConfinement(t, program) })
 }
 

@@ -5,11 +5,14 @@
 package artifact
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -158,24 +161,34 @@ func (s *Store) seal(b *bundle, keep time.Duration) error {
 // makeRoom removes the oldest bundles of whichever tenant has the largest share, so that a busy
 // tenant pushes out its own. If that tenant's are all still being written, there is no room.
 func (s *Store) makeRoom(enough func() bool) error {
+	if enough() {
+		return nil
+	}
+	shareOf := func(b *bundle) float64 {
+		return float64(b.bytes)/float64(s.limits.Bytes) + 1/float64(s.limits.Sessions)
+	}
+	oldestFirst := func(a, b *bundle) int { return cmp.Compare(a.label.GetCreatedUnixNano(), b.label.GetCreatedUnixNano()) }
+	shares, sealed := map[string]float64{}, map[string][]*bundle{}
+	for _, b := range slices.SortedFunc(maps.Values(s.bundles), oldestFirst) {
+		if shares[b.tenant] += shareOf(b); b.label != nil {
+			sealed[b.tenant] = append(sealed[b.tenant], b)
+		}
+	}
 	for !enough() {
-		shares, oldest := map[string]float64{}, map[string]*bundle{}
 		var largest string
-		for _, b := range s.bundles {
-			shares[b.tenant] += float64(b.bytes)/float64(s.limits.Bytes) + 1/float64(s.limits.Sessions)
-			if shares[b.tenant] > shares[largest] {
-				largest = b.tenant
-			}
-			if other := oldest[b.tenant]; b.label != nil && (other == nil || b.label.GetCreatedUnixNano() < other.label.GetCreatedUnixNano()) {
-				oldest[b.tenant] = b
+		for tenant, share := range shares {
+			if share > shares[largest] {
+				largest = tenant
 			}
 		}
-		if oldest[largest] == nil {
+		if len(sealed[largest]) == 0 {
 			return errStoreFull
 		}
-		if err := s.remove(oldest[largest]); err != nil {
+		oldest := sealed[largest][0]
+		if err := s.remove(oldest); err != nil {
 			return err
 		}
+		shares[largest], sealed[largest] = shares[largest]-shareOf(oldest), sealed[largest][1:]
 	}
 	return nil
 }
