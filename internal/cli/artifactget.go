@@ -10,6 +10,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -83,6 +84,9 @@ func (a *app) getArtifact(ctx context.Context, request *pb.DownloadArtifactReque
 		_, err := io.Copy(a.stdout, content)
 		return err
 	}
+	if err := checkFree(target); err != nil { // The download may have taken long.
+		return err
+	}
 	if err := deliver(artifact, content, target); err != nil {
 		return fmt.Errorf("cannot write %s: %w", target, err)
 	}
@@ -92,14 +96,20 @@ func (a *app) getArtifact(ctx context.Context, request *pb.DownloadArtifactReque
 func freeTarget(target, name string) (string, error) {
 	if info, err := os.Stat(target); err == nil && info.IsDir() {
 		target = filepath.Join(target, name)
+	} else if strings.HasSuffix(target, string(filepath.Separator)) {
+		return "", fmt.Errorf("there is no directory %s; make it first, or leave out the slash", target)
 	}
+	return filepath.Clean(target), checkFree(target)
+}
+
+func checkFree(target string) error {
 	switch _, err := os.Lstat(target); {
 	case err == nil:
-		return "", fmt.Errorf("%s exists, and an artifact replaces nothing; remove it, or name another target", target)
+		return fmt.Errorf("%s exists, and an artifact replaces nothing; remove it, or name another target", target)
 	case !errors.Is(err, fs.ErrNotExist):
-		return "", err
+		return err
 	}
-	return filepath.Clean(target), nil
+	return nil
 }
 
 func (a *app) downloadArtifact(ctx context.Context, request *pb.DownloadArtifactRequest, artifact *pb.Artifact, w io.Writer) error {

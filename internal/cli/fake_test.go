@@ -49,6 +49,7 @@ type fakeFleet struct {
 	holds       []*pb.Hold
 	spec        *pb.Fleet
 	issuer      *issuer.Issuer
+	artifact    fakeArtifact
 }
 
 func newFakeFleet(t *testing.T) *fakeFleet {
@@ -69,6 +70,8 @@ func newFakeFleet(t *testing.T) *fakeFleet {
 	mux.Handle(rpc.NewStopServiceHandler(f, record))
 	mux.Handle(rpc.NewNodeServiceHandler(f, record))
 	mux.Handle(rpc.NewIdentityServiceHandler(f, record))
+	mux.Handle(rpc.NewArtifactServiceHandler(&f.artifact, record))
+	mux.Handle(rpc.NewArtifactContentServiceHandler(&f.artifact))
 	f.server = httptest.NewUnstartedServer(mux)
 	f.server.EnableHTTP2 = true
 	f.server.Config.ErrorLog = log.New(io.Discard, "", 0)
