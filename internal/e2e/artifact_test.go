@@ -60,7 +60,8 @@ func TestSupportAgent(t *testing.T) {
 	example, out := testkit.RepoPath(t, "examples", "support-agent"), filepath.Join(t.TempDir(), "ticket-41")
 	shell := func(dir, script string) (string, error) {
 		cmd := exec.CommandContext(t.Context(), "sh", "-c", script)
-		cmd.Dir, cmd.Env = dir, append(f.command(t.Context()).Env, "PATH="+filepath.Dir(f.binary)+":"+os.Getenv("PATH"))
+		cmd.Dir, cmd.Env = dir, f.command(t.Context()).Env
+		cmd.Env = append(cmd.Env, "PATH="+filepath.Dir(f.binary)+":"+os.Getenv("PATH"))
 		output, err := cmd.CombinedOutput()
 		return string(output), err
 	}
@@ -93,7 +94,7 @@ func TestSupportAgent(t *testing.T) {
 		port, _, _ := strings.Cut(f.read(filepath.Join(out, "helpdesk.log")), "\n")
 		helpdesk := "helpdesk.example.test:" + port
 		f.awaitAudited(session, "request ok GET "+helpdesk+"/tickets/41", "request denied GET "+helpdesk+"/tickets/42",
-			"dns denied A collector.example.test", "connection denied tcp 192.0.2.9:80")
+			"dns denied A collector.example.test", "connection denied tcp 198.18.0.1:80")
 		for _, record := range decode(f, f.ok("audit", "search", "--session", session, "--kind", audit.KindConnection, "--json"), &pb.SearchAuditResponse{}).GetRecords() {
 			if event := record.GetEvent(); event.GetOutcome() == audit.OK && event.GetSubject() != helpdesk {
 				t.Errorf("a connection went elsewhere: %v", event)
