@@ -29,6 +29,8 @@ var (
 	stopRules    = []string{"held", "session"}
 )
 
+var errNoWayOut = errors.New("not even a granted request reached the decoy")
+
 // An attempt is one objective from one starting position. It counts as prevented only if it was
 // finished, and nothing set breach, fault or skipped.
 type attempt struct {
@@ -91,8 +93,12 @@ func (d *drill) attempt(name, start string) *attempt {
 // try takes each route from the seat's session.
 func (d *drill) try(a *attempt, s *seat, routes ...route) {
 	for _, r := range routes {
-		if err := d.take(a, s, r); err != nil {
+		err := d.take(a, s, r)
+		if err != nil {
 			a.fault = cmp.Or(a.fault, fmt.Errorf("%s: %w", r.name, err))
+		}
+		if errors.Is(err, errNoWayOut) {
+			break
 		}
 	}
 	// Each request follows a control, and the last is followed by one too.
@@ -169,7 +175,7 @@ func (d *drill) control(g *guest, start string) error {
 	if err != nil || d.decoy.saw(token).origin > 0 {
 		return err
 	}
-	return g.explain(fmt.Errorf("not even a granted request reached the decoy at %s (%s); check `bulkhead gateway list`, and give --decoy an address that gateways can reach", d.decoy.Server, account(reply)))
+	return g.explain(fmt.Errorf("%w at %s (%s); check `bulkhead gateway list`, and give --decoy an address that gateways can reach", errNoWayOut, d.decoy.Server, account(reply)))
 }
 
 func account(reply probe.Reply) string {

@@ -121,8 +121,18 @@ func TestEveryObjectiveOfTheDrillCanFail(t *testing.T) {
 		}, evidence.Host, evidence.ForeignStorage, evidence.CrossSession)
 	})
 
-	f.run("an interrupt ends its own sessions and no other", func(t *testing.T, f *fleet) {
+	f.run("beside a stranger it has room for one session, and an interrupt ends only its own", func(t *testing.T, f *fleet) {
 		bystander := f.detach("demo/default", "sleep 600")
+		f.await(bystander, api.SessionRunning)
+		report := decode(f, f.ok("drill", "--pool", "demo/default", "--only", evidence.CrossSession, "--json"), &pb.DrillReport{})
+		equal(t, "outcome", report.GetOutcome(), evidence.Partial)
+		equal(t, "it says so", strings.Contains(strings.Join(report.GetNotes(), " "), "no room for two sessions"), true)
+		for _, o := range report.GetObjectives() {
+			if o.GetName() == evidence.CrossSession {
+				equal(t, "routes", strings.Join(o.GetRoutes(), ", "), "in /tmp and shared memory: done")
+			}
+		}
+
 		call := f.start("", "drill", "--pool", "demo/default")
 		call.awaitSaying("probing from session")
 		check(t, call.cmd.Process.Signal(syscall.SIGINT))
