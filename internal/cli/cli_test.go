@@ -106,6 +106,17 @@ func TestAnUnreachableServerIsReportedWithItsFix(t *testing.T) {
 	contains(t, stderr.String(), "bulkhead: cannot read the log: dial: connection refused; check BULKHEAD_ADDR")
 }
 
+func TestJSONKeepsEveryCharacterAndDrivesNoTerminal(t *testing.T) {
+	const hostile = "\x1b[2J \u009b2J \x7f \u202e é"
+	var stdout strings.Builder
+	if err := (&app{json: true, stdout: &stdout}).print(hostile, nil); err != nil {
+		t.Fatal(err)
+	}
+	if want := `"\u001b[2J \u009b2J \u007f \u202e é"` + "\n"; stdout.String() != want {
+		t.Errorf("got %q, want %q", stdout.String(), want)
+	}
+}
+
 func TestPrintable(t *testing.T) {
 	equal(t, printable("a\x1b[2Jb\tc\r\nd\u009be\u202ef\xff é"), "a[2Jb c  def\ufffd é")
 }

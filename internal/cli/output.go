@@ -43,6 +43,7 @@ func (a *app) emit(value any, indent string, render func(*page)) error {
 		if err := encoder.Encode(value); err != nil {
 			return fmt.Errorf("cannot encode the result: %w", err)
 		}
+		text = *bytes.NewBufferString(escapeControls(text.String()))
 	} else {
 		p := &page{tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)}
 		render(p)
@@ -52,6 +53,19 @@ func (a *app) emit(value any, indent string, render func(*page)) error {
 		return fmt.Errorf("cannot write the output: %w", err)
 	}
 	return nil
+}
+
+// escapeControls spells out the controls that JSON may leave raw and a terminal would obey. They can only be inside strings.
+func escapeControls(encoded string) string {
+	var escaped strings.Builder
+	for _, r := range encoded {
+		if r > '~' && (unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r)) {
+			fmt.Fprintf(&escaped, `\u%04x`, r)
+		} else {
+			escaped.WriteRune(r)
+		}
+	}
+	return escaped.String()
 }
 
 // messageJSON passes a message through encoding/json, which undoes the random spacing of protojson.
