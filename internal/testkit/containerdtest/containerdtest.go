@@ -15,8 +15,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
-	"syscall"
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
@@ -42,7 +40,6 @@ type Daemon struct {
 	t           testing.TB
 	root, state string
 	process     *exec.Cmd // nil while stopped
-	ended       chan struct{}
 }
 
 // Start starts a containerd and waits until it listens.
@@ -56,11 +53,10 @@ func Start(t testing.TB) *Daemon {
 	}
 	state, err := os.MkdirTemp(runDir, "test-")
 	check(t, err)
-	d := &Daemon{Address: filepath.Join(state, "containerd.sock"), t: t, root: t.TempDir(), state: state, ended: make(chan struct{})}
+	d := &Daemon{Address: filepath.Join(state, "containerd.sock"), t: t, root: t.TempDir(), state: state}
 	check(t, os.WriteFile(filepath.Join(d.root, "config.toml"), []byte(config), 0o600))
 	t.Cleanup(func() {
 		d.Stop()
-		close(d.ended)
 		if log, _ := os.ReadFile(filepath.Join(d.root, "log")); t.Failed() {
 			t.Logf("containerd's log ends with:\n%s", log[max(0, len(log)-maxLogBytes):])
 		}
@@ -88,16 +84,7 @@ func (d *Daemon) Restart() {
 	process := exec.Command("containerd", "--log-level", "warn", "--config", filepath.Join(d.root, "config.toml"),
 		"--root", filepath.Join(d.root, "root"), "--state", d.state, "--address", d.Address)
 	process.Stdout, process.Stderr = log, log
-	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	// Pdeathsig follows the thread, and a test that enters a namespace ends whichever one it was given.
-	started := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		started <- process.Start()
-		<-d.ended
-	}()
-	check(d.t, <-started)
+	check(d.t, testkit.StartChild(process))
 	d.process = process
 	testkit.Eventually(d.t, func() error {
 		conn, err := net.Dial("unix", d.Address)

@@ -94,8 +94,7 @@ func (a *Agent) Restart() {
 	defer log.Close()
 	process := exec.Command("nomad", "agent", "-config", filepath.Join(a.dir, "config"))
 	process.Dir, process.Env, process.Stdout, process.Stderr = a.dir, cleanEnv(a.dir, "TMPDIR="+filepath.Join(a.dir, "tmp")), log, log
-	process.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-	check(t, process.Start())
+	check(t, testkit.StartChild(process))
 	a.process = process
 	testkit.Eventually(t, func() error {
 		if _, err := os.Readlink(fmt.Sprintf("/proc/%d/cwd", process.Process.Pid)); err != nil {

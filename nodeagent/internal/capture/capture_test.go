@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -176,8 +175,7 @@ func captureQEMU(t *testing.T, option, attachment string) {
 	qemu := exec.CommandContext(t.Context(), testkit.NeedCommand(t, "qemu-system-x86_64"), "-nodefaults", "-display", "none", "-S", "-accel", "tcg,tb-size=64",
 		"-machine", "q35", "-m", "64M,slots=10,maxmem=1G", "-object", "memory-backend-file,id=ram,size=64M,mem-path=/dev/shm,share=on", option, attachment,
 		"-device", "loader,addr=0x2000000,data=0x65636e6564697665,data-len=8")
-	qemu.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	must(t, qemu.Start())
+	must(t, testkit.StartChild(qemu))
 	t.Cleanup(func() { _ = qemu.Wait() }) // The test's context has killed it.
 
 	s := newStandIn(t)

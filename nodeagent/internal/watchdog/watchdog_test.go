@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -98,12 +97,11 @@ func (n *node) startVM(t *testing.T, id string) *cgroup.Group {
 	group, err := n.tree.Create(id, cgroup.Limits{CPUs: cpus})
 	must(t, err)
 	cmd := exec.Command("sh", "-c", "while :; do :; done")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	t.Cleanup(func() {
 		must(t, group.Destroy(context.Background()))
 		_ = cmd.Wait()
 	})
-	must(t, cmd.Start())
+	must(t, testkit.StartChild(cmd))
 	must(t, group.Add(cmd.Process.Pid))
 	return group
 }
