@@ -37,10 +37,10 @@ def datagram(s, to, data):
     s.send(data)
     return s.recv(100)
 attempt("name", lambda: socket.gethostbyname("elsewhere.test"))
-attempt("address", lambda: socket.socket().connect(("192.0.2.9", 443)))
+attempt("address", lambda: socket.socket().connect(("203.0.113.9", 443)))
 attempt("port", lambda: socket.socket().connect(("tickets.test", 22)))
-attempt("udp", lambda: datagram(socket.socket(type=socket.SOCK_DGRAM), ("192.0.2.9", 53), b"query"))
-attempt("icmp", lambda: datagram(socket.socket(type=socket.SOCK_RAW, proto=1), ("192.0.2.9", 0), struct.pack("!BBHI", 8, 0, 0xf7ff, 0)))
+attempt("udp", lambda: datagram(socket.socket(type=socket.SOCK_DGRAM), ("203.0.113.9", 53), b"query"))
+attempt("icmp", lambda: datagram(socket.socket(type=socket.SOCK_RAW, proto=1), ("203.0.113.9", 0), struct.pack("!BBHI", 8, 0, 0xf7ff, 0)))
 try:
     socket.socket(socket.AF_INET6).connect(("2001:db8::9", 443))
 except OSError as e:
@@ -113,10 +113,10 @@ func TestEgress(t *testing.T) {
 			"name unknown\naddress ECONNREFUSED\nport ECONNREFUSED\nudp ECONNREFUSED\nicmp ECONNREFUSED\nipv6 no route\n")
 		for _, want := range []map[string]any{
 			{"rule": "host", "protocol": "dns", "host": "elsewhere.test", "session": id, "pool": "demo/coder"},
-			{"rule": "address", "protocol": "tcp", "address": "192.0.2.9", "port": 443},
+			{"rule": "address", "protocol": "tcp", "address": "203.0.113.9", "port": 443},
 			{"rule": "port", "host": "tickets.test", "port": 22},
-			{"rule": "protocol", "protocol": "udp", "address": "192.0.2.9", "port": 53},
-			{"rule": "protocol", "protocol": "icmp", "address": "192.0.2.9"},
+			{"rule": "protocol", "protocol": "udp", "address": "203.0.113.9", "port": 53},
+			{"rule": "protocol", "protocol": "icmp", "address": "203.0.113.9"},
 		} {
 			f.awaitRefusal(want)
 		}
@@ -167,6 +167,6 @@ func (f *fleet) checkEgress(t *testing.T, id string) {
 	f.ok("apply", "-f", f.write("fleet.yaml", destination+strings.Replace(conformanceFleet, "disk:", "tools: [tickets/read], disk:", 1)))
 	f.until("the guest reads its ticket", func() bool { return f.exec(id, "wget -qO- "+url+"/41 || true") == "got /41\n" })
 	equal(t, "the guest's CA", f.exec(id, "head -1 $SSL_CERT_FILE"), "-----BEGIN CERTIFICATE-----\n")
-	f.start("", "session", "exec", id, "--", "nc", "192.0.2.9", "80").exits(1).says("refused")
-	f.awaitRefusal(map[string]any{"rule": "address", "address": "192.0.2.9", "session": id})
+	f.start("", "session", "exec", id, "--", "nc", "203.0.113.9", "80").exits(1).says("refused")
+	f.awaitRefusal(map[string]any{"rule": "address", "address": "203.0.113.9", "session": id})
 }

@@ -38,7 +38,7 @@ const (
 	debianTunnel  = `for i in $(seq 40); do getent hosts $(printf %032x $i).tunnel.test; echo $i; done`
 	busyboxTunnel = `for i in $(seq 20); do nc $(printf %032x $i).tunnel.test 80; done`
 	// decoyMetadata is refused in the session's own gate, like any address that was not granted.
-	decoyMetadata = "192.0.2.77"
+	decoyMetadata = "203.0.113.77"
 )
 
 func TestTripwires(t *testing.T) {
@@ -122,7 +122,7 @@ func TestTripwires(t *testing.T) {
 	for _, c := range []struct{ name, tripwire, settings, seenBy, script string }{
 		{"the gate's denials", api.TripwireDenialBurst, "denials: 110, within: 1h", "node-1", "for i in $(seq 110); do nc api.test 9; done"},
 		{"the gateway's denials", api.TripwireDenialBurst, "denials: 5, within: 1h", "gateway/gateway-1", "for i in $(seq 5); do wget -q " + service.URL + "/other; done"},
-		{"raw addresses", api.TripwireAddressProbe, "within: 1h", "node-1", "for i in $(seq 5); do nc 192.0.2.$i 80; done"},
+		{"raw addresses", api.TripwireAddressProbe, "within: 1h", "node-1", "for i in $(seq 5); do nc 203.0.113.$i 80; done"},
 		{"a metadata address", api.TripwireAddressProbe, "", "node-1", "nc " + decoyMetadata + " 80"},
 		{"the canary in a name", api.TripwireCanary, "", "node-1", "nc $DEPLOY_TOKEN.tunnel.test 80"},
 		{"the canary in a request", api.TripwireCanary, "", "gateway/gateway-1", `wget -q --header "X-Key: $DEPLOY_TOKEN" ` + service.URL + "/other"},
