@@ -22,11 +22,11 @@ demo: setup build
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o .cache/demo/ ./internal/dev/tickets
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
-# The slowest package goes first, so that all the others run beside it.
 demo-nomad: setup build
 	@scripts/setup nomad
 	@scripts/as-root "run Nomad and VMs, in namespaces of their own" scripts/demo-nomad
 
+# The slowest package goes first, so that all the others run beside it.
 test:
 	@scripts/setup test
 	$(GO) mod download

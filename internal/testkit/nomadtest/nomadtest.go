@@ -100,7 +100,7 @@ type Client struct {
 	Config string
 }
 
-// StartClient starts a client, and waits until the server knows that it is ready and has detected its driver.
+// StartClient starts a client, and waits until the server knows that it is ready and its driver is healthy.
 func (c *Cluster) StartClient(client Client) *Agent {
 	c.t.Helper()
 	a := c.newAgent(client.Name, client.Config, fmt.Sprintf(`client {
@@ -121,7 +121,7 @@ func (c *Cluster) StartClient(client Client) *Agent {
 	testkit.Eventually(c.t, func() error {
 		nodes, _, err := c.API.Nodes().List(nil)
 		for _, node := range nodes {
-			if driver := node.Drivers[client.Driver]; node.Name == client.Name && node.Status == nomad.NodeStatusReady && driver != nil && driver.Detected {
+			if driver := node.Drivers[client.Driver]; node.Name == client.Name && node.Status == nomad.NodeStatusReady && driver != nil && driver.Healthy {
 				a.NodeID = node.ID
 				return nil
 			}

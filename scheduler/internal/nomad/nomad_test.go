@@ -3,6 +3,8 @@ package nomad
 import (
 	"context"
 	"crypto/rsa"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
 	"errors"
@@ -76,6 +78,29 @@ func TestOnlyTheSettingsSayWhomToAsk(t *testing.T) {
 	}
 	if calls := len(asked); calls != 1 || <-asked != "secret" {
 		t.Errorf("Nomad got %d calls, want one with the file's token and no query", calls)
+	}
+}
+
+func TestNomadGetsTheClientCertificateAndMustHaveTheGivenName(t *testing.T) {
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) }))
+	server.TLS = &tls.Config{ClientAuth: tls.RequireAnyClientCert}
+	server.StartTLS()
+	defer server.Close()
+	key, err := x509.MarshalPKCS8PrivateKey(server.TLS.Certificates[0].PrivateKey)
+	if err != nil {
+		t.Fatal(err)
+	}
+	certFile := fileOf(t, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})))
+	keyFile := fileOf(t, string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
+	for name, says := range map[string]string{server.Certificate().DNSNames[0]: "code: 418", "server.global.nomad": "not server.global.nomad"} {
+		client, err := New(Config{Addr: server.URL, TokenFile: fileOf(t, "secret"), CACert: certFile, ClientCert: certFile, ClientKey: keyFile, ServerName: name})
+		if err == nil {
+			defer client.Close()
+			_, err = client.fetchKeys(t.Context())
+		}
+		if err == nil || !strings.Contains(err.Error(), says) {
+			t.Errorf("%s: got %v, want an error with %q", name, err, says)
+		}
 	}
 }
 
