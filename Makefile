@@ -26,19 +26,19 @@ demo-nomad: setup build
 	@scripts/setup nomad
 	@scripts/as-root "run Nomad and VMs, in namespaces of their own" scripts/demo-nomad
 
-# The slowest package goes first, so that all the others run beside it.
+# The slowest package goes first, so that all the others run beside it. Vet is left to lint.
 test:
 	@scripts/setup test
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
-		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -p 2 -timeout 30m $(TESTFLAGS) ./internal/e2e ./...
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI="$(CI)" $(GO) test -race -vet=off -p 2 -timeout 30m $(TESTFLAGS) ./internal/e2e ./...
 
 test-long:
 	@scripts/setup test
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
-		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -p 1 -timeout 40m \
-		-run 'TestBootsOnBusyCores|TestTripwires|TestTheAgentMayDieAtAnyStep' $(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -timeout 60m \
+		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e ./bench/scale
 
 test-lab:
 	@scripts/setup lab

@@ -149,7 +149,14 @@ func TestANodesKeysGetItNoSecretAndNoOtherNodesSession(t *testing.T) {
 		for procedure := range methodsOf("bulkhead.v1", "bulkhead.wire.v1") {
 			answer := &emptypb.Empty{} // It keeps every field, as unknown.
 			err := callGRPC(t.Context(), conn, "", procedure, at.request(t, path.Base(procedure)), answer)
-			fmt.Fprintf(&seen, "%s %v\n", get(proto.Marshal(answer))(t), err)
+			// An error may repeat the id that was asked for, if it says the same of one that does not exist.
+			said := fmt.Sprint(err)
+			if session == theirs.id && strings.Contains(said, session) {
+				unknown := target{tenant: "acme", pool: "acme/main", session: "s-unknown", destination: "tickets"}
+				said = strings.ReplaceAll(said, session, unknown.session)
+				equal(t, procedure, said, fmt.Sprint(callGRPC(t.Context(), conn, "", procedure, unknown.request(t, path.Base(procedure)), &emptypb.Empty{})))
+			}
+			fmt.Fprintf(&seen, "%s %s\n", get(proto.Marshal(answer))(t), said)
 			if strings.HasPrefix(path.Base(procedure), "Issue") {
 				equal(t, procedure+" is answered", err == nil, session == own.id)
 			}

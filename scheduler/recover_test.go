@@ -3,6 +3,7 @@ package scheduler_test
 import (
 	"context"
 	"io/fs"
+	"maps"
 	"math"
 	"os"
 	"path/filepath"
@@ -114,10 +115,12 @@ func TestRecoveryKeepsTheOldFilesAndChangesNothingUntilItIsSure(t *testing.T) {
 	wantText(t, failure(scheduler.Recovery{DataDir: s.path("elsewhere")}.Recover()), "cannot find the server")
 	s.stop()
 
-	before := filesIn(t, s.config.DataDir)
+	before, trail := filesIn(t, s.config.DataDir), filesIn(t, s.path("audit"))
 	equal(t, "a dry run's pools", get(scheduler.Recovery{DataDir: s.config.DataDir, DryRun: true}.Recover())(t).Pools, 2)
 	equal(t, "the files after a dry run", filesIn(t, s.config.DataDir), before)
 	summary := get(recovery.Recover())(t)
+	equal(t, "the audit trail, which stays", filesIn(t, s.path("audit")), trail)
+	maps.DeleteFunc(before, func(name string, _ []byte) bool { return strings.HasPrefix(name, "/audit/") })
 	equal(t, "the files kept aside", filesIn(t, summary.OldFiles), before)
 
 	// As if it had crashed before its last file was moved in.

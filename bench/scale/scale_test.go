@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"testing"
 	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
 func TestMain(m *testing.M) {
@@ -15,6 +17,9 @@ func TestMain(m *testing.M) {
 
 // The figures of so small a fleet mean nothing. Each step checks its own outcome.
 func TestEveryStepCompletesInATinyFleet(t *testing.T) {
+	if !testkit.Long() {
+		t.Skip("it is part of `make test-long`")
+	}
 	ctx, cancel := context.WithTimeout(t.Context(), 8*time.Minute)
 	defer cancel()
 	dir := t.TempDir()

@@ -93,7 +93,10 @@ func dieAtEachStep(_ *testing.T, f *fleet) {
 
 			f.restart("node-1")
 			session := f.await(id, api.SessionRunning)
+			// Under runc the guest's own processes come and go between the two looks.
+			f.stopScope("session", "pause", id)
 			equal(t, "what the host has", fmt.Sprint(f.traces("node-1", "vm-")), fmt.Sprint(f.traces("node-1", f.vmOf(session))))
+			f.stopScope("session", "resume", id)
 			equal(t, "stray threads", len(f.strayThreads(session)), 0)
 
 			f.kill("node-1")

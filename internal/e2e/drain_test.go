@@ -19,7 +19,7 @@ func TestAClaimableNodePassesToAnotherTenant(t *testing.T) {
 		script    = `trap 'echo terminated; exit 3' TERM; echo ready; while :; do sleep 0.2; done`
 		reason    = "stopped at the deadline of an operator's drain of node node-1"
 	)
-	f := startFleet(t, "--partition", partition)
+	f := startFleetOn(t, anyRuntime(t), "--partition", partition)
 	dataDir := filepath.Join(f.dir, name)
 	kept := func(pattern string) int {
 		paths, err := filepath.Glob(filepath.Join(dataDir, pattern))

@@ -20,7 +20,7 @@ func (f *fleet) shell(script string, args ...string) {
 }
 
 func TestAFullDiskDelaysNoStop(t *testing.T) {
-	f := startFleet(t)
+	f := startFleetOn(t, anyRuntime(t))
 	dir, disk := filepath.Join(f.dir, "node-1"), filepath.Join(f.dir, "disk")
 	f.kill("node-1")
 	f.shell(`truncate -s 2G "$2"; mkfs.ext4 -q -m 0 -d "$1" "$2"; mount -o loop "$2" "$1"`, dir, disk)

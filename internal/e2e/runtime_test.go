@@ -52,6 +52,15 @@ func runc(t *testing.T) runtime {
 	}
 }
 
+// anyRuntime is for a test that does not depend on what runs its sessions. Only the long suite pays for their boots.
+func anyRuntime(t *testing.T) runtime {
+	t.Helper()
+	if testkit.Long() {
+		return microVM(t)
+	}
+	return runc(t)
+}
+
 // kata pauses for longer than either shim's health check waits by default.
 func kata(t *testing.T, installed containerdtest.Kata) runtime {
 	t.Helper()

@@ -172,7 +172,7 @@ func TestAStopHoldsWithoutTheNodeAgent(t *testing.T) {
 
 func TestTimeSpentPausedDoesNotCountAsLifetime(t *testing.T) {
 	const ttl = 10 * time.Second
-	f := startFleet(t)
+	f := startFleetOn(t, anyRuntime(t))
 	f.ok("apply", "-f", f.write("brief.yaml", "tenants: [{name: demo}]\npools: [{name: brief, tenant: demo, sensitivity: internal, image: 'builtin:busybox', memory: 128MiB, ttl: "+ttl.String()+"}]"))
 	held := f.detach("demo/brief", counter)
 	f.await(held, api.SessionRunning)

@@ -9,7 +9,6 @@ import (
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
-	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	origins "github.com/bulkhead-fleet/bulkhead/internal/testkit/origin"
 	"github.com/bulkhead-fleet/bulkhead/internal/trip"
 )
@@ -59,11 +58,8 @@ func TestTripwires(t *testing.T) {
 	service := origins.Start(t, "api.test", mux, origins.Plain)
 	image, _ := pushDebian(t, pipLayer(t))
 
-	pager, open := startPager(t), runc
-	if testkit.Long() {
-		open = microVM
-	}
-	f := startFleetOn(t, open(t), slices.Concat(pager.flags, originHosts, []string{
+	pager := startPager(t)
+	f := startFleetOn(t, anyRuntime(t), slices.Concat(pager.flags, originHosts, []string{
 		"--add-host", "pypi.test=127.0.0.1", "--add-host", "api.test=127.0.0.1", "--metadata-range", decoyMetadata + "/32",
 	})...)
 	arm := func(f *fleet, tripwires string) {
