@@ -18,7 +18,7 @@ import (
 const conformanceFleet = `
 tenants: [{name: demo}]
 pools:
-  - {name: small, tenant: demo, sensitivity: internal, image: "builtin:busybox", memory: 256MiB, disk: 32MiB}
+  - {name: small, tenant: demo, sensitivity: internal, image: "builtin:busybox", memory: 256MiB, disk: 32MiB, artifacts: {paths: [/work/result]}}
 `
 
 // untilGo is an exec that lasts until a file appears in the guest.
@@ -26,6 +26,7 @@ const untilGo = "echo waiting >&2; until rm /tmp/go 2>/dev/null; do sleep 0.5; d
 
 // TestConformance is what every runtime must do. A boot is slow in the lab, so three VMs serve all steps.
 func TestConformance(t *testing.T) {
+	needScanner(t)
 	onEachRuntime(t, func(_ *testing.T, f *fleet) {
 		f.ok("apply", "-f", f.write("fleet.yaml", conformanceFleet))
 		subject, stranger := f.startPair()
@@ -59,14 +60,20 @@ func TestConformance(t *testing.T) {
 			equal(t, "free cores", f.node("node-1").GetFreeCores(), 2)
 		})
 
-		f.run("run takes stdin, streams, and passes on the code of a graceful stop", func(t *testing.T, f *fleet) {
+		f.run("run takes stdin, streams, and passes on the code and the artifact of a graceful stop", func(t *testing.T, f *fleet) {
 			c := f.start("shout\n", "run", "--pool", "demo/small", "--", "sh", "-c",
-				"trap 'echo bye; exit 9' TERM; tr a-z A-Z; seq 20000 >&2; while :; do sleep 1; done")
+				"trap 'echo bye | tee result; exit 9' TERM; tr a-z A-Z; seq 20000 >&2; while :; do sleep 1; done")
 			c.awaitSaying("\n19999\n20000\n")
 			check(t, c.cmd.Process.Signal(os.Interrupt))
 			equal(t, "stdout", c.exits(9).stdout.String(), "SHOUT\nbye\n")
 			equal(t, "free cores once run has returned", f.node("node-1").GetFreeCores(), 2)
 			f.wantNoVMs("node-1")
+
+			artifacts := decode(f, f.ok("artifact", "list", "--json"), &pb.ListArtifactsResponse{}).GetArtifacts()
+			if len(artifacts) != 1 || artifacts[0].GetState() != api.ArtifactClean {
+				t.Fatalf("the artifacts are %v, want a clean one, and none of the revoked session", artifacts)
+			}
+			equal(t, "the artifact", f.ok("artifact", "get", artifacts[0].GetId(), "-"), "bye\n")
 		})
 	})
 }
@@ -74,7 +81,11 @@ func TestConformance(t *testing.T) {
 // startPair fills the node with counters of two tenants.
 func (f *fleet) startPair() (subject, stranger *pb.Session) {
 	f.t.Helper()
-	first := f.detach("demo/small", counter, "-e", "GREETING=a,b=c", "--file", f.write("note", "from the host")+":/work/in/note")
+	script := leaveMarkers
+	if f.guestCachesWrites {
+		script += "sync; "
+	}
+	first := f.detach("demo/small", script+counter, "-e", "GREETING=a,b=c", "--file", f.write("note", "from the host")+":/work/in/note")
 	second := f.detach("acme/support", counter)
 	return f.await(first, api.SessionRunning), f.await(second, api.SessionRunning)
 }
@@ -128,6 +139,12 @@ func (f *fleet) checkPause(t *testing.T, subject, stranger *pb.Session) {
 	attached.awaitSaying("paused")
 	f.wantFrozen(subject)
 	f.awaitCounting(stranger.GetId())
+
+	f.run("a capture has its disk and its memory, and does not let it run", func(t *testing.T, f *fleet) {
+		digests := f.saveCapture("session", "capture", id)
+		equal(t, "CPU time after the capture", cpuTime(vmm), used)
+		f.awaitCaptureEvents(id, "read ok sha256:"+digests["memory.raw"])
+	})
 
 	if f.containerd != nil {
 		// A shim that was frozen with its VM would be dropped by the next containerd.

@@ -23,8 +23,10 @@ type runtime struct {
 	// longPause outlasts whatever might give up on a frozen guest.
 	longPause time.Duration
 	// minMemory replaces the size of the example fleet's pools.
-	minMemory  string
-	containerd *containerdtest.Daemon
+	minMemory string
+	// guestCachesWrites means that a capture's disk has only what the guest has synced.
+	guestCachesWrites bool
+	containerd        *containerdtest.Daemon
 }
 
 func inLab() bool { return os.Getenv("BULKHEAD_LAB") != "" }
@@ -39,7 +41,11 @@ func microVM(t *testing.T) runtime {
 	if inLab() {
 		accel, isolation = "kvm", api.IsolationKVM
 	}
-	return runtime{flags: []string{"--runtime", "microvm", "--accel", accel}, isolation: isolation, vmmName: "qemu", longPause: 6 * time.Second, minMemory: "128MiB"}
+	return runtime{
+		flags:     []string{"--runtime", "microvm", "--accel", accel},
+		isolation: isolation, longPause: 6 * time.Second, minMemory: "128MiB", guestCachesWrites: true,
+		vmmName: "qemu",
+	}
 }
 
 func runc(t *testing.T) runtime {
