@@ -59,7 +59,7 @@ func (a *app) emit(value any, indent string, render func(*page)) error {
 func escapeControls(encoded string) string {
 	var escaped strings.Builder
 	for _, r := range encoded {
-		if r > '~' && (unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r)) {
+		if r > '~' && drivesTerminal(r) {
 			fmt.Fprintf(&escaped, `\u%04x`, r)
 		} else {
 			escaped.WriteRune(r)
@@ -153,13 +153,15 @@ func printable(text string) string {
 		switch {
 		case unicode.IsSpace(r):
 			return ' '
-		case unicode.IsControl(r), unicode.Is(unicode.Bidi_Control, r):
+		case drivesTerminal(r):
 			return -1
 		default:
 			return r
 		}
 	}, text)
 }
+
+func drivesTerminal(r rune) bool { return unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r) }
 
 func formatOptional[T any](value *T, absent string) string {
 	if value == nil {

@@ -20,7 +20,8 @@ import (
 func needScanner(t *testing.T) {
 	t.Helper()
 	if _, err := os.Stat(filepath.Join(filepath.Dir(bulkheadBinary(t)), "bulkhead-scan")); err != nil {
-		check(t, build("bulkhead-scan", []string{"CGO_ENABLED=0"}, []string{"-ldflags=-s"}))
+		_, err = testkit.BuildStatic(binDir, "bulkhead-scan")
+		check(t, err)
 	}
 }
 

@@ -31,8 +31,6 @@ var buildBinaries = sync.OnceValue(func() error {
 
 func daemonFlags() []string { return append(testkit.RaceFlags(), "-tags=crashpoints") }
 
-func build(name string, env, flags []string) error { return testkit.Build(binDir, name, env, flags) }
-
 func bulkheadBinary(t *testing.T) string {
 	t.Helper()
 	testkit.NeedRoot(t)

@@ -37,7 +37,7 @@ func isolateWithNomad(t *testing.T) bool {
 	testkit.NeedCommand(t, "nomad")
 	bulkheadBinary(t)
 	if _, err := os.Stat(filepath.Join(binDir, nomadDriver)); err != nil {
-		check(t, build(nomadDriver, nil, daemonFlags()))
+		check(t, testkit.Build(binDir, nomadDriver, nil, daemonFlags()))
 	}
 	return nomadtest.Isolate(t, testkit.BinDirEnv+"="+binDir)
 }

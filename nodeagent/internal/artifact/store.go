@@ -17,6 +17,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
 )
@@ -144,12 +145,7 @@ func (s *Store) seal(b *bundle, keep time.Duration) error {
 	if err := record.Save(filepath.Join(s.dir, b.session, labelFile), label); err != nil {
 		return err
 	}
-	parent, err := os.Open(s.dir)
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	if err := parent.Sync(); err != nil {
+	if err := durable.SyncParent(filepath.Join(s.dir, b.session)); err != nil {
 		return err
 	}
 	s.mu.Lock()

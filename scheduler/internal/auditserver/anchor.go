@@ -16,10 +16,10 @@ const maxAnchors = 4096
 
 // anchorChains writes at most one command a second, and none if nothing has moved.
 func (l *leader) anchorChains(ctx context.Context) error {
-	if err := l.anchoring.take(ctx); err != nil {
+	if err := l.anchoring.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer l.anchoring.release()
+	defer l.anchoring.Release(1)
 	if err := l.awaitWhole(ctx, ""); err != nil {
 		return err
 	}

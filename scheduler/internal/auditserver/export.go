@@ -23,12 +23,10 @@ const (
 
 // ExportAudit implements bulkheadv1connect.AuditServiceHandler.
 func (l *leader) ExportAudit(ctx context.Context, _ *pb.ExportAuditRequest, stream *connect.ServerStream[pb.ExportAuditResponse]) error {
-	select {
-	case l.exports <- struct{}{}:
-		defer l.exports.release()
-	default:
+	if !l.exports.TryAcquire(1) {
 		return transport.Errorf(connect.CodeResourceExhausted, "%d exports or verifications are running, which is the limit; wait for one to end", maxExports)
 	}
+	defer l.exports.Release(1)
 	if err := l.anchorChains(ctx); err != nil {
 		return err
 	}

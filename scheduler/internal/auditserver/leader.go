@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
@@ -31,16 +32,16 @@ type leader struct {
 	cluster *cluster.Cluster
 
 	// anchoring is held for a round.
-	anchoring         slots
+	anchoring         *semaphore.Weighted
 	anchorRate        *rate.Limiter
-	searches, exports slots
+	searches, exports *semaphore.Weighted
 
 	mu    sync.Mutex
 	peers map[string]*peer // by id, and nil until the members have been listed
 	// changed is closed and replaced when anything under mu changes.
 	changed    chan struct{}
-	allowances map[string]*allowance // by writer
-	searchers  map[string]slots      // by tenant
+	allowances map[string]*allowance          // by writer
+	searchers  map[string]*semaphore.Weighted // by tenant
 	// moored says, of each chain that has been checked, whether the copy here has its anchor's record.
 	moored map[string]bool
 }
@@ -49,8 +50,8 @@ type leader struct {
 func (t *Trail) Lead(term context.Context, c *cluster.Cluster, mux *http.ServeMux, options connect.HandlerOption) (run func()) {
 	l := &leader{
 		Trail: t, term: term, cluster: c, changed: make(chan struct{}), allowances: map[string]*allowance{},
-		anchoring: make(slots, 1), anchorRate: rate.NewLimiter(1, 1), moored: map[string]bool{},
-		searches: make(slots, maxSearches), searchers: map[string]slots{}, exports: make(slots, maxExports),
+		anchoring: semaphore.NewWeighted(1), anchorRate: rate.NewLimiter(1, 1), moored: map[string]bool{},
+		searches: semaphore.NewWeighted(maxSearches), searchers: map[string]*semaphore.Weighted{}, exports: semaphore.NewWeighted(maxExports),
 	}
 	mux.Handle(wireconnect.NewTrailServiceHandler(l, options))
 	mux.Handle(bulkheadv1connect.NewAuditServiceHandler(l, options))

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -63,37 +64,23 @@ func (a *allowance) begins(producer string) bool {
 	return true
 }
 
-// slots lets so many run at once, and the rest in the order that they came.
-type slots chan struct{}
-
-func (s slots) take(ctx context.Context) error {
-	select {
-	case s <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (s slots) release() { <-s }
-
 // awaitSearch has a tenant's searches queue behind each other first, so that it has at most one ahead of another tenant's.
 func (l *leader) awaitSearch(ctx context.Context, tenant string) (done func(), err error) {
 	l.mu.Lock()
 	if l.searchers[tenant] == nil {
-		l.searchers[tenant] = make(slots, 1)
+		l.searchers[tenant] = semaphore.NewWeighted(1)
 	}
 	own := l.searchers[tenant]
 	l.mu.Unlock()
-	if err := own.take(ctx); err != nil {
+	if err := own.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	if err := l.searches.take(ctx); err != nil {
-		own.release()
+	if err := l.searches.Acquire(ctx, 1); err != nil {
+		own.Release(1)
 		return nil, err
 	}
 	return func() {
-		l.searches.release()
-		own.release()
+		l.searches.Release(1)
+		own.Release(1)
 	}, nil
 }

@@ -5,6 +5,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 )
 
 func TestANodeCannotShipManyPiecesAtOnceNorTinyOnesForFree(t *testing.T) {
@@ -38,7 +40,7 @@ func TestANodeCannotShipManyPiecesAtOnceNorTinyOnesForFree(t *testing.T) {
 
 func TestATenantsSearchesWaitOnlyForEachOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &leader{searches: make(slots, maxSearches), searchers: map[string]slots{}}
+		l := &leader{searches: semaphore.NewWeighted(maxSearches), searchers: map[string]*semaphore.Weighted{}}
 		running := make(chan string, 16)
 		for _, tenant := range []string{"busy", "busy", "busy", "other", "third"} {
 			go func() {
