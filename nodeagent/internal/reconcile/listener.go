@@ -3,6 +3,7 @@ package reconcile
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
@@ -45,6 +46,12 @@ type Follower interface {
 type Holder interface {
 	// Holds is asked at any time, even after End, and must not block.
 	Holds(*wire.Assignment) bool
+}
+
+// Waiter is a Follower through which its session can wait for something outside. Such a session is not idle.
+type Waiter interface {
+	// Busy reports whether the session waits for something outside, and when it last did. It must not block.
+	Busy() (inFlight bool, last time.Time)
 }
 
 // audience is a session's followers, and what they were last told. The reconciler's lock guards it.
