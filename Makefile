@@ -3,6 +3,7 @@ GO ?= go
 TESTFLAGS ?=
 LABFLAGS ?=
 SCALEFLAGS ?=
+BENCHFLAGS ?=
 CHAOS_RUNS ?= 6
 CHAOS_SEED ?=
 FUZZTIME ?= 30s
@@ -10,7 +11,7 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/nomad/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench scale install clean
+.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench microbench scale install clean
 
 build:
 	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
@@ -39,6 +40,7 @@ test-long:
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -timeout 60m \
 		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e ./bench/scale
+	$(MAKE) bench BENCHFLAGS=-quick
 
 test-lab:
 	@scripts/setup lab
@@ -76,6 +78,12 @@ generate:
 	buf generate
 
 bench:
+	@scripts/setup bench
+	$(GO) mod download
+	@scripts/as-root "run VMs and peers such as Nomad, in namespaces of their own" \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CGO_ENABLED=0 $(GO) run ./bench $(BENCHFLAGS)
+
+microbench:
 	$(GO) test -run '^$$' -bench . ./placement/... ./scheduler/...
 
 scale:

@@ -1,0 +1,10 @@
+package main
+
+import (
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
+)
+
+// suites run in this order.
+var suites = []measure.Suite{
+	// One line for each.
+}
