@@ -1,10 +1,11 @@
 package main
 
 import (
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/egress"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 )
 
 // suites run in this order.
 var suites = []measure.Suite{
-	// One line for each.
+	egress.Suite,
 }

@@ -20,8 +20,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
-// config turns off the plugins that reach outside the daemon's directories, or only slow its start.
-const config = `version = 2
+// Config turns off the plugins that reach outside the daemon's directories, or only slow its start.
+const Config = `version = 2
 disabled_plugins = [
   "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images", "io.containerd.cri.v1.runtime",
   "io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri",
@@ -54,7 +54,7 @@ func Start(t testing.TB) *Daemon {
 	state, err := os.MkdirTemp(runDir, "test-")
 	check(t, err)
 	d := &Daemon{Address: filepath.Join(state, "containerd.sock"), t: t, root: t.TempDir(), state: state}
-	check(t, os.WriteFile(filepath.Join(d.root, "config.toml"), []byte(config), 0o600))
+	check(t, os.WriteFile(filepath.Join(d.root, "config.toml"), []byte(Config), 0o600))
 	t.Cleanup(func() {
 		d.Stop()
 		if log, _ := os.ReadFile(filepath.Join(d.root, "log")); t.Failed() {
