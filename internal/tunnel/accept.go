@@ -72,6 +72,13 @@ func (c *Conn) Admit() error {
 	return err
 }
 
+// AdmitHTTP is Admit for a tunnel in which the gateway will call [Conn.Notify].
+func (c *Conn) AdmitHTTP() error {
+	_, err := io.WriteString(c, "HTTP/1.1 200 OK\r\n"+headerFrames+": 1\r\n\r\n")
+	c.framing = true
+	return err
+}
+
 // Refuse tells the node why not. With an Explainer, which is c itself, the gateway promises to tell the guest too.
 func (c *Conn) Refuse(refusal *Refusal) error {
 	status := http.StatusForbidden

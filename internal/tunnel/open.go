@@ -15,7 +15,7 @@ import (
 	"time"
 )
 
-// Open asks for a tunnel on a connection to a gateway. What it returns has a CloseWrite method.
+// Open asks for a tunnel on a connection to a gateway. What it returns is a *[Conn].
 // A refusal is a *[Refusal]. After any error, closing conn is left to the caller.
 func Open(ctx context.Context, conn *tls.Conn, request Request) (net.Conn, error) {
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
@@ -27,6 +27,9 @@ func Open(ctx context.Context, conn *tls.Conn, request Request) (net.Conn, error
 		return nil, fmt.Errorf("cannot open a tunnel: %w", err)
 	}
 	if answer.status == http.StatusOK {
+		if answer.header.Get(headerFrames) != "" {
+			tunnel.frames = &frames{}
+		}
 		return tunnel, nil
 	}
 	refusal := &Refusal{Rule: answer.header.Get(headerRule), TryAnother: answer.status == http.StatusServiceUnavailable}

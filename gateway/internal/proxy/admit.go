@@ -39,6 +39,8 @@ type visit struct {
 	serverName string
 	// used is called when a request comes.
 	used func()
+	// idleness is nil unless the tunnel was admitted for HTTP.
+	idleness *idleness
 }
 
 func (p *Proxy) serveNode(ctx context.Context, conn net.Conn, config *tls.Config) {
@@ -71,7 +73,8 @@ func (p *Proxy) serveNode(ctx context.Context, conn net.Conn, config *tls.Config
 	if v.link.grant.Load().Scheme() == policy.SchemeTCP {
 		v.used()
 		v.splice()
-	} else if v.conn.Admit() == nil {
+	} else if v.conn.AdmitHTTP() == nil {
+		v.idleness = &idleness{conn: v.conn}
 		v.serveHTTP(ctx)
 	}
 }

@@ -27,10 +27,12 @@ func (p *Proxy) newGuestServer() *http.Server {
 			r.Context().Value(visitKey{}).(*visit).serveRequest(w, r)
 		}),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			if secure, ok := conn.(*tls.Conn); ok {
-				conn = secure.NetConn()
+			return context.WithValue(ctx, visitKey{}, visitOf(conn))
+		},
+		ConnState: func(conn net.Conn, state http.ConnState) {
+			if idleness := visitOf(conn).idleness; idleness != nil && state != http.StateClosed {
+				idleness.follow(state)
 			}
-			return context.WithValue(ctx, visitKey{}, conn.(*guestConn).visit)
 		},
 		Protocols: &protocols,
 		HTTP2: &http.HTTP2Config{
@@ -46,6 +48,13 @@ func (p *Proxy) newGuestServer() *http.Server {
 		DisableGeneralOptionsHandler: true,
 		ErrorLog:                     log.New(p.events, "", 0),
 	}
+}
+
+func visitOf(conn net.Conn) *visit {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	return conn.(*guestConn).visit
 }
 
 // serveHTTP returns when the HTTP server is done with the tunnel.
@@ -95,6 +104,14 @@ type guestConn struct {
 	net.Conn
 	visit  *visit
 	closed context.CancelFunc
+}
+
+func (c *guestConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 && c.visit.idleness != nil {
+		c.visit.idleness.count(n)
+	}
+	return n, err
 }
 
 func (c *guestConn) Close() error {

@@ -45,8 +45,10 @@ func (v *visit) serveRequest(w http.ResponseWriter, r *http.Request) {
 		v.refusal.answer(w, r)
 		return
 	}
+	v.idleness.serving(r)
 	began := time.Now()
 	x := &exchange{visit: v, w: w, r: r}
+	x.sent.till, x.received.till = v.link.tally.tills()
 	x.bodyRead.Store(r.ContentLength == 0)
 	var err error = withheld
 	if withheld == nil {

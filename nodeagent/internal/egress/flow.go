@@ -6,9 +6,12 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
 )
 
 // copyBytes is one TLS record.
@@ -24,6 +27,8 @@ type flow struct {
 	// Once ctx has ended, no write begins.
 	ctx    context.Context
 	cancel context.CancelFunc
+	// tunnel is nil until a gateway has answered.
+	tunnel atomic.Pointer[tunnel.Conn]
 
 	mu      sync.Mutex
 	gateway *net.TCPConn
@@ -50,8 +55,9 @@ func (f *flow) cut() {
 	reset(f.guest)
 }
 
-// carry returns when both directions have ended, and closes both connections.
-func (f *flow) carry(far net.Conn) {
+// carry returns when both directions have ended, and closes both connections. It calls received
+// when the direction to the guest has ended.
+func (f *flow) carry(far net.Conn, received func()) {
 	var up sync.WaitGroup
 	up.Go(func() {
 		// A destination may stop reading and still answer.
@@ -62,6 +68,7 @@ func (f *flow) carry(far net.Conn) {
 	if f.copy(f.guest, far) != nil {
 		f.cut()
 	}
+	received()
 	up.Wait()
 
 	// What the kernel still holds for a peer that does not read must count against the session's limit.

@@ -41,7 +41,8 @@ func (s *session) forward(guest *net.TCPConn, host string, port uint16) {
 		if refusal == nil {
 			s.recorder.trail.connected(host, port, f.grant.destination)
 		}
-		f.carry(far)
+		f.tunnel.Store(far.(*tunnel.Conn))
+		f.carry(far, func() { s.stopWaiting(f) })
 	})
 }
 
@@ -58,13 +59,14 @@ func (s *session) admit(f *flow, host string, port uint16) (rule, message string
 		return RuleLimit, fmt.Sprintf("the session has %d connections open", maxConnections)
 	}
 	f.ctx, f.cancel = context.WithCancel(s.lifetime)
-	s.flows[f] = true
+	s.flows[f], s.waiting[f] = true, true
 	s.service.flows.Add(1)
 	return "", ""
 }
 
 func (s *session) release(f *flow) {
 	f.cancel()
+	s.stopWaiting(f)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.flows, f)

@@ -125,6 +125,8 @@ type fakeGateway struct {
 	refusal atomic.Pointer[tunnel.Refusal]
 	asked   atomic.Int64
 	open    atomic.Int64
+	// handOver, if set, is given each tunnel instead, before it is admitted.
+	handOver atomic.Pointer[chan *tunnel.Conn]
 }
 
 func (n *node) addGateway() *fakeGateway {
@@ -141,7 +143,7 @@ func (n *node) addGateway() *fakeGateway {
 	n.t.Cleanup(func() { _ = g.Close() })
 	go func() {
 		for conn, err := g.Accept(); err == nil; conn, err = g.Accept() {
-			go g.serve(conn.(*tls.Conn))
+			go g.serve(n.t.Context(), conn.(*tls.Conn))
 		}
 	}()
 	n.listed.Gateways = append(n.listed.Gateways, &wire.GatewayAddress{Name: who.Name, Enrolment: who.Enrolment, Address: g.Addr().String()})
@@ -149,13 +151,18 @@ func (n *node) addGateway() *fakeGateway {
 	return g
 }
 
-func (g *fakeGateway) serve(raw *tls.Conn) {
+func (g *fakeGateway) serve(ctx context.Context, raw *tls.Conn) {
 	defer raw.Close()
 	conn, request, err := tunnel.Accept(raw)
 	if err != nil {
 		return
 	}
 	g.asked.Add(1)
+	if handOver := g.handOver.Load(); handOver != nil {
+		*handOver <- conn
+		<-ctx.Done()
+		return
+	}
 	if refusal := g.refusal.Load(); refusal != nil {
 		_ = conn.Refuse(refusal)
 		fmt.Fprint(conn, "explained")

@@ -46,6 +46,9 @@ type session struct {
 	grants grants
 	open   bool
 	flows  map[*flow]bool
+	// waiting has the flows to which more may come, and lastWait is when any other last waited.
+	waiting  map[*flow]bool
+	lastWait time.Time
 }
 
 func startSession(service *Service, bound reconcile.Bound, ca *tunnel.CA) (*session, error) {
@@ -58,7 +61,7 @@ func startSession(service *Service, bound reconcile.Bound, ca *tunnel.CA) (*sess
 		service: service, id: assignment.GetSession(), gate: bound.Gate, ca: ca,
 		recorder: newRecorder(service, assignment), queries: rate.NewLimiter(queryRate, queryBurst),
 		regranted: make(chan struct{}, 1), standIns: standIns, listeners: map[netip.AddrPort]*net.TCPListener{},
-		grants: grantsOf(assignment), flows: map[*flow]bool{},
+		grants: grantsOf(assignment), flows: map[*flow]bool{}, waiting: map[*flow]bool{},
 	}
 	s.lifetime, s.stop = context.WithCancel(context.Background())
 	if err := errors.Join(s.watchRefusals(), s.serveDNS()); err != nil {
