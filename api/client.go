@@ -59,6 +59,7 @@ type Client struct {
 
 	Evidence   bulkheadv1connect.EvidenceServiceClient
 	Exceptions bulkheadv1connect.ExceptionServiceClient
+	Usage      bulkheadv1connect.UsageServiceClient
 
 	servers *transport.Client
 }
@@ -104,6 +105,7 @@ func NewClient(config Config) (*Client, error) {
 
 		Evidence:   bulkheadv1connect.NewEvidenceServiceClient(caller, transport.BaseURL, options),
 		Exceptions: bulkheadv1connect.NewExceptionServiceClient(caller, transport.BaseURL, options),
+		Usage:      bulkheadv1connect.NewUsageServiceClient(caller, transport.BaseURL, options),
 	}, nil
 }
 

@@ -39,7 +39,7 @@ type AttachOptions struct {
 	// ReconnectFor replaces DefaultReconnectFor. A negative value gives up at the first failure.
 	ReconnectFor time.Duration
 
-	// OnState is called with SessionPaused and SessionRunning as holds come and go.
+	// OnState is called with SessionPaused, SessionParked and SessionRunning as the session becomes each.
 	OnState func(state string)
 	// OnDropped is called where output is missing because it was not read in time.
 	OnDropped func(bytes uint64)

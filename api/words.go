@@ -13,6 +13,7 @@ const (
 	SessionPending  = "pending"
 	SessionStarting = "starting"
 	SessionRunning  = "running"
+	SessionParked   = "parked"
 	SessionPaused   = "paused"
 	SessionStopping = "stopping"
 	SessionExited   = "exited"
@@ -25,6 +26,13 @@ const (
 func Ended(state string) bool {
 	return state == SessionExited || state == SessionFailed || state == SessionRevoked || state == SessionLost
 }
+
+// The states of a warm VM.
+const (
+	WarmBooting  = "booting"
+	WarmReady    = "ready"
+	WarmRetiring = "retiring"
+)
 
 // The states of a node or a gateway. Only a ready one is given work.
 const (
@@ -121,6 +129,13 @@ const MaxChunkBytes = 256 << 10
 // MaxSecretBytes is the longest value that a secret may have.
 const MaxSecretBytes = 8 << 10
 
+// The kinds of a UsageRecord.
+const (
+	UsageFinal   = "final"
+	UsageTraffic = "traffic"
+	UsageLive    = "live"
+)
+
 // The reasons of a Refusal.
 const (
 	RefusalHeld           = "held"
@@ -138,6 +153,7 @@ const (
 	RefusalUpgradePending = "upgrade_pending"
 	RefusalDrillRequired  = "drill_required"
 	RefusalDrillStale     = "drill_stale"
+	RefusalUsageGap       = "usage_gap"
 	// RefusalNoLeader means that the call was not attempted, so that any call may be repeated after it.
 	RefusalNoLeader = "no_leader"
 )

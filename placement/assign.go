@@ -10,23 +10,27 @@ import (
 // unless it keeps to the partition, the isolation of every session involved, the size of r, the
 // node's free memory and the tenant's quota, Assign changes nothing and says why.
 func (c *Cluster) Assign(r Request, p Placement) error {
-	return c.record(r, p, c.checkBudget)
+	return c.record(r, p, true)
 }
 
 // Restore is Assign for a session that already runs, as in a snapshot. It ignores the quota and the
-// node's memory and overhead, which may all have changed since. The order of calls does not matter.
+// node's memory and overhead, which may all have changed since, and the warm VM that the session once
+// claimed. Without CPUs the session is parked. The order of calls does not matter.
 func (c *Cluster) Restore(r Request, p Placement) error {
-	return c.record(r, p, func(*Request, Placement) error { return nil })
+	return c.record(r, p, false)
 }
 
-func (c *Cluster) record(r Request, p Placement, checkBudget func(*Request, Placement) error) error {
+func (c *Cluster) record(r Request, p Placement, isNew bool) error {
 	r = r.withDefaults()
 	cores, err := c.check(&r, p)
-	if err == nil {
-		err = checkBudget(&r, p)
+	if err == nil && isNew {
+		err = c.checkBudget(&r, p, cores)
 	}
 	if err != nil {
 		return fmt.Errorf("cannot place session %q on node %q: %w", r.Session, p.Node, err)
+	}
+	if isNew && p.WarmVM != "" {
+		c.Release(p.WarmVM)
 	}
 	n := c.nodes[p.Node]
 	if n.unclaimed() {
@@ -36,7 +40,7 @@ func (c *Cluster) record(r Request, p Placement, checkBudget func(*Request, Plac
 	s, cost := n.add(&r, cores, p.Memory)
 	c.index(n)
 	c.indexGroup(s.group)
-	c.sessions[s.id] = s
+	c.enter(s)
 	c.charge(r.Tenant, cost)
 	return nil
 }
@@ -71,6 +75,9 @@ func (n *node) checkCPUs(r *Request, cpus []int) ([]int, error) {
 	if rule := n.bars(r); rule != "" {
 		return nil, errors.New(rule.Describe())
 	}
+	if len(cpus) == 0 && (r.Parks || r.Warm) {
+		return nil, nil
+	}
 	cores, err := n.coresOf(cpus)
 	if err != nil {
 		return nil, err
@@ -102,10 +109,32 @@ func (n *node) checkCPUs(r *Request, cpus []int) ([]int, error) {
 }
 
 // checkBudget enforces what holds only at the moment of placing, for a placement that passed check.
-func (c *Cluster) checkBudget(r *Request, p Placement) error {
+func (c *Cluster) checkBudget(r *Request, p Placement, cores []int) (err error) {
 	n := c.nodes[p.Node]
+	if len(cores) == 0 {
+		return errors.New("it is given no cores")
+	}
+	if p.WarmVM != "" {
+		err = n.checkClaim(r, p)
+	} else {
+		err = n.checkMemory(r, p.Memory)
+	}
+	if err != nil {
+		return err
+	}
+	cost := c.Cost(*r, p)
+	if !n.own.leavesTurns(r, cost.Cores) {
+		return errors.New(RuleParked.Describe())
+	}
+	if broken := c.quota(r.Tenant).exceeded(c.usage[r.Tenant], cost); len(broken) > 0 {
+		return errors.New(broken[0].Describe())
+	}
+	return nil
+}
+
+func (n *node) checkMemory(r *Request, memory []Memory) error {
 	mib := 0
-	for _, m := range p.Memory {
+	for _, m := range memory {
 		if n.bank(m.NUMA) == nil || m.MiB > n.freeMiBOn(m.NUMA) {
 			return fmt.Errorf("NUMA node %d does not have %d MiB free", m.NUMA, m.MiB)
 		}
@@ -117,46 +146,5 @@ func (c *Cluster) checkBudget(r *Request, p Placement) error {
 	if mib > n.freeMiB() {
 		return fmt.Errorf("the node does not have %d MiB free", mib)
 	}
-	if broken := c.quota(r.Tenant).exceeded(c.usage[r.Tenant], c.Cost(*r, p)); len(broken) > 0 {
-		return errors.New(broken[0].Describe())
-	}
 	return nil
-}
-
-// Trial makes assignments that do not last.
-type Trial struct {
-	cluster  *Cluster
-	sessions []string
-	claims   []*node
-}
-
-// Trial calls fn, during which the cluster's answers take the trial's assignments into account, and
-// then undoes them and their claims. Fn must not change the cluster by any other means.
-func (c *Cluster) Trial(fn func(*Trial)) {
-	t := &Trial{cluster: c}
-	defer t.undo()
-	fn(t)
-}
-
-// Assign is [Cluster.Assign] until the trial ends.
-func (t *Trial) Assign(r Request, p Placement) error {
-	n := t.cluster.nodes[p.Node]
-	claims := n != nil && n.unclaimed()
-	if err := t.cluster.Assign(r, p); err != nil {
-		return err
-	}
-	t.sessions = append(t.sessions, r.Session)
-	if claims {
-		t.claims = append(t.claims, n)
-	}
-	return nil
-}
-
-func (t *Trial) undo() {
-	for _, session := range t.sessions {
-		t.cluster.Release(session)
-	}
-	for _, n := range t.claims {
-		t.cluster.setClaim(n, "")
-	}
 }

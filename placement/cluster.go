@@ -9,8 +9,8 @@ import (
 
 // Cluster is the nodes, quotas and placed sessions of a fleet.
 //
-// It does no locking. SetNode, RemoveNode, SetQuota, DeleteQuota, Assign, Restore, Release and Trial
-// need it to themselves; the other methods change nothing and may run side by side.
+// It does no locking. SetNode, RemoveNode, SetQuota, DeleteQuota, Assign, Restore, Park, Wake,
+// Retire, Release and Trial need it to themselves; the other methods change nothing and may run side by side.
 type Cluster struct {
 	nodes    map[string]*node
 	sessions map[string]*session
@@ -21,6 +21,9 @@ type Cluster struct {
 	partitions map[Partition]*node
 	// joinable lists, by node name, the parts of each named group that have room.
 	joinable map[groupKey][]*group
+	// ready lists, by id, each pool's warm VMs that can be claimed.
+	ready map[string][]*session
+	warm  map[string]*session // every warm VM
 }
 
 // NewCluster returns a cluster without nodes.
@@ -32,6 +35,8 @@ func NewCluster() *Cluster {
 		usage:      map[string]Usage{},
 		partitions: map[Partition]*node{},
 		joinable:   map[groupKey][]*group{},
+		ready:      map[string][]*session{},
+		warm:       map[string]*session{},
 	}
 }
 
@@ -65,8 +70,9 @@ func (c *Cluster) setNode(spec Node) error {
 			if err != nil {
 				return fmt.Errorf("session %s runs on it, and %w: stop the session first", s.id, err)
 			}
-			s, cost := n.add(&r, cores, s.memory)
-			moved, costs = append(moved, s), append(costs, cost)
+			again, cost := n.add(&r, cores, s.memory)
+			again.retired = s.retired
+			moved, costs = append(moved, again), append(costs, cost)
 		}
 		c.RemoveNode(old.name)
 	}
@@ -76,7 +82,7 @@ func (c *Cluster) setNode(spec Node) error {
 		c.charge(n.claimedBy, Usage{ClaimedNodes: 1})
 	}
 	for i, s := range moved {
-		c.sessions[s.id] = s
+		c.enter(s)
 		c.charge(s.group.tenant, costs[i])
 		c.indexGroup(s.group)
 	}
@@ -92,6 +98,9 @@ func (c *Cluster) SetRuntime(name, runtime string) {
 
 // checkCarriedOver returns the cores of n that a session from the node's former shape runs on.
 func (n *node) checkCarriedOver(r *Request, s *session) ([]int, error) {
+	if s.parked() {
+		return nil, nil
+	}
 	old := s.group.node
 	cores, err := n.checkCPUs(r, old.cpusOf(s.cores))
 	if err != nil {
@@ -125,11 +134,20 @@ func (c *Cluster) Release(session string) {
 		return
 	}
 	n := s.group.node
+	c.unlistWarm(s)
 	c.unindex(n)
 	c.charge(s.group.tenant, n.remove(s).negated())
 	c.index(n)
 	c.indexGroup(s.group)
 	delete(c.sessions, session)
+	delete(c.warm, session)
+}
+
+func (c *Cluster) enter(s *session) {
+	if c.sessions[s.id] = s; s.group.warm {
+		c.warm[s.id] = s
+		c.listWarm(s)
+	}
 }
 
 func (c *Cluster) setClaim(n *node, tenant string) {
@@ -149,8 +167,9 @@ type Capacity struct {
 	// that its isolation keeps idle.
 	Cores, FreeCores         int
 	MemoryMiB, FreeMemoryMiB int
-	Sessions                 int
-	ClaimedBy                string
+	// Sessions counts warm VMs too.
+	Sessions  int
+	ClaimedBy string
 }
 
 // Capacity describes a node, if the cluster has it.

@@ -20,11 +20,13 @@ const (
 	RuleNodeDraining      Rule = "node_draining"    // for an Exclude
 	RuleNodeUnreachable   Rule = "node_unreachable" // for an Exclude
 	RuleNodeUnfit         Rule = "node_unfit"       // for an Exclude
+	RuleNodeWaking        Rule = "node_waking"      // for an Exclude
 	RuleCores             Rule = "cores"
 	RuleMemory            Rule = "memory"
 	RuleCPUIsolation      Rule = "cpu_isolation"
 	RuleQuotaClaimedNodes Rule = "quota_claimed_nodes"
 	RuleQuotaCores        Rule = "quota_cores"
+	RuleParked            Rule = "parked_per_core"
 	RuleNodeReserved      Rule = "node_reserved" // for an Exclude
 )
 
@@ -53,11 +55,13 @@ var rules = []ruleText{
 	{RuleNodeDraining, "the node is being drained, or has been; cancel the drain or join another node"},
 	{RuleNodeUnreachable, "the node is not in touch with the servers; check its agent and its network"},
 	{RuleNodeUnfit, "the node reports that it cannot run sessions; mend the problem that it names"},
+	{RuleNodeWaking, "a parked session waits for the node's cores, and comes first; wait or add nodes"},
 	{RuleCores, "too few cores are free; wait for sessions to end or add nodes"},
 	{RuleMemory, "too little memory is free; wait for sessions to end or add nodes"},
 	{RuleCPUIsolation, "the free cores share a cache or node with an unrelated session, which cpu_isolation forbids; wait or add nodes"},
 	{RuleQuotaClaimedNodes, "the tenant may claim no more nodes; raise its claimed_nodes quota"},
 	{RuleQuotaCores, "the tenant would exceed its cores quota; stop some of its sessions or raise the quota"},
+	{RuleParked, "the node has as many sessions that park as its cores can take in turn; wait, add nodes or raise its --parked-per-core"},
 	{RuleNodeReserved, "the node is kept for a session that others have overtaken; wait for that one to start"},
 	{RuleQuotaSessions, "the tenant would exceed its sessions quota; stop some of its sessions or raise the quota"},
 	{RuleQuotaVCPUs, "the tenant would exceed its vcpus quota; stop some of its sessions or raise the quota"},
@@ -106,7 +110,7 @@ func (c *Cluster) Explain(r Request, exclude Exclude) Explanation {
 		return x
 	}
 	refused := map[Rule]int{}
-	for _, rule := range c.quota(r.Tenant).exceeded(c.usage[r.Tenant], r.cost(0, false)) {
+	for _, rule := range c.quota(r.Tenant).exceeded(c.usage[r.Tenant], s.leastCost()) {
 		refused[rule] = 0
 	}
 	withinQuota := len(refused) == 0

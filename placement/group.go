@@ -19,12 +19,21 @@ type group struct {
 }
 
 type session struct {
-	id     string
-	group  *group
-	vcpus  int
-	mib    int // the guest's alone
-	cores  []int
-	memory []Memory
+	id string
+	// group is, for a parked session, one that has no members and that the node does not list.
+	group   *group
+	vcpus   int
+	mib     int // the guest's alone
+	cores   []int
+	memory  []Memory
+	retired bool
+}
+
+func (s *session) parked() bool { return len(s.cores) == 0 }
+
+func (s *session) placement() Placement {
+	n := s.group.node
+	return Placement{Node: n.name, CPUs: n.cpusOf(s.cores), Memory: slices.Clone(s.memory)}
 }
 
 // request returns as much of the session's Request as still matters once it is placed.
@@ -32,7 +41,7 @@ func (s *session) request() Request {
 	g := s.group
 	return Request{
 		Session: s.id, Tenant: g.tenant, Pool: g.pool, Group: g.name, Sensitivity: g.node.partition.Sensitivity,
-		Isolation: g.isolation, VCPUs: s.vcpus, MemoryMiB: s.mib, Overcommit: g.overcommit,
+		Isolation: g.isolation, VCPUs: s.vcpus, MemoryMiB: s.mib, Overcommit: g.overcommit, Parks: g.parks, Warm: g.warm,
 	}
 }
 
@@ -69,7 +78,7 @@ func (n *node) groupOf(r *Request) *group {
 
 // members returns the node's sessions by id.
 func (n *node) members() []*session {
-	var all []*session
+	all := slices.Clone(n.parked)
 	for _, g := range n.groups {
 		all = append(all, g.members...)
 	}
@@ -77,18 +86,48 @@ func (n *node) members() []*session {
 	return all
 }
 
-// add records a session that has been checked, and returns it with what it costs its tenant.
+// add records a session that has been checked, and returns it with what it costs its tenant. Without
+// cores it is parked.
 func (n *node) add(r *Request, cores []int, memory []Memory) (*session, Usage) {
+	s := &session{id: r.Session, vcpus: r.VCPUs, mib: r.MemoryMiB, memory: slices.Clone(memory)}
+	n.sessions++
+	n.useMemory(memory, +1)
+	held := n.seat(s, r, cores)
+	if s.group.takesTurns() {
+		n.takingTurns++
+	}
+	return s, r.cost(held, false)
+}
+
+// remove undoes add, and returns what the tenant gets back.
+func (n *node) remove(s *session) Usage {
+	if s.group.takesTurns() {
+		n.takingTurns--
+	}
+	n.useMemory(s.memory, -1)
+	n.sessions--
+	r := s.request()
+	return r.cost(n.unseat(s), false)
+}
+
+// seat gives a session its cores, or parks it if there are none. It returns how many more cores that
+// keeps from others.
+func (n *node) seat(s *session, r *Request, cores []int) (held int) {
+	if s.cores = cores; s.parked() {
+		s.group = &group{groupKey: r.groupKey(), node: n}
+		n.parked = append(n.parked, s)
+		return 0
+	}
 	g := n.groupOf(r)
-	held := n.coreCost(g, r.Isolation, cores)
+	held = n.coreCost(g, r.Isolation, cores)
 	if g == nil {
 		g = &group{groupKey: r.groupKey(), node: n}
 		n.groups = append(n.groups, g)
 	}
-	s := &session{id: r.Session, group: g, vcpus: r.VCPUs, mib: r.MemoryMiB, cores: cores, memory: slices.Clone(memory)}
+	s.group = g
 	g.members = append(g.members, s)
 	g.vcpus += s.vcpus
-	g.heldCores += held
+	g.hold(held)
 	for _, i := range cores {
 		c := &n.cores[i]
 		if c.users++; c.users > 1 {
@@ -102,16 +141,16 @@ func (n *node) add(r *Request, cores []int, memory []Memory) (*session, Usage) {
 			n.caches[c.cache].fence = g
 		}
 	}
-	n.sessions++
-	n.useMemory(memory, +1)
-	return s, r.cost(held, false)
+	return held
 }
 
-// remove undoes add, and returns what the tenant gets back.
-func (n *node) remove(s *session) Usage {
+// unseat undoes seat.
+func (n *node) unseat(s *session) (freed int) {
+	if s.parked() {
+		n.parked = without(n.parked, s)
+		return 0
+	}
 	g := s.group
-	n.useMemory(s.memory, -1)
-	n.sessions--
 	for _, i := range s.cores {
 		c := &n.cores[i]
 		if c.users--; c.users > 0 {
@@ -127,14 +166,20 @@ func (n *node) remove(s *session) Usage {
 	}
 	g.vcpus -= s.vcpus
 	g.members = without(g.members, s)
-	freed := g.heldCores
+	freed = g.heldCores
 	if len(g.members) == 0 {
 		n.groups = without(n.groups, g)
 	} else {
 		freed = n.coreCost(g, g.isolation, s.cores)
 	}
-	g.heldCores -= freed
-	return Usage{Sessions: 1, VCPUs: s.vcpus, Cores: freed, MemoryMiB: s.mib}
+	g.hold(-freed)
+	return freed
+}
+
+func (g *group) hold(cores int) {
+	if g.heldCores += cores; !g.parks && !g.warm {
+		g.node.keptCores += cores
+	}
 }
 
 func (n *node) useMemory(memory []Memory, sign int) {

@@ -24,6 +24,8 @@ type offer struct {
 	freeThreads byIsolation
 	freeMiB     int // for a guest, after the overhead
 	busyThreads int
+	turns       int // how many more sessions that park it takes
+	coresToKeep int // how many more cores may go to sessions that never park
 
 	// The rest describe the node when it is empty.
 	threads    int
@@ -47,11 +49,13 @@ func (b *byIsolation) at(isolation Isolation) int {
 
 func (n *node) offer() offer {
 	o := offer{
-		freeMiB:    n.freeMiB() - n.overheadMiB,
-		threads:    len(n.threads),
-		mib:        n.memoryMiB - n.overheadMiB,
-		widestCore: 1,
-		leastCores: byIsolation{core: 1, cache: math.MaxInt, node: len(n.cores)},
+		freeMiB:     n.freeMiB() - n.overheadMiB,
+		turns:       n.turns(),
+		coresToKeep: n.coresToKeep(),
+		threads:     len(n.threads),
+		mib:         n.memoryMiB - n.overheadMiB,
+		widestCore:  1,
+		leastCores:  byIsolation{core: 1, cache: math.MaxInt, node: len(n.cores)},
 	}
 	for i := range n.cores {
 		c := &n.cores[i]
@@ -75,6 +79,8 @@ func (o *offer) include(p *offer) {
 	o.freeThreads.cache = max(o.freeThreads.cache, p.freeThreads.cache)
 	o.freeThreads.node = max(o.freeThreads.node, p.freeThreads.node)
 	o.freeMiB = max(o.freeMiB, p.freeMiB)
+	o.turns = max(o.turns, p.turns)
+	o.coresToKeep = max(o.coresToKeep, p.coresToKeep)
 	o.busyThreads = min(o.busyThreads, p.busyThreads)
 	o.threads = max(o.threads, p.threads)
 	o.mib = max(o.mib, p.mib)
@@ -85,7 +91,7 @@ func (o *offer) include(p *offer) {
 
 // mayFit is false only if r does not fit now.
 func (o *offer) mayFit(r *Request, coreBudget int) bool {
-	return r.VCPUs <= o.freeThreads.at(r.Isolation) && r.MemoryMiB <= o.freeMiB && o.mayAfford(r, coreBudget)
+	return r.VCPUs <= o.freeThreads.at(r.Isolation) && r.MemoryMiB <= o.freeMiB && o.mayAfford(r, coreBudget) && o.leavesTurns(r, 1)
 }
 
 func (o *offer) mayAfford(r *Request, coreBudget int) bool {
@@ -116,6 +122,7 @@ func (c *Cluster) indexGroup(g *group) {
 	}
 	list := c.joinable[g.groupKey]
 	at, listed := slices.BinarySearchFunc(list, g, func(a, b *group) int { return cmp.Compare(a.node.name, b.node.name) })
+	listed = listed && list[at] == g // A parked session's group has the same key.
 	switch {
 	case listed == g.hasRoom():
 	case !listed:

@@ -28,6 +28,12 @@ type node struct {
 	sessions  int
 	memoryMiB int
 	usedMiB   int // can exceed memoryMiB, if the node has shrunk
+
+	parked        []*session // warm VMs too
+	ready         []*session // the warm VMs that can be claimed, by id
+	parkedPerCore int
+	takingTurns   int // sessions that may park, whether or not they are parked now
+	keptCores     int // held by sessions that never park
 }
 
 type thread struct{ cpu, core int }
@@ -53,6 +59,7 @@ func (b bank) freeMiB() int { return max(b.sizeMiB-b.usedMiB, 0) }
 // newNode returns an empty node for a valid description.
 func newNode(spec Node) *node {
 	n := &node{name: spec.Name, partition: spec.Partition, claimedBy: spec.ClaimedBy, overheadMiB: spec.OverheadMiB}
+	n.parkedPerCore = cmp.Or(spec.ParkedPerCore, DefaultParkedPerCore)
 	cpus := slices.SortedFunc(slices.Values(spec.CPUs), func(a, b CPU) int { return cmp.Compare(a.ID, b.ID) })
 	reserved := slices.Sorted(slices.Values(spec.Reserved))
 	withheld := map[int]bool{}

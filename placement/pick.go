@@ -12,6 +12,8 @@ type picker struct {
 	request *Request
 	group   *group // the session's relatives here, or nil
 	fresh   int    // how many threads it needs beyond theirs
+	// home is the memory that its VM already has, if any.
+	home []Memory
 }
 
 func newPicker(n *node, r *Request) picker {
@@ -77,7 +79,7 @@ func (p *picker) numaZones() []zone {
 	untouched := func(core int) int { return 1 - min(p.caches[p.cores[core].cache].busy, 1) }
 	for at, numa := range p.zones {
 		z := &zones[at]
-		z.missingMiB = max(p.request.MemoryMiB+p.overheadMiB-p.freeMiBOn(numa), 0)
+		z.missingMiB = p.missingMiB(numa)
 		for i := range p.cores {
 			switch c := &p.cores[i]; {
 			case c.numa != numa:
@@ -96,6 +98,19 @@ func (p *picker) numaZones() []zone {
 		return cmp.Or(a.missingMiB-b.missingMiB, a.openThreads-b.openThreads)
 	})
 	return zones
+}
+
+// missingMiB is how much of the session's memory would be on other NUMA nodes than this one.
+func (p *picker) missingMiB(numa int) (missing int) {
+	if p.home == nil {
+		return max(p.request.MemoryMiB+p.overheadMiB-p.freeMiBOn(numa), 0)
+	}
+	for _, m := range p.home {
+		if m.NUMA != numa {
+			missing += m.MiB
+		}
+	}
+	return missing
 }
 
 // takeFresh returns cores with the fresh threads that the session needs, from open, which has

@@ -1,6 +1,9 @@
 package placement
 
-import "math"
+import (
+	"math"
+	"slices"
+)
 
 // Exclude returns the rule by which a caller keeps sessions off a node, or "" to admit it. A nil
 // Exclude admits every node.
@@ -12,16 +15,32 @@ type search struct {
 	exclude    Exclude
 	coreBudget int  // how many more cores the tenant may hold
 	mayClaim   bool // whether it may claim another node
+	// warm is the warm VMs that the session could claim, and warmOnly that its tenant has no memory for another.
+	warm     []*session
+	warmOnly bool
 }
 
 func (c *Cluster) newSearch(r Request, exclude Exclude) search {
 	quota, used := c.quota(r.Tenant), c.usage[r.Tenant]
-	return search{
+	s := search{
 		Request:    r.withDefaults(),
 		exclude:    exclude,
 		coreBudget: remaining(quota.Cores, used.Cores),
 		mayClaim:   remaining(quota.ClaimedNodes, used.ClaimedNodes) > 0,
 	}
+	if c.WarmFor(r) != "" {
+		s.warm, s.warmOnly = c.ready[r.Pool], r.MemoryMiB > remaining(quota.MemoryMiB, used.MemoryMiB)
+	}
+	return s
+}
+
+// leastCost is what the session costs its tenant wherever it runs.
+func (s *search) leastCost() Usage {
+	cost := s.cost(0, false)
+	if len(s.warm) > 0 {
+		cost.MemoryMiB = 0
+	}
+	return cost
 }
 
 func (s *search) excludes(n *node) Rule {
@@ -32,22 +51,25 @@ func (s *search) excludes(n *node) Rule {
 }
 
 // Place decides where r should run, and changes nothing. It prefers the room that related sessions
-// have, then the tenant's own and claimed nodes, then shared ones, and claims a node last. Among
-// equals it takes the fullest node that fits, so that large sessions keep finding room.
+// have, then a warm VM, then the tenant's own and claimed nodes, then shared ones, and claims a node
+// last. Among equals it takes the fullest node that fits, so that large sessions keep finding room.
 func (c *Cluster) Place(r Request, exclude Exclude) (Placement, bool) {
 	s := c.newSearch(r, exclude)
-	if s.validate() != nil || !c.Affords(r.Tenant, r.cost(0, false)) {
+	if s.validate() != nil || !c.Affords(r.Tenant, s.leastCost()) {
 		return Placement{}, false
 	}
 	n, cores := c.find(&s)
 	if n == nil {
 		return Placement{}, false
 	}
+	if vm := n.warmFor(&s.Request); vm != nil {
+		return Placement{Node: n.name, CPUs: n.cpusOf(cores), Memory: slices.Clone(vm.memory), WarmVM: vm.id}, true
+	}
 	return Placement{Node: n.name, CPUs: n.cpusOf(cores), Memory: n.pickMemory(cores, r.MemoryMiB+n.overheadMiB)}, true
 }
 
-// CanJoin reports whether sessions related to r have room on some node. If not, r is placed like
-// any other session of its tenant and size, whatever its pool and group.
+// CanJoin reports whether sessions related to r have room on some node. If not, and if it can
+// claim no warm VM, r is placed like any other session of its tenant and size, whatever its pool and group.
 func (c *Cluster) CanJoin(r Request) bool {
 	r = r.withDefaults()
 	return r.Group != "" && len(c.joinable[r.groupKey()]) > 0
@@ -60,6 +82,13 @@ func (c *Cluster) find(s *search) (*node, []int) {
 	if s.Group != "" {
 		if n, cores := s.bestGroup(c.joinable[s.groupKey()]); n != nil {
 			return n, cores
+		}
+	}
+	for _, vm := range s.warm {
+		if n := vm.group.node; n.warmFor(&s.Request) == vm {
+			if n, cores := s.try(n); n != nil {
+				return n, cores
+			}
 		}
 	}
 	for _, p := range s.partitions() {
@@ -78,7 +107,7 @@ func (s *search) bestGroup(groups []*group) (best *node, cores []int) {
 	fewest := math.MaxInt
 	for _, g := range groups {
 		fresh := g.freshThreads(s.VCPUs)
-		if fresh >= fewest || s.MemoryMiB > g.node.own.freeMiB {
+		if fresh >= fewest || len(s.warm) == 0 && s.MemoryMiB > g.node.own.freeMiB {
 			continue
 		}
 		if n, picked := s.try(g.node); n != nil {
@@ -130,20 +159,28 @@ func (s *search) fit(n *node) ([]int, Rule) {
 		return nil, excluded
 	}
 	p := newPicker(n, &s.Request)
+	if vm := n.warmFor(&s.Request); vm != nil {
+		p.home = vm.memory
+	}
 	idle, open := p.countThreads()
 	switch {
 	case idle < p.fresh:
 		return nil, RuleCores
-	case s.MemoryMiB > n.own.freeMiB:
+	case p.home == nil && s.MemoryMiB > n.own.freeMiB:
 		return nil, RuleMemory
 	case open < p.fresh:
 		return nil, RuleCPUIsolation
 	case n.unclaimed() && !s.mayClaim:
 		return nil, RuleQuotaClaimedNodes
+	case p.home == nil && s.warmOnly:
+		return nil, RuleQuotaMemory
 	}
 	cores := p.pick(s.coreBudget)
 	if cores == nil {
 		return nil, RuleQuotaCores
+	}
+	if !n.own.leavesTurns(&s.Request, n.coreCost(p.group, s.Isolation, cores)) {
+		return nil, RuleParked
 	}
 	return cores, excluded
 }

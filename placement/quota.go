@@ -52,6 +52,9 @@ func remaining(limit, used int) int {
 
 func (r *Request) cost(cores int, claims bool) Usage {
 	cost := Usage{Sessions: 1, VCPUs: r.VCPUs, Cores: cores, MemoryMiB: r.MemoryMiB}
+	if r.Warm {
+		cost.Sessions, cost.VCPUs = 0, 0
+	}
 	if claims {
 		cost.ClaimedNodes = 1
 	}
@@ -88,12 +91,16 @@ func (c *Cluster) Affords(tenant string, costs ...Usage) bool {
 // on a node's cores, such as the zero one, it counts only what r costs wherever it runs.
 func (c *Cluster) Cost(r Request, p Placement) Usage {
 	r = r.withDefaults()
+	cost := r.cost(0, false)
 	if n := c.nodes[p.Node]; n != nil {
 		if cores, err := n.coresOf(p.CPUs); err == nil {
-			return r.cost(n.coreCost(n.groupOf(&r), r.Isolation, cores), n.unclaimed())
+			cost = r.cost(n.coreCost(n.groupOf(&r), r.Isolation, cores), n.unclaimed())
 		}
 	}
-	return r.cost(0, false)
+	if p.WarmVM != "" {
+		cost.MemoryMiB = 0 // The tenant has it already.
+	}
+	return cost
 }
 
 func (c *Cluster) quota(tenant string) Quota {

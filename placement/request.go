@@ -2,6 +2,7 @@ package placement
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 )
@@ -44,15 +45,22 @@ type Request struct {
 	Overcommit int
 	// Runtimes, if not empty, lists the only runtimes that will do, with a space between them.
 	Runtimes string
+	// Parks means that the session gives its cores back whenever it is idle. It needs IsolateCore.
+	Parks bool
+	// Warm means that this is no session but a VM booted ahead. Once parked, it can be claimed by a
+	// session of the same pool and size. Of its tenant's quota it uses no session and no vCPUs.
+	Warm bool
 }
 
 // Placement is where a session runs.
 type Placement struct {
 	Node string
-	// CPUs is the session's cpuset: every thread of some whole cores.
+	// CPUs is the session's cpuset: every thread of some whole cores. A parked session has none.
 	CPUs []int
 	// Memory adds up to the guest's memory and the node's overhead.
 	Memory []Memory
+	// WarmVM, if not empty, is the warm VM that the session claims, and whose memory it takes over.
+	WarmVM string
 }
 
 // maxAmount bounds the numbers in a request, so that no product of two overflows.
@@ -74,6 +82,10 @@ func (r *Request) validate() error {
 		return fmt.Errorf("a size of %d MiB is out of range", r.MemoryMiB)
 	case r.Overcommit < 1 || r.Overcommit > maxAmount:
 		return fmt.Errorf("an overcommit of %d is out of range", r.Overcommit)
+	case r.Parks && r.Isolation != IsolateCore:
+		return fmt.Errorf("a session with %s isolation cannot park", r.Isolation)
+	case r.Warm && r.Group != "":
+		return errors.New("a warm VM cannot be in a group")
 	}
 	return cmp.Or(r.Sensitivity.Validate(), r.Isolation.Validate())
 }
@@ -89,8 +101,9 @@ type groupKey struct {
 	name, pool, tenant string
 	isolation          Isolation
 	overcommit         int
+	parks, warm        bool
 }
 
 func (r *Request) groupKey() groupKey {
-	return groupKey{r.Group, r.Pool, r.Tenant, r.Isolation, r.Overcommit}
+	return groupKey{r.Group, r.Pool, r.Tenant, r.Isolation, r.Overcommit, r.Parks, r.Warm}
 }

@@ -12,6 +12,12 @@ const (
 	maxMemoryMiB = 1 << 30
 )
 
+// The default and the most for a Node's ParkedPerCore.
+const (
+	DefaultParkedPerCore = 16
+	MaxParkedPerCore     = 256
+)
+
 // CPU is one hardware thread.
 type CPU struct {
 	ID int
@@ -37,6 +43,9 @@ type Node struct {
 	// OverheadMiB is the host memory that a session costs beyond its guest's. It counts against
 	// the node, not the quota.
 	OverheadMiB int
+	// ParkedPerCore bounds the sessions that may park, for each core that they can take turns on. It is
+	// DefaultParkedPerCore if zero.
+	ParkedPerCore int
 }
 
 // Validate refuses a description that no real host has. A node's own report is untrusted.
@@ -49,6 +58,9 @@ func (n Node) Validate() error {
 	}
 	if n.ClaimedBy != "" && (n.Partition.Tenancy != Claimable || !isTenant(n.ClaimedBy)) {
 		return fmt.Errorf("a node of partition %s cannot be claimed by %q", n.Partition, n.ClaimedBy)
+	}
+	if !within(n.ParkedPerCore, MaxParkedPerCore+1) {
+		return fmt.Errorf("%d parked sessions per core is out of range; the most is %d", n.ParkedPerCore, MaxParkedPerCore)
 	}
 	if err := n.validateCPUs(); err != nil {
 		return err

@@ -30,9 +30,9 @@ import (
 var admitted = func() map[string][]string {
 	const (
 		anyToken = " GetBundle GetOwnToken GetReceipt "
-		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListHolds ListReceipts GetDrillStatus "
+		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListWarmPools ListHolds ListReceipts GetDrillStatus "
 		readAll  = read + "ExportAudit CheckAuditManifest ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
-		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward PutSecret ListSecrets DeleteSecret "
+		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward Wake PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
 		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
 	)
@@ -69,7 +69,7 @@ var admitted = func() map[string][]string {
 	} {
 		callers[caller] = append(callers[caller], strings.Fields(methods)...)
 	}
-	const see, capture = "ListExceptions ListEvidence ", "CaptureSession FetchEvidence "
+	const see, capture = "ListExceptions ListEvidence ListUsage ListLiveUsage ", "CaptureSession FetchEvidence "
 	for caller, methods := range map[string]string{
 		"an operator": see + capture + "DeleteEvidence", "on-call": see + capture, "the tenant's admin": see + capture,
 		"an auditor": see, "the tenant's auditor": see,
@@ -110,16 +110,20 @@ func (at target) request(t *testing.T, method string) proto.Message {
 		return &pb.DeleteTenantRequest{Tenant: at.tenant}
 	case "CreateSessions":
 		return &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{{Pool: at.pool}}}
+	case "ListWarmPools":
+		return &pb.ListWarmPoolsRequest{Pool: at.pool}
 	case "ListSessions", "WatchSessions":
 		return &pb.ListSessionsRequest{Filter: &pb.SessionFilter{Pool: at.pool}}
 	// All of these have the session as their first field.
 	case "GetSession", "ExplainSession", "StopSession",
-		"StartProcess", "AttachProcess", "WriteStdin", "SignalProcess", "ResizeTerminal", "Upload", "Download", "Forward":
+		"StartProcess", "AttachProcess", "WriteStdin", "SignalProcess", "ResizeTerminal", "Upload", "Download", "Forward", "Wake":
 		return &pb.GetSessionRequest{Id: at.session}
 	case "ListApprovals", "WatchApprovals":
 		return &pb.ListApprovalsRequest{Filter: &pb.ApprovalFilter{Pool: at.pool}}
 	case "CaptureSession", "ListEvidence", "FetchEvidence", "DeleteEvidence":
 		return &pb.EvidenceRequest{Session: at.session}
+	case "ListUsage", "ListLiveUsage":
+		return &pb.ListUsageRequest{Filter: &pb.UsageFilter{Pool: at.pool}}
 	case "ListExceptions":
 		return &pb.ListExceptionsRequest{Tenant: at.tenant}
 	case "Pause", "Resume", "Revoke", "Supervise", "Unsupervise":

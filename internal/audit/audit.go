@@ -96,8 +96,10 @@ func Clean(e *pb.AuditEvent) {
 	if len(e.Details) == 0 {
 		return
 	}
-	details := make(map[string]string, len(e.Details))
-	for _, key := range slices.Sorted(maps.Keys(e.Details)) {
+	details := make(map[string]string, min(len(e.Details), maxDetails))
+	keys := slices.AppendSeq(make([]string, 0, maxDetails), maps.Keys(e.Details))
+	slices.Sort(keys)
+	for _, key := range keys {
 		if value := e.Details[key]; value != "" && len(details) < maxDetails {
 			details[Printable(key, maxWordBytes)] = cleanText(value, maxWordBytes)
 		}

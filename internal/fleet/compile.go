@@ -42,6 +42,9 @@ type Pool struct {
 	TTL         time.Duration
 	// KeepRunning spares the pool's VMs the freeze at the end of their node's lease.
 	KeepRunning bool
+	Warm        int
+	// ParkAfter is zero if the pool's sessions never park.
+	ParkAfter time.Duration
 }
 
 // Compile indexes a fleet that this or an older release normalised; nil is the empty fleet.
@@ -130,6 +133,8 @@ func CompilePool(p *pb.Pool) (*Pool, error) {
 		Overcommit:  int(p.GetOvercommit()),
 		TTL:         p.GetTtl().AsDuration(),
 		KeepRunning: p.GetOnDisconnect() == api.OnDisconnectKeepRunning,
+		Warm:        int(p.GetWarm()),
+		ParkAfter:   p.GetParkAfter().AsDuration(),
 	}, nil
 }
 

@@ -58,7 +58,7 @@ func TestEverySettingIsListedOrKnownToWeakenNothing(t *testing.T) {
 		&pb.Destination{}: {"private_ranges wildcard plain_http uninspected ca", "name tenant url owner purpose credential tools expires expect preset repository path_prefix"},
 		&pb.Tool{}:        {"websocket allow_in_path", "name method path users query max_request_bytes max_response_bytes read"},
 		&pb.Pool{}: {"on_disconnect workload_api tripwires", "name tenant sensitivity image vcpus memory disk cpu_isolation overcommit ttl env tools " +
-			"artifacts require_drill exception_owner exception_purpose exception_expires"},
+			"warm park_after artifacts require_drill exception_owner exception_purpose exception_expires"},
 	} {
 		decided, all := strings.Fields(fields.listed+" "+fields.harmless), message.ProtoReflect().Descriptor().Fields()
 		for i := range all.Len() {

@@ -27,6 +27,8 @@ const (
 	minDisk, maxDisk     = 16 * mebibyte, 8 * tebibyte
 	maxOvercommit        = 256
 	minTTL, maxTTL       = time.Second, 30 * 24 * time.Hour
+	minParkAfter         = time.Second
+	maxWarm              = 1000
 	maxImageBytes        = 1024
 	maxGrants            = 256
 )
@@ -38,7 +40,7 @@ var (
 )
 
 func normalizePool(at site, p *pb.Pool) {
-	checkKnownFields(at, p, p.Ttl)
+	checkKnownFields(at, p, p.Ttl, p.ParkAfter)
 	// Sensitivity has no default, as a guess could put secret work on a public node.
 	p.Sensitivity = normalizeWord(at.field("sensitivity"), p.Sensitivity, sensitivities)
 	p.Image = normalizeImage(at.field("image"), p.Image)
@@ -48,6 +50,10 @@ func normalizePool(at site, p *pb.Pool) {
 	p.CpuIsolation = normalizeWord(at.field("cpu_isolation"), cmp.Or(p.CpuIsolation, defaultIsolation), isolations)
 	p.Overcommit = checkCount(at.field("overcommit"), cmp.Or(p.Overcommit, defaultOvercommit), maxOvercommit)
 	p.Ttl = normalizeTTL(at.field("ttl"), p.Ttl)
+	if p.Warm > maxWarm {
+		at.field("warm").failf("%d is out of range; write a number from 0 to %d", p.Warm, maxWarm)
+	}
+	p.ParkAfter = normalizeParkAfter(at.field("park_after"), p)
 	p.OnDisconnect = normalizeWord(at.field("on_disconnect"), cmp.Or(p.OnDisconnect, api.OnDisconnectFreeze), onDisconnects)
 	normalizePoolExceptions(at, p)
 	checkEnv(at.field("env"), p.Env)
@@ -88,6 +94,21 @@ func normalizeTTL(at site, ttl *durationpb.Duration) *durationpb.Duration {
 	d := ttl.AsDuration()
 	if d < minTTL || d > maxTTL {
 		at.failf("%s is out of range; write a duration from %s to %s", formatDuration(d), formatDuration(minTTL), formatDuration(maxTTL))
+	}
+	return durationpb.New(d)
+}
+
+func normalizeParkAfter(at site, p *pb.Pool) *durationpb.Duration {
+	if p.ParkAfter == nil {
+		return nil
+	}
+	d := p.ParkAfter.AsDuration()
+	if d < minParkAfter || d > maxTTL {
+		at.failf("%s is out of range; write a duration from %s to %s, or leave it out so that sessions never park",
+			formatDuration(d), formatDuration(minParkAfter), formatDuration(maxTTL))
+	}
+	if isolation := placement.Isolation(p.CpuIsolation); isolation == placement.IsolateCache || isolation == placement.IsolateNode {
+		at.failf("hands a session's caches to strangers while it lives, which cpu_isolation %s is there to prevent; remove one of the two", isolation)
 	}
 	return durationpb.New(d)
 }

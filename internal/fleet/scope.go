@@ -47,6 +47,17 @@ func (p *Pool) Request(session string, spec *pb.SessionSpec) placement.Request {
 	return placement.Request{
 		Session: session, Tenant: p.Tenant, Pool: p.Name, Group: spec.GetGroup(), Node: spec.GetNode(),
 		Sensitivity: p.Sensitivity, Isolation: p.Isolation,
-		VCPUs: p.VCPUs, MemoryMiB: p.MemoryMiB, Overcommit: p.Overcommit,
+		VCPUs: p.VCPUs, MemoryMiB: p.MemoryMiB, Overcommit: p.Overcommit, Parks: p.Parks(spec),
 	}
+}
+
+// Parks reports whether a session of this pool is parked when it is idle. A drill's never is: its
+// probes wait on purpose.
+func (p *Pool) Parks(spec *pb.SessionSpec) bool { return p.ParkAfter > 0 && !spec.GetDrill() }
+
+// WarmRequest says what one of the pool's warm VMs needs of a node.
+func (p *Pool) WarmRequest(id string) placement.Request {
+	request := p.Request(id, nil)
+	request.Warm = true
+	return request
 }

@@ -33,7 +33,9 @@ type GatewayRecord struct {
 	Draining bool   `protobuf:"varint,6,opt,name=draining,proto3" json:"draining,omitempty"`
 	Revoked  bool   `protobuf:"varint,7,opt,name=revoked,proto3" json:"revoked,omitempty"`
 	// A restore or recovery may have lost its revocation.
-	Suspended     bool `protobuf:"varint,8,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	Suspended bool `protobuf:"varint,8,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	// The last report that was counted of each of its latest runs, oldest first.
+	Counted       []*TrafficMark `protobuf:"bytes,9,rep,name=counted,proto3" json:"counted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -122,6 +124,13 @@ func (x *GatewayRecord) GetSuspended() bool {
 		return x.Suspended
 	}
 	return false
+}
+
+func (x *GatewayRecord) GetCounted() []*TrafficMark {
+	if x != nil {
+		return x.Counted
+	}
+	return nil
 }
 
 // ChangeGateway does one thing to a gateway that has joined.
@@ -441,7 +450,7 @@ var File_gateway_proto protoreflect.FileDescriptor
 
 const file_gateway_proto_rawDesc = "" +
 	"\n" +
-	"\rgateway.proto\x12\x10bulkhead.wire.v1\"\xf5\x01\n" +
+	"\rgateway.proto\x12\x10bulkhead.wire.v1\x1a\vusage.proto\"\xae\x02\n" +
 	"\rGatewayRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
 	"\bkey_hash\x18\x02 \x01(\fR\akeyHash\x12\x1d\n" +
@@ -451,7 +460,8 @@ const file_gateway_proto_rawDesc = "" +
 	"\aaddress\x18\x05 \x01(\tR\aaddress\x12\x1a\n" +
 	"\bdraining\x18\x06 \x01(\bR\bdraining\x12\x18\n" +
 	"\arevoked\x18\a \x01(\bR\arevoked\x12\x1c\n" +
-	"\tsuspended\x18\b \x01(\bR\tsuspended\"\xd5\x01\n" +
+	"\tsuspended\x18\b \x01(\bR\tsuspended\x127\n" +
+	"\acounted\x18\t \x03(\v2\x1d.bulkhead.wire.v1.TrafficMarkR\acounted\"\xd5\x01\n" +
 	"\rChangeGateway\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\tenrolment\x18\x02 \x01(\tR\tenrolment\x12\x1a\n" +
@@ -494,13 +504,15 @@ var file_gateway_proto_goTypes = []any{
 	(*ChangeGateway)(nil), // 1: bulkhead.wire.v1.ChangeGateway
 	(*SealedSecret)(nil),  // 2: bulkhead.wire.v1.SealedSecret
 	(*DeleteSecret)(nil),  // 3: bulkhead.wire.v1.DeleteSecret
+	(*TrafficMark)(nil),   // 4: bulkhead.wire.v1.TrafficMark
 }
 var file_gateway_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	4, // 0: bulkhead.wire.v1.GatewayRecord.counted:type_name -> bulkhead.wire.v1.TrafficMark
+	1, // [1:1] is the sub-list for method output_type
+	1, // [1:1] is the sub-list for method input_type
+	1, // [1:1] is the sub-list for extension type_name
+	1, // [1:1] is the sub-list for extension extendee
+	0, // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_gateway_proto_init() }
@@ -508,6 +520,7 @@ func file_gateway_proto_init() {
 	if File_gateway_proto != nil {
 		return
 	}
+	file_usage_proto_init()
 	file_gateway_proto_msgTypes[1].OneofWrappers = []any{
 		(*ChangeGateway_Address)(nil),
 		(*ChangeGateway_Draining)(nil),

@@ -136,6 +136,7 @@ type Command struct {
 	//	*Command_TakeTrips
 	//	*Command_ReviewArtifact
 	//	*Command_RecordDrill
+	//	*Command_CountTraffic
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -601,6 +602,15 @@ func (x *Command) GetRecordDrill() *RecordDrill {
 	return nil
 }
 
+func (x *Command) GetCountTraffic() *CountTraffic {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_CountTraffic); ok {
+			return x.CountTraffic
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -793,6 +803,10 @@ type Command_RecordDrill struct {
 	RecordDrill *RecordDrill `protobuf:"bytes,95,opt,name=record_drill,json=recordDrill,proto3,oneof"`
 }
 
+type Command_CountTraffic struct {
+	CountTraffic *CountTraffic `protobuf:"bytes,46,opt,name=count_traffic,json=countTraffic,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -886,6 +900,8 @@ func (*Command_TakeTrips) isCommand_Kind() {}
 func (*Command_ReviewArtifact) isCommand_Kind() {}
 
 func (*Command_RecordDrill) isCommand_Kind() {}
+
+func (*Command_CountTraffic) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1061,8 +1077,10 @@ type Limits struct {
 	EndedSessions         uint32                 `protobuf:"varint,4,opt,name=ended_sessions,json=endedSessions,proto3" json:"ended_sessions,omitempty"`
 	HoldsPerScope         uint32                 `protobuf:"varint,5,opt,name=holds_per_scope,json=holdsPerScope,proto3" json:"holds_per_scope,omitempty"`
 	// For each shelf of receipts. A line is a party, or a hold that a receipt lists.
-	Receipts      uint32 `protobuf:"varint,6,opt,name=receipts,proto3" json:"receipts,omitempty"`
-	ReceiptLines  uint32 `protobuf:"varint,7,opt,name=receipt_lines,json=receiptLines,proto3" json:"receipt_lines,omitempty"`
+	Receipts     uint32 `protobuf:"varint,6,opt,name=receipts,proto3" json:"receipts,omitempty"`
+	ReceiptLines uint32 `protobuf:"varint,7,opt,name=receipt_lines,json=receiptLines,proto3" json:"receipt_lines,omitempty"`
+	// For the usage records of all tenants. Zero is the default.
+	UsageBytes    uint64 `protobuf:"varint,8,opt,name=usage_bytes,json=usageBytes,proto3" json:"usage_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1142,6 +1160,13 @@ func (x *Limits) GetReceipts() uint32 {
 func (x *Limits) GetReceiptLines() uint32 {
 	if x != nil {
 		return x.ReceiptLines
+	}
+	return 0
+}
+
+func (x *Limits) GetUsageBytes() uint64 {
+	if x != nil {
+		return x.UsageBytes
 	}
 	return 0
 }
@@ -1751,9 +1776,15 @@ func (x *CreateSessions) GetSecrets() []*SealedSecret {
 	return nil
 }
 
+// PlaceSessions is one plan. Its parts are applied in this order: wakes, sessions, retire, warm.
 type PlaceSessions struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sessions      []*PlacedSession       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Sessions []*PlacedSession       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
+	// New cores for parked sessions.
+	Wakes []*PlacedSession `protobuf:"bytes,2,rep,name=wakes,proto3" json:"wakes,omitempty"`
+	// Warm VMs to destroy.
+	Retire        []string        `protobuf:"bytes,3,rep,name=retire,proto3" json:"retire,omitempty"`
+	Warm          []*PlacedWarmVM `protobuf:"bytes,4,rep,name=warm,proto3" json:"warm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1795,6 +1826,87 @@ func (x *PlaceSessions) GetSessions() []*PlacedSession {
 	return nil
 }
 
+func (x *PlaceSessions) GetWakes() []*PlacedSession {
+	if x != nil {
+		return x.Wakes
+	}
+	return nil
+}
+
+func (x *PlaceSessions) GetRetire() []string {
+	if x != nil {
+		return x.Retire
+	}
+	return nil
+}
+
+func (x *PlaceSessions) GetWarm() []*PlacedWarmVM {
+	if x != nil {
+		return x.Warm
+	}
+	return nil
+}
+
+type PlacedWarmVM struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Pool          string                 `protobuf:"bytes,2,opt,name=pool,proto3" json:"pool,omitempty"`
+	Placement     *Placement             `protobuf:"bytes,3,opt,name=placement,proto3" json:"placement,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PlacedWarmVM) Reset() {
+	*x = PlacedWarmVM{}
+	mi := &file_log_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PlacedWarmVM) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PlacedWarmVM) ProtoMessage() {}
+
+func (x *PlacedWarmVM) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PlacedWarmVM.ProtoReflect.Descriptor instead.
+func (*PlacedWarmVM) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *PlacedWarmVM) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *PlacedWarmVM) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+func (x *PlacedWarmVM) GetPlacement() *Placement {
+	if x != nil {
+		return x.Placement
+	}
+	return nil
+}
+
 type PlacedSession struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -1805,7 +1917,7 @@ type PlacedSession struct {
 
 func (x *PlacedSession) Reset() {
 	*x = PlacedSession{}
-	mi := &file_log_proto_msgTypes[16]
+	mi := &file_log_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1817,7 +1929,7 @@ func (x *PlacedSession) String() string {
 func (*PlacedSession) ProtoMessage() {}
 
 func (x *PlacedSession) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[16]
+	mi := &file_log_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1830,7 +1942,7 @@ func (x *PlacedSession) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlacedSession.ProtoReflect.Descriptor instead.
 func (*PlacedSession) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{16}
+	return file_log_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PlacedSession) GetSession() string {
@@ -1857,7 +1969,7 @@ type ReportSessions struct {
 
 func (x *ReportSessions) Reset() {
 	*x = ReportSessions{}
-	mi := &file_log_proto_msgTypes[17]
+	mi := &file_log_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1869,7 +1981,7 @@ func (x *ReportSessions) String() string {
 func (*ReportSessions) ProtoMessage() {}
 
 func (x *ReportSessions) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[17]
+	mi := &file_log_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1882,7 +1994,7 @@ func (x *ReportSessions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportSessions.ProtoReflect.Descriptor instead.
 func (*ReportSessions) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{17}
+	return file_log_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ReportSessions) GetNode() string {
@@ -1910,7 +2022,7 @@ type StopSession struct {
 
 func (x *StopSession) Reset() {
 	*x = StopSession{}
-	mi := &file_log_proto_msgTypes[18]
+	mi := &file_log_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1922,7 +2034,7 @@ func (x *StopSession) String() string {
 func (*StopSession) ProtoMessage() {}
 
 func (x *StopSession) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[18]
+	mi := &file_log_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1935,7 +2047,7 @@ func (x *StopSession) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopSession.ProtoReflect.Descriptor instead.
 func (*StopSession) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{18}
+	return file_log_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StopSession) GetSession() string {
@@ -1972,7 +2084,7 @@ type DrainNode struct {
 
 func (x *DrainNode) Reset() {
 	*x = DrainNode{}
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1984,7 +2096,7 @@ func (x *DrainNode) String() string {
 func (*DrainNode) ProtoMessage() {}
 
 func (x *DrainNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[19]
+	mi := &file_log_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1997,7 +2109,7 @@ func (x *DrainNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainNode.ProtoReflect.Descriptor instead.
 func (*DrainNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{19}
+	return file_log_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DrainNode) GetName() string {
@@ -2037,7 +2149,7 @@ type CancelDrain struct {
 
 func (x *CancelDrain) Reset() {
 	*x = CancelDrain{}
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2049,7 +2161,7 @@ func (x *CancelDrain) String() string {
 func (*CancelDrain) ProtoMessage() {}
 
 func (x *CancelDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2062,7 +2174,7 @@ func (x *CancelDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelDrain.ProtoReflect.Descriptor instead.
 func (*CancelDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{20}
+	return file_log_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CancelDrain) GetName() string {
@@ -2084,7 +2196,7 @@ type ExpireDrain struct {
 
 func (x *ExpireDrain) Reset() {
 	*x = ExpireDrain{}
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2096,7 +2208,7 @@ func (x *ExpireDrain) String() string {
 func (*ExpireDrain) ProtoMessage() {}
 
 func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2109,7 +2221,7 @@ func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpireDrain.ProtoReflect.Descriptor instead.
 func (*ExpireDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{21}
+	return file_log_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ExpireDrain) GetName() string {
@@ -2135,7 +2247,7 @@ type ReleaseNode struct {
 
 func (x *ReleaseNode) Reset() {
 	*x = ReleaseNode{}
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2147,7 +2259,7 @@ func (x *ReleaseNode) String() string {
 func (*ReleaseNode) ProtoMessage() {}
 
 func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2160,7 +2272,7 @@ func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNode.ProtoReflect.Descriptor instead.
 func (*ReleaseNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{22}
+	return file_log_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ReleaseNode) GetName() string {
@@ -2180,7 +2292,7 @@ type RecordErasure struct {
 
 func (x *RecordErasure) Reset() {
 	*x = RecordErasure{}
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2192,7 +2304,7 @@ func (x *RecordErasure) String() string {
 func (*RecordErasure) ProtoMessage() {}
 
 func (x *RecordErasure) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2205,7 +2317,7 @@ func (x *RecordErasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordErasure.ProtoReflect.Descriptor instead.
 func (*RecordErasure) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{23}
+	return file_log_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RecordErasure) GetName() string {
@@ -2228,11 +2340,11 @@ const file_log_proto_rawDesc = "" +
 	"\n" +
 	"\tlog.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrail.proto\x1a\vtrips.proto\"u\n" +
+	"sync.proto\x1a\vtrail.proto\x1a\vtrips.proto\x1a\vusage.proto\"u\n" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xbd\x19\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x84\x1a\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -2287,7 +2399,8 @@ const file_log_proto_rawDesc = "" +
 	"\n" +
 	"take_trips\x18K \x01(\v2\x1b.bulkhead.wire.v1.TakeTripsH\x00R\ttakeTrips\x12K\n" +
 	"\x0freview_artifact\x18U \x01(\v2 .bulkhead.wire.v1.ReviewArtifactH\x00R\x0ereviewArtifact\x12B\n" +
-	"\frecord_drill\x18_ \x01(\v2\x1d.bulkhead.wire.v1.RecordDrillH\x00R\vrecordDrillB\x06\n" +
+	"\frecord_drill\x18_ \x01(\v2\x1d.bulkhead.wire.v1.RecordDrillH\x00R\vrecordDrill\x12E\n" +
+	"\rcount_traffic\x18. \x01(\v2\x1e.bulkhead.wire.v1.CountTrafficH\x00R\fcountTrafficB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -2302,7 +2415,7 @@ const file_log_proto_rawDesc = "" +
 	"\bjwt_keys\x18\a \x03(\v2\x1c.bulkhead.wire.v1.SigningKeyR\ajwtKeys\x12\x1f\n" +
 	"\vlog_version\x18\b \x01(\rR\n" +
 	"logVersion\x12#\n" +
-	"\rkeys_sequence\x18\t \x01(\x04R\fkeysSequence\"\x99\x02\n" +
+	"\rkeys_sequence\x18\t \x01(\x04R\fkeysSequence\"\xba\x02\n" +
 	"\x06Limits\x12\x18\n" +
 	"\apending\x18\x01 \x01(\rR\apending\x12,\n" +
 	"\x12pending_per_tenant\x18\x02 \x01(\rR\x10pendingPerTenant\x127\n" +
@@ -2310,7 +2423,9 @@ const file_log_proto_rawDesc = "" +
 	"\x0eended_sessions\x18\x04 \x01(\rR\rendedSessions\x12&\n" +
 	"\x0fholds_per_scope\x18\x05 \x01(\rR\rholdsPerScope\x12\x1a\n" +
 	"\breceipts\x18\x06 \x01(\rR\breceipts\x12#\n" +
-	"\rreceipt_lines\x18\a \x01(\rR\freceiptLines\"\xef\x01\n" +
+	"\rreceipt_lines\x18\a \x01(\rR\freceiptLines\x12\x1f\n" +
+	"\vusage_bytes\x18\b \x01(\x04R\n" +
+	"usageBytes\"\xef\x01\n" +
 	"\n" +
 	"SigningKey\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12 \n" +
@@ -2353,9 +2468,16 @@ const file_log_proto_rawDesc = "" +
 	"\x05specs\x18\x02 \x03(\v2\x18.bulkhead.v1.SessionSpecR\x05specs\x12\x10\n" +
 	"\x03key\x18\x03 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x04 \x01(\fR\x06digest\x128\n" +
-	"\asecrets\x18\x05 \x03(\v2\x1e.bulkhead.wire.v1.SealedSecretR\asecrets\"L\n" +
+	"\asecrets\x18\x05 \x03(\v2\x1e.bulkhead.wire.v1.SealedSecretR\asecrets\"\xcf\x01\n" +
 	"\rPlaceSessions\x12;\n" +
-	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.PlacedSessionR\bsessions\"d\n" +
+	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.PlacedSessionR\bsessions\x125\n" +
+	"\x05wakes\x18\x02 \x03(\v2\x1f.bulkhead.wire.v1.PlacedSessionR\x05wakes\x12\x16\n" +
+	"\x06retire\x18\x03 \x03(\tR\x06retire\x122\n" +
+	"\x04warm\x18\x04 \x03(\v2\x1e.bulkhead.wire.v1.PlacedWarmVMR\x04warm\"m\n" +
+	"\fPlacedWarmVM\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04pool\x18\x02 \x01(\tR\x04pool\x129\n" +
+	"\tplacement\x18\x03 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\"d\n" +
 	"\rPlacedSession\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x129\n" +
 	"\tplacement\x18\x02 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\"a\n" +
@@ -2394,7 +2516,7 @@ func file_log_proto_rawDescGZIP() []byte {
 	return file_log_proto_rawDescData
 }
 
-var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_log_proto_goTypes = []any{
 	(*Batch)(nil),               // 0: bulkhead.wire.v1.Batch
 	(*Command)(nil),             // 1: bulkhead.wire.v1.Command
@@ -2412,120 +2534,126 @@ var file_log_proto_goTypes = []any{
 	(*RemoveNode)(nil),          // 13: bulkhead.wire.v1.RemoveNode
 	(*CreateSessions)(nil),      // 14: bulkhead.wire.v1.CreateSessions
 	(*PlaceSessions)(nil),       // 15: bulkhead.wire.v1.PlaceSessions
-	(*PlacedSession)(nil),       // 16: bulkhead.wire.v1.PlacedSession
-	(*ReportSessions)(nil),      // 17: bulkhead.wire.v1.ReportSessions
-	(*StopSession)(nil),         // 18: bulkhead.wire.v1.StopSession
-	(*DrainNode)(nil),           // 19: bulkhead.wire.v1.DrainNode
-	(*CancelDrain)(nil),         // 20: bulkhead.wire.v1.CancelDrain
-	(*ExpireDrain)(nil),         // 21: bulkhead.wire.v1.ExpireDrain
-	(*ReleaseNode)(nil),         // 22: bulkhead.wire.v1.ReleaseNode
-	(*RecordErasure)(nil),       // 23: bulkhead.wire.v1.RecordErasure
-	(*JoinGrant)(nil),           // 24: bulkhead.wire.v1.JoinGrant
-	(*JoinNode)(nil),            // 25: bulkhead.wire.v1.JoinNode
-	(*AddHold)(nil),             // 26: bulkhead.wire.v1.AddHold
-	(*LiftHolds)(nil),           // 27: bulkhead.wire.v1.LiftHolds
-	(*Token)(nil),               // 28: bulkhead.wire.v1.Token
-	(*RevokeToken)(nil),         // 29: bulkhead.wire.v1.RevokeToken
-	(*ConfirmToken)(nil),        // 30: bulkhead.wire.v1.ConfirmToken
-	(*RevokeJoinGrant)(nil),     // 31: bulkhead.wire.v1.RevokeJoinGrant
-	(*AdvanceRamp)(nil),         // 32: bulkhead.wire.v1.AdvanceRamp
-	(*ConfirmReceipts)(nil),     // 33: bulkhead.wire.v1.ConfirmReceipts
-	(*LoseNode)(nil),            // 34: bulkhead.wire.v1.LoseNode
-	(*Recover)(nil),             // 35: bulkhead.wire.v1.Recover
-	(*RaiseEpoch)(nil),          // 36: bulkhead.wire.v1.RaiseEpoch
-	(*ConfirmNode)(nil),         // 37: bulkhead.wire.v1.ConfirmNode
-	(*ChangeGateway)(nil),       // 38: bulkhead.wire.v1.ChangeGateway
-	(*SealedSecret)(nil),        // 39: bulkhead.wire.v1.SealedSecret
-	(*DeleteSecret)(nil),        // 40: bulkhead.wire.v1.DeleteSecret
-	(*AnchorTrail)(nil),         // 41: bulkhead.wire.v1.AnchorTrail
-	(*AdmitNomadTask)(nil),      // 42: bulkhead.wire.v1.AdmitNomadTask
-	(*OrderNomadStop)(nil),      // 43: bulkhead.wire.v1.OrderNomadStop
-	(*SettleNomadStop)(nil),     // 44: bulkhead.wire.v1.SettleNomadStop
-	(*FollowNomadDrain)(nil),    // 45: bulkhead.wire.v1.FollowNomadDrain
-	(*TakeTrips)(nil),           // 46: bulkhead.wire.v1.TakeTrips
-	(*ReviewArtifact)(nil),      // 47: bulkhead.wire.v1.ReviewArtifact
-	(*RecordDrill)(nil),         // 48: bulkhead.wire.v1.RecordDrill
-	(*durationpb.Duration)(nil), // 49: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 50: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 51: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 52: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 53: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 54: bulkhead.wire.v1.SessionStatus
+	(*PlacedWarmVM)(nil),        // 16: bulkhead.wire.v1.PlacedWarmVM
+	(*PlacedSession)(nil),       // 17: bulkhead.wire.v1.PlacedSession
+	(*ReportSessions)(nil),      // 18: bulkhead.wire.v1.ReportSessions
+	(*StopSession)(nil),         // 19: bulkhead.wire.v1.StopSession
+	(*DrainNode)(nil),           // 20: bulkhead.wire.v1.DrainNode
+	(*CancelDrain)(nil),         // 21: bulkhead.wire.v1.CancelDrain
+	(*ExpireDrain)(nil),         // 22: bulkhead.wire.v1.ExpireDrain
+	(*ReleaseNode)(nil),         // 23: bulkhead.wire.v1.ReleaseNode
+	(*RecordErasure)(nil),       // 24: bulkhead.wire.v1.RecordErasure
+	(*JoinGrant)(nil),           // 25: bulkhead.wire.v1.JoinGrant
+	(*JoinNode)(nil),            // 26: bulkhead.wire.v1.JoinNode
+	(*AddHold)(nil),             // 27: bulkhead.wire.v1.AddHold
+	(*LiftHolds)(nil),           // 28: bulkhead.wire.v1.LiftHolds
+	(*Token)(nil),               // 29: bulkhead.wire.v1.Token
+	(*RevokeToken)(nil),         // 30: bulkhead.wire.v1.RevokeToken
+	(*ConfirmToken)(nil),        // 31: bulkhead.wire.v1.ConfirmToken
+	(*RevokeJoinGrant)(nil),     // 32: bulkhead.wire.v1.RevokeJoinGrant
+	(*AdvanceRamp)(nil),         // 33: bulkhead.wire.v1.AdvanceRamp
+	(*ConfirmReceipts)(nil),     // 34: bulkhead.wire.v1.ConfirmReceipts
+	(*LoseNode)(nil),            // 35: bulkhead.wire.v1.LoseNode
+	(*Recover)(nil),             // 36: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),          // 37: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),         // 38: bulkhead.wire.v1.ConfirmNode
+	(*ChangeGateway)(nil),       // 39: bulkhead.wire.v1.ChangeGateway
+	(*SealedSecret)(nil),        // 40: bulkhead.wire.v1.SealedSecret
+	(*DeleteSecret)(nil),        // 41: bulkhead.wire.v1.DeleteSecret
+	(*AnchorTrail)(nil),         // 42: bulkhead.wire.v1.AnchorTrail
+	(*AdmitNomadTask)(nil),      // 43: bulkhead.wire.v1.AdmitNomadTask
+	(*OrderNomadStop)(nil),      // 44: bulkhead.wire.v1.OrderNomadStop
+	(*SettleNomadStop)(nil),     // 45: bulkhead.wire.v1.SettleNomadStop
+	(*FollowNomadDrain)(nil),    // 46: bulkhead.wire.v1.FollowNomadDrain
+	(*TakeTrips)(nil),           // 47: bulkhead.wire.v1.TakeTrips
+	(*ReviewArtifact)(nil),      // 48: bulkhead.wire.v1.ReviewArtifact
+	(*RecordDrill)(nil),         // 49: bulkhead.wire.v1.RecordDrill
+	(*CountTraffic)(nil),        // 50: bulkhead.wire.v1.CountTraffic
+	(*durationpb.Duration)(nil), // 51: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 52: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 53: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 54: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 55: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 56: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
 	2,  // 1: bulkhead.wire.v1.Command.bootstrap:type_name -> bulkhead.wire.v1.Bootstrap
 	7,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
 	11, // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
-	24, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
-	25, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
+	25, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	26, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
 	12, // 6: bulkhead.wire.v1.Command.register_node:type_name -> bulkhead.wire.v1.RegisterNode
 	13, // 7: bulkhead.wire.v1.Command.remove_node:type_name -> bulkhead.wire.v1.RemoveNode
 	14, // 8: bulkhead.wire.v1.Command.create_sessions:type_name -> bulkhead.wire.v1.CreateSessions
 	15, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
-	17, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
-	18, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
-	26, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
-	27, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
-	19, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
-	20, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
-	21, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
-	22, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
-	23, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
-	28, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
-	29, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
-	30, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
-	31, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
-	32, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
-	33, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
-	34, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
-	35, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
-	36, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
-	37, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
+	18, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
+	19, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
+	27, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
+	28, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
+	20, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
+	21, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
+	22, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
+	23, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
+	24, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
+	29, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
+	30, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
+	31, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
+	32, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
+	33, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
+	34, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
+	35, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
+	36, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
+	37, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
+	38, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
 	9,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
 	10, // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
 	8,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
-	28, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
-	25, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
-	38, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
-	39, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
-	40, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
-	26, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
-	27, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
+	29, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
+	26, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
+	39, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
+	40, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
+	41, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
+	27, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
+	28, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
 	6,  // 39: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
-	41, // 40: bulkhead.wire.v1.Command.anchor_trail:type_name -> bulkhead.wire.v1.AnchorTrail
-	42, // 41: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
-	43, // 42: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
-	44, // 43: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
-	45, // 44: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
-	46, // 45: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
-	47, // 46: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
-	48, // 47: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
-	3,  // 48: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	28, // 49: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	49, // 50: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 51: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 52: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 53: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 54: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 55: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 56: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	49, // 57: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	50, // 58: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	51, // 59: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	52, // 60: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	39, // 61: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	16, // 62: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	53, // 63: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	54, // 64: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	49, // 65: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	49, // 66: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	49, // 67: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	68, // [68:68] is the sub-list for method output_type
-	68, // [68:68] is the sub-list for method input_type
-	68, // [68:68] is the sub-list for extension type_name
-	68, // [68:68] is the sub-list for extension extendee
-	0,  // [0:68] is the sub-list for field type_name
+	42, // 40: bulkhead.wire.v1.Command.anchor_trail:type_name -> bulkhead.wire.v1.AnchorTrail
+	43, // 41: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
+	44, // 42: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
+	45, // 43: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
+	46, // 44: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
+	47, // 45: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
+	48, // 46: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
+	49, // 47: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
+	50, // 48: bulkhead.wire.v1.Command.count_traffic:type_name -> bulkhead.wire.v1.CountTraffic
+	3,  // 49: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	29, // 50: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	51, // 51: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 52: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 53: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 54: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 55: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 56: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 57: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	51, // 58: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	52, // 59: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	53, // 60: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	54, // 61: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	40, // 62: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	17, // 63: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	17, // 64: bulkhead.wire.v1.PlaceSessions.wakes:type_name -> bulkhead.wire.v1.PlacedSession
+	16, // 65: bulkhead.wire.v1.PlaceSessions.warm:type_name -> bulkhead.wire.v1.PlacedWarmVM
+	55, // 66: bulkhead.wire.v1.PlacedWarmVM.placement:type_name -> bulkhead.wire.v1.Placement
+	55, // 67: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	56, // 68: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	51, // 69: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	51, // 70: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	51, // 71: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	72, // [72:72] is the sub-list for method output_type
+	72, // [72:72] is the sub-list for method input_type
+	72, // [72:72] is the sub-list for extension type_name
+	72, // [72:72] is the sub-list for extension extendee
+	0,  // [0:72] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2544,6 +2672,7 @@ func file_log_proto_init() {
 	file_sync_proto_init()
 	file_trail_proto_init()
 	file_trips_proto_init()
+	file_usage_proto_init()
 	file_log_proto_msgTypes[1].OneofWrappers = []any{
 		(*Command_Bootstrap)(nil),
 		(*Command_SetLease)(nil),
@@ -2592,6 +2721,7 @@ func file_log_proto_init() {
 		(*Command_TakeTrips)(nil),
 		(*Command_ReviewArtifact)(nil),
 		(*Command_RecordDrill)(nil),
+		(*Command_CountTraffic)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2599,7 +2729,7 @@ func file_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_log_proto_rawDesc), len(file_log_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -205,6 +205,11 @@ type Run struct {
 	// The authority that this one guest trusts: DER, and PKCS#8. The key never leaves the node.
 	CaCertificate []byte `protobuf:"bytes,12,opt,name=ca_certificate,json=caCertificate,proto3" json:"ca_certificate,omitempty"`
 	CaKey         []byte `protobuf:"bytes,13,opt,name=ca_key,json=caKey,proto3" json:"ca_key,omitempty"`
+	// The turn on cores that the VM is on, or was last on. The assignment may already name another.
+	Wakes uint64   `protobuf:"varint,14,opt,name=wakes,proto3" json:"wakes,omitempty"`
+	Cpus  []uint32 `protobuf:"varint,15,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
+	// That turn is over, and the servers may have been told.
+	Parked        bool `protobuf:"varint,16,opt,name=parked,proto3" json:"parked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -328,6 +333,27 @@ func (x *Run) GetCaKey() []byte {
 		return x.CaKey
 	}
 	return nil
+}
+
+func (x *Run) GetWakes() uint64 {
+	if x != nil {
+		return x.Wakes
+	}
+	return 0
+}
+
+func (x *Run) GetCpus() []uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return nil
+}
+
+func (x *Run) GetParked() bool {
+	if x != nil {
+		return x.Parked
+	}
+	return false
 }
 
 // Followed is the latest position that a node has acted on, whether or not it has any session.
@@ -454,7 +480,7 @@ const file_node_proto_rawDesc = "" +
 	"\aservers\x18\b \x03(\tR\aservers\"9\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
-	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\xbf\x03\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x81\x04\n" +
 	"\x03Run\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12<\n" +
 	"\n" +
@@ -471,7 +497,10 @@ const file_node_proto_rawDesc = "" +
 	" \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\x126\n" +
 	"\bposition\x18\v \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12%\n" +
 	"\x0eca_certificate\x18\f \x01(\fR\rcaCertificate\x12\x15\n" +
-	"\x06ca_key\x18\r \x01(\fR\x05caKey\"\\\n" +
+	"\x06ca_key\x18\r \x01(\fR\x05caKey\x12\x14\n" +
+	"\x05wakes\x18\x0e \x01(\x04R\x05wakes\x12\x12\n" +
+	"\x04cpus\x18\x0f \x03(\rR\x04cpus\x12\x16\n" +
+	"\x06parked\x18\x10 \x01(\bR\x06parked\"\\\n" +
 	"\bFollowed\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"L\n" +

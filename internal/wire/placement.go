@@ -7,7 +7,7 @@ import (
 
 // NewPlacement is the inverse of Placement.Decode.
 func NewPlacement(p placement.Placement) *Placement {
-	encoded := &Placement{Node: p.Node, Cpus: Convert[uint32](p.CPUs)}
+	encoded := &Placement{Node: p.Node, Cpus: Convert[uint32](p.CPUs), WarmVm: p.WarmVM}
 	for _, memory := range p.Memory {
 		encoded.Memory = append(encoded.Memory, &Memory{Numa: int32(memory.NUMA), Mib: uint32(memory.MiB)})
 	}
@@ -16,7 +16,7 @@ func NewPlacement(p placement.Placement) *Placement {
 
 // Decode returns the placement in the placer's terms.
 func (p *Placement) Decode() placement.Placement {
-	return placement.Placement{Node: p.GetNode(), CPUs: Convert[int](p.GetCpus()), Memory: decodeMemory(p.GetMemory())}
+	return placement.Placement{Node: p.GetNode(), CPUs: Convert[int](p.GetCpus()), Memory: decodeMemory(p.GetMemory()), WarmVM: p.GetWarmVm()}
 }
 
 // Decode returns a node with this capacity in the placer's terms.
@@ -28,6 +28,8 @@ func (c *Capacity) Decode(name string, partition *pb.Partition, claimedBy string
 		Reserved:    Convert[int](c.GetReserved()),
 		Memory:      decodeMemory(c.GetMemory()),
 		OverheadMiB: int(c.GetOverheadMib()),
+
+		ParkedPerCore: int(c.GetParkedPerCore()),
 	}
 	for _, cpu := range c.GetCpus() {
 		node.CPUs = append(node.CPUs, placement.CPU{

@@ -113,6 +113,10 @@ type SnapshotRecord struct {
 	//	*SnapshotRecord_PoolTrips
 	//	*SnapshotRecord_Artifact
 	//	*SnapshotRecord_Drill
+	//	*SnapshotRecord_Ledger
+	//	*SnapshotRecord_Account
+	//	*SnapshotRecord_LedgerEntry
+	//	*SnapshotRecord_Warm
 	Kind          isSnapshotRecord_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -353,6 +357,42 @@ func (x *SnapshotRecord) GetDrill() *DrillRecord {
 	return nil
 }
 
+func (x *SnapshotRecord) GetLedger() *LedgerRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Ledger); ok {
+			return x.Ledger
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetAccount() *AccountRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Account); ok {
+			return x.Account
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetLedgerEntry() *LedgerEntry {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_LedgerEntry); ok {
+			return x.LedgerEntry
+		}
+	}
+	return nil
+}
+
+func (x *SnapshotRecord) GetWarm() *WarmRecord {
+	if x != nil {
+		if x, ok := x.Kind.(*SnapshotRecord_Warm); ok {
+			return x.Warm
+		}
+	}
+	return nil
+}
+
 type isSnapshotRecord_Kind interface {
 	isSnapshotRecord_Kind()
 }
@@ -448,6 +488,22 @@ type SnapshotRecord_Drill struct {
 	Drill *DrillRecord `protobuf:"bytes,55,opt,name=drill,proto3,oneof"`
 }
 
+type SnapshotRecord_Ledger struct {
+	Ledger *LedgerRecord `protobuf:"bytes,17,opt,name=ledger,proto3,oneof"`
+}
+
+type SnapshotRecord_Account struct {
+	Account *AccountRecord `protobuf:"bytes,18,opt,name=account,proto3,oneof"`
+}
+
+type SnapshotRecord_LedgerEntry struct {
+	LedgerEntry *LedgerEntry `protobuf:"bytes,19,opt,name=ledger_entry,json=ledgerEntry,proto3,oneof"`
+}
+
+type SnapshotRecord_Warm struct {
+	Warm *WarmRecord `protobuf:"bytes,16,opt,name=warm,proto3,oneof"`
+}
+
 func (*SnapshotRecord_Header) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Token) isSnapshotRecord_Kind() {}
@@ -491,6 +547,14 @@ func (*SnapshotRecord_PoolTrips) isSnapshotRecord_Kind() {}
 func (*SnapshotRecord_Artifact) isSnapshotRecord_Kind() {}
 
 func (*SnapshotRecord_Drill) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Ledger) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Account) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_LedgerEntry) isSnapshotRecord_Kind() {}
+
+func (*SnapshotRecord_Warm) isSnapshotRecord_Kind() {}
 
 type SnapshotHeader struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -589,8 +653,10 @@ type NodeRecord struct {
 	Revoked         bool             `protobuf:"varint,8,opt,name=revoked,proto3" json:"revoked,omitempty"`
 	ChangedIndex    uint64           `protobuf:"varint,9,opt,name=changed_index,json=changedIndex,proto3" json:"changed_index,omitempty"`
 	ChangedUnixNano int64            `protobuf:"varint,10,opt,name=changed_unix_nano,json=changedUnixNano,proto3" json:"changed_unix_nano,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// By pool.
+	WarmFailures  map[string]*WarmFailure `protobuf:"bytes,11,rep,name=warm_failures,json=warmFailures,proto3" json:"warm_failures,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeRecord) Reset() {
@@ -693,6 +759,67 @@ func (x *NodeRecord) GetChangedUnixNano() int64 {
 	return 0
 }
 
+func (x *NodeRecord) GetWarmFailures() map[string]*WarmFailure {
+	if x != nil {
+		return x.WarmFailures
+	}
+	return nil
+}
+
+// WarmFailure is why a pool's warm VMs do not boot on a node.
+type WarmFailure struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Reason string                 `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	// How many in a row have not.
+	Count         uint32 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmFailure) Reset() {
+	*x = WarmFailure{}
+	mi := &file_snapshot_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmFailure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmFailure) ProtoMessage() {}
+
+func (x *WarmFailure) ProtoReflect() protoreflect.Message {
+	mi := &file_snapshot_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmFailure.ProtoReflect.Descriptor instead.
+func (*WarmFailure) Descriptor() ([]byte, []int) {
+	return file_snapshot_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *WarmFailure) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *WarmFailure) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
 type CreateKey struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -704,7 +831,7 @@ type CreateKey struct {
 
 func (x *CreateKey) Reset() {
 	*x = CreateKey{}
-	mi := &file_snapshot_proto_msgTypes[3]
+	mi := &file_snapshot_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -716,7 +843,7 @@ func (x *CreateKey) String() string {
 func (*CreateKey) ProtoMessage() {}
 
 func (x *CreateKey) ProtoReflect() protoreflect.Message {
-	mi := &file_snapshot_proto_msgTypes[3]
+	mi := &file_snapshot_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -729,7 +856,7 @@ func (x *CreateKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateKey.ProtoReflect.Descriptor instead.
 func (*CreateKey) Descriptor() ([]byte, []int) {
-	return file_snapshot_proto_rawDescGZIP(), []int{3}
+	return file_snapshot_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateKey) GetKey() string {
@@ -774,14 +901,22 @@ type SessionRecord struct {
 	// As in Assignment.
 	Trips map[string]uint32 `protobuf:"bytes,16,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// As in the API's Session.
-	Evidence      string `protobuf:"bytes,17,opt,name=evidence,proto3" json:"evidence,omitempty"`
+	Evidence string `protobuf:"bytes,17,opt,name=evidence,proto3" json:"evidence,omitempty"`
+	// Set while it is placed and has not ended.
+	Meter *MeterRecord `protobuf:"bytes,25,opt,name=meter,proto3" json:"meter,omitempty"`
+	// As in Assignment.
+	Wakes uint64 `protobuf:"varint,18,opt,name=wakes,proto3" json:"wakes,omitempty"`
+	// Zero unless it is parked.
+	ParkedUnixNano int64 `protobuf:"varint,19,opt,name=parked_unix_nano,json=parkedUnixNano,proto3" json:"parked_unix_nano,omitempty"`
+	// Zero unless it waits for cores.
+	WakeSequence  uint64 `protobuf:"varint,20,opt,name=wake_sequence,json=wakeSequence,proto3" json:"wake_sequence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SessionRecord) Reset() {
 	*x = SessionRecord{}
-	mi := &file_snapshot_proto_msgTypes[4]
+	mi := &file_snapshot_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +928,7 @@ func (x *SessionRecord) String() string {
 func (*SessionRecord) ProtoMessage() {}
 
 func (x *SessionRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_snapshot_proto_msgTypes[4]
+	mi := &file_snapshot_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +941,7 @@ func (x *SessionRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionRecord.ProtoReflect.Descriptor instead.
 func (*SessionRecord) Descriptor() ([]byte, []int) {
-	return file_snapshot_proto_rawDescGZIP(), []int{4}
+	return file_snapshot_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SessionRecord) GetId() string {
@@ -928,6 +1063,127 @@ func (x *SessionRecord) GetEvidence() string {
 	return ""
 }
 
+func (x *SessionRecord) GetMeter() *MeterRecord {
+	if x != nil {
+		return x.Meter
+	}
+	return nil
+}
+
+func (x *SessionRecord) GetWakes() uint64 {
+	if x != nil {
+		return x.Wakes
+	}
+	return 0
+}
+
+func (x *SessionRecord) GetParkedUnixNano() int64 {
+	if x != nil {
+		return x.ParkedUnixNano
+	}
+	return 0
+}
+
+func (x *SessionRecord) GetWakeSequence() uint64 {
+	if x != nil {
+		return x.WakeSequence
+	}
+	return 0
+}
+
+type WarmRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Sequence uint64                 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// As in SessionRecord.
+	Pool            uint32     `protobuf:"varint,3,opt,name=pool,proto3" json:"pool,omitempty"`
+	Placement       *Placement `protobuf:"bytes,4,opt,name=placement,proto3" json:"placement,omitempty"`
+	Retired         bool       `protobuf:"varint,5,opt,name=retired,proto3" json:"retired,omitempty"`
+	CreatedUnixNano int64      `protobuf:"varint,6,opt,name=created_unix_nano,json=createdUnixNano,proto3" json:"created_unix_nano,omitempty"`
+	ChangedIndex    uint64     `protobuf:"varint,7,opt,name=changed_index,json=changedIndex,proto3" json:"changed_index,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *WarmRecord) Reset() {
+	*x = WarmRecord{}
+	mi := &file_snapshot_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmRecord) ProtoMessage() {}
+
+func (x *WarmRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_snapshot_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmRecord.ProtoReflect.Descriptor instead.
+func (*WarmRecord) Descriptor() ([]byte, []int) {
+	return file_snapshot_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *WarmRecord) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *WarmRecord) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *WarmRecord) GetPool() uint32 {
+	if x != nil {
+		return x.Pool
+	}
+	return 0
+}
+
+func (x *WarmRecord) GetPlacement() *Placement {
+	if x != nil {
+		return x.Placement
+	}
+	return nil
+}
+
+func (x *WarmRecord) GetRetired() bool {
+	if x != nil {
+		return x.Retired
+	}
+	return false
+}
+
+func (x *WarmRecord) GetCreatedUnixNano() int64 {
+	if x != nil {
+		return x.CreatedUnixNano
+	}
+	return 0
+}
+
+func (x *WarmRecord) GetChangedIndex() uint64 {
+	if x != nil {
+		return x.ChangedIndex
+	}
+	return 0
+}
+
 type DrainRecord struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
 	Node            string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -947,7 +1203,7 @@ type DrainRecord struct {
 
 func (x *DrainRecord) Reset() {
 	*x = DrainRecord{}
-	mi := &file_snapshot_proto_msgTypes[5]
+	mi := &file_snapshot_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -959,7 +1215,7 @@ func (x *DrainRecord) String() string {
 func (*DrainRecord) ProtoMessage() {}
 
 func (x *DrainRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_snapshot_proto_msgTypes[5]
+	mi := &file_snapshot_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -972,7 +1228,7 @@ func (x *DrainRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRecord.ProtoReflect.Descriptor instead.
 func (*DrainRecord) Descriptor() ([]byte, []int) {
-	return file_snapshot_proto_rawDescGZIP(), []int{5}
+	return file_snapshot_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DrainRecord) GetNode() string {
@@ -1044,8 +1300,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/audit.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\tlog.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrips.proto\"\x82\n" +
-	"\n" +
+	"sync.proto\x1a\vtrips.proto\x1a\vusage.proto\"\xf1\v\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -1073,7 +1328,11 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"pool_trips\x18# \x01(\v2\x1b.bulkhead.wire.v1.PoolTripsH\x00R\tpoolTrips\x12>\n" +
 	"\bartifact\x18- \x01(\v2 .bulkhead.wire.v1.ArtifactRecordH\x00R\bartifact\x125\n" +
-	"\x05drill\x187 \x01(\v2\x1d.bulkhead.wire.v1.DrillRecordH\x00R\x05drillB\x06\n" +
+	"\x05drill\x187 \x01(\v2\x1d.bulkhead.wire.v1.DrillRecordH\x00R\x05drill\x128\n" +
+	"\x06ledger\x18\x11 \x01(\v2\x1e.bulkhead.wire.v1.LedgerRecordH\x00R\x06ledger\x12;\n" +
+	"\aaccount\x18\x12 \x01(\v2\x1f.bulkhead.wire.v1.AccountRecordH\x00R\aaccount\x12B\n" +
+	"\fledger_entry\x18\x13 \x01(\v2\x1d.bulkhead.wire.v1.LedgerEntryH\x00R\vledgerEntry\x122\n" +
+	"\x04warm\x18\x10 \x01(\v2\x1c.bulkhead.wire.v1.WarmRecordH\x00R\x04warmB\x06\n" +
 	"\x04kind\"\xe2\x01\n" +
 	"\x0eSnapshotHeader\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
@@ -1081,7 +1340,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\bsequence\x18\x03 \x01(\x04R\bsequence\x123\n" +
 	"\acluster\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x12(\n" +
 	"\x05fleet\x18\x05 \x01(\v2\x12.bulkhead.v1.FleetR\x05fleet\x12%\n" +
-	"\x0efleet_revision\x18\x06 \x01(\x04R\rfleetRevision\"\xf5\x02\n" +
+	"\x0efleet_revision\x18\x06 \x01(\x04R\rfleetRevision\"\xaa\x04\n" +
 	"\n" +
 	"NodeRecord\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
@@ -1095,11 +1354,18 @@ const file_snapshot_proto_rawDesc = "" +
 	"\arevoked\x18\b \x01(\bR\arevoked\x12#\n" +
 	"\rchanged_index\x18\t \x01(\x04R\fchangedIndex\x12*\n" +
 	"\x11changed_unix_nano\x18\n" +
-	" \x01(\x03R\x0fchangedUnixNano\"Q\n" +
+	" \x01(\x03R\x0fchangedUnixNano\x12S\n" +
+	"\rwarm_failures\x18\v \x03(\v2..bulkhead.wire.v1.NodeRecord.WarmFailuresEntryR\fwarmFailures\x1a^\n" +
+	"\x11WarmFailuresEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x123\n" +
+	"\x05value\x18\x02 \x01(\v2\x1d.bulkhead.wire.v1.WarmFailureR\x05value:\x028\x01\";\n" +
+	"\vWarmFailure\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\rR\x05count\"Q\n" +
 	"\tCreateKey\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x1a\n" +
-	"\bsessions\x18\x03 \x03(\tR\bsessions\"\xf2\x05\n" +
+	"\bsessions\x18\x03 \x03(\tR\bsessions\"\x8c\a\n" +
 	"\rSessionRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12,\n" +
@@ -1118,13 +1384,26 @@ const file_snapshot_proto_rawDesc = "" +
 	"\x0eended_sequence\x18\x0e \x01(\x04R\rendedSequence\x12#\n" +
 	"\rchanged_index\x18\x0f \x01(\x04R\fchangedIndex\x12@\n" +
 	"\x05trips\x18\x10 \x03(\v2*.bulkhead.wire.v1.SessionRecord.TripsEntryR\x05trips\x12\x1a\n" +
-	"\bevidence\x18\x11 \x01(\tR\bevidence\x1a8\n" +
+	"\bevidence\x18\x11 \x01(\tR\bevidence\x123\n" +
+	"\x05meter\x18\x19 \x01(\v2\x1d.bulkhead.wire.v1.MeterRecordR\x05meter\x12\x14\n" +
+	"\x05wakes\x18\x12 \x01(\x04R\x05wakes\x12(\n" +
+	"\x10parked_unix_nano\x18\x13 \x01(\x03R\x0eparkedUnixNano\x12#\n" +
+	"\rwake_sequence\x18\x14 \x01(\x04R\fwakeSequence\x1a8\n" +
 	"\n" +
 	"TripsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01B\f\n" +
 	"\n" +
-	"_exit_code\"\xb6\x02\n" +
+	"_exit_code\"\xf2\x01\n" +
+	"\n" +
+	"WarmRecord\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x12\n" +
+	"\x04pool\x18\x03 \x01(\rR\x04pool\x129\n" +
+	"\tplacement\x18\x04 \x01(\v2\x1b.bulkhead.wire.v1.PlacementR\tplacement\x12\x18\n" +
+	"\aretired\x18\x05 \x01(\bR\aretired\x12*\n" +
+	"\x11created_unix_nano\x18\x06 \x01(\x03R\x0fcreatedUnixNano\x12#\n" +
+	"\rchanged_index\x18\a \x01(\x04R\fchangedIndex\"\xb6\x02\n" +
 	"\vDrainRecord\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x10\n" +
@@ -1158,77 +1437,92 @@ func file_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_snapshot_proto_goTypes = []any{
 	(Phase)(0),                  // 0: bulkhead.wire.v1.Phase
 	(*SnapshotRecord)(nil),      // 1: bulkhead.wire.v1.SnapshotRecord
 	(*SnapshotHeader)(nil),      // 2: bulkhead.wire.v1.SnapshotHeader
 	(*NodeRecord)(nil),          // 3: bulkhead.wire.v1.NodeRecord
-	(*CreateKey)(nil),           // 4: bulkhead.wire.v1.CreateKey
-	(*SessionRecord)(nil),       // 5: bulkhead.wire.v1.SessionRecord
-	(*DrainRecord)(nil),         // 6: bulkhead.wire.v1.DrainRecord
-	nil,                         // 7: bulkhead.wire.v1.SessionRecord.TripsEntry
-	(*Token)(nil),               // 8: bulkhead.wire.v1.Token
-	(*JoinGrant)(nil),           // 9: bulkhead.wire.v1.JoinGrant
-	(*v1.Pool)(nil),             // 10: bulkhead.v1.Pool
-	(*HoldRecord)(nil),          // 11: bulkhead.wire.v1.HoldRecord
-	(*v1.Release)(nil),          // 12: bulkhead.v1.Release
-	(*ReceiptRecord)(nil),       // 13: bulkhead.wire.v1.ReceiptRecord
-	(*RecoveryRecord)(nil),      // 14: bulkhead.wire.v1.RecoveryRecord
-	(*ServerGrant)(nil),         // 15: bulkhead.wire.v1.ServerGrant
-	(*GatewayRecord)(nil),       // 16: bulkhead.wire.v1.GatewayRecord
-	(*SealedSecret)(nil),        // 17: bulkhead.wire.v1.SealedSecret
-	(*v1.AuditAnchor)(nil),      // 18: bulkhead.v1.AuditAnchor
-	(*NomadStop)(nil),           // 19: bulkhead.wire.v1.NomadStop
-	(*PoolTrips)(nil),           // 20: bulkhead.wire.v1.PoolTrips
-	(*ArtifactRecord)(nil),      // 21: bulkhead.wire.v1.ArtifactRecord
-	(*DrillRecord)(nil),         // 22: bulkhead.wire.v1.DrillRecord
-	(*Cluster)(nil),             // 23: bulkhead.wire.v1.Cluster
-	(*v1.Fleet)(nil),            // 24: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 25: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 26: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 27: bulkhead.wire.v1.Placement
-	(*Termination)(nil),         // 28: bulkhead.wire.v1.Termination
-	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
+	(*WarmFailure)(nil),         // 4: bulkhead.wire.v1.WarmFailure
+	(*CreateKey)(nil),           // 5: bulkhead.wire.v1.CreateKey
+	(*SessionRecord)(nil),       // 6: bulkhead.wire.v1.SessionRecord
+	(*WarmRecord)(nil),          // 7: bulkhead.wire.v1.WarmRecord
+	(*DrainRecord)(nil),         // 8: bulkhead.wire.v1.DrainRecord
+	nil,                         // 9: bulkhead.wire.v1.NodeRecord.WarmFailuresEntry
+	nil,                         // 10: bulkhead.wire.v1.SessionRecord.TripsEntry
+	(*Token)(nil),               // 11: bulkhead.wire.v1.Token
+	(*JoinGrant)(nil),           // 12: bulkhead.wire.v1.JoinGrant
+	(*v1.Pool)(nil),             // 13: bulkhead.v1.Pool
+	(*HoldRecord)(nil),          // 14: bulkhead.wire.v1.HoldRecord
+	(*v1.Release)(nil),          // 15: bulkhead.v1.Release
+	(*ReceiptRecord)(nil),       // 16: bulkhead.wire.v1.ReceiptRecord
+	(*RecoveryRecord)(nil),      // 17: bulkhead.wire.v1.RecoveryRecord
+	(*ServerGrant)(nil),         // 18: bulkhead.wire.v1.ServerGrant
+	(*GatewayRecord)(nil),       // 19: bulkhead.wire.v1.GatewayRecord
+	(*SealedSecret)(nil),        // 20: bulkhead.wire.v1.SealedSecret
+	(*v1.AuditAnchor)(nil),      // 21: bulkhead.v1.AuditAnchor
+	(*NomadStop)(nil),           // 22: bulkhead.wire.v1.NomadStop
+	(*PoolTrips)(nil),           // 23: bulkhead.wire.v1.PoolTrips
+	(*ArtifactRecord)(nil),      // 24: bulkhead.wire.v1.ArtifactRecord
+	(*DrillRecord)(nil),         // 25: bulkhead.wire.v1.DrillRecord
+	(*LedgerRecord)(nil),        // 26: bulkhead.wire.v1.LedgerRecord
+	(*AccountRecord)(nil),       // 27: bulkhead.wire.v1.AccountRecord
+	(*LedgerEntry)(nil),         // 28: bulkhead.wire.v1.LedgerEntry
+	(*Cluster)(nil),             // 29: bulkhead.wire.v1.Cluster
+	(*v1.Fleet)(nil),            // 30: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 31: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 32: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 33: bulkhead.wire.v1.Placement
+	(*Termination)(nil),         // 34: bulkhead.wire.v1.Termination
+	(*MeterRecord)(nil),         // 35: bulkhead.wire.v1.MeterRecord
+	(*durationpb.Duration)(nil), // 36: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
-	8,  // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
-	9,  // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	11, // 1: bulkhead.wire.v1.SnapshotRecord.token:type_name -> bulkhead.wire.v1.Token
+	12, // 2: bulkhead.wire.v1.SnapshotRecord.join_grant:type_name -> bulkhead.wire.v1.JoinGrant
 	3,  // 3: bulkhead.wire.v1.SnapshotRecord.node:type_name -> bulkhead.wire.v1.NodeRecord
-	10, // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
-	4,  // 5: bulkhead.wire.v1.SnapshotRecord.create_key:type_name -> bulkhead.wire.v1.CreateKey
-	5,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
-	11, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
-	6,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
-	12, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
-	13, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
-	14, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
-	15, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
-	16, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
-	17, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
-	18, // 15: bulkhead.wire.v1.SnapshotRecord.audit_anchor:type_name -> bulkhead.v1.AuditAnchor
-	11, // 16: bulkhead.wire.v1.SnapshotRecord.supervision:type_name -> bulkhead.wire.v1.HoldRecord
-	19, // 17: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
-	20, // 18: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
-	21, // 19: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
-	22, // 20: bulkhead.wire.v1.SnapshotRecord.drill:type_name -> bulkhead.wire.v1.DrillRecord
-	23, // 21: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
-	24, // 22: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
-	9,  // 23: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
-	25, // 24: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	26, // 25: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
-	0,  // 26: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
-	27, // 27: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	28, // 28: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
-	7,  // 29: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
-	29, // 30: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	29, // 31: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	13, // 4: bulkhead.wire.v1.SnapshotRecord.pool:type_name -> bulkhead.v1.Pool
+	5,  // 5: bulkhead.wire.v1.SnapshotRecord.create_key:type_name -> bulkhead.wire.v1.CreateKey
+	6,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
+	14, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
+	8,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
+	15, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
+	16, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
+	17, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
+	18, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
+	19, // 13: bulkhead.wire.v1.SnapshotRecord.gateway:type_name -> bulkhead.wire.v1.GatewayRecord
+	20, // 14: bulkhead.wire.v1.SnapshotRecord.secret:type_name -> bulkhead.wire.v1.SealedSecret
+	21, // 15: bulkhead.wire.v1.SnapshotRecord.audit_anchor:type_name -> bulkhead.v1.AuditAnchor
+	14, // 16: bulkhead.wire.v1.SnapshotRecord.supervision:type_name -> bulkhead.wire.v1.HoldRecord
+	22, // 17: bulkhead.wire.v1.SnapshotRecord.nomad_stop:type_name -> bulkhead.wire.v1.NomadStop
+	23, // 18: bulkhead.wire.v1.SnapshotRecord.pool_trips:type_name -> bulkhead.wire.v1.PoolTrips
+	24, // 19: bulkhead.wire.v1.SnapshotRecord.artifact:type_name -> bulkhead.wire.v1.ArtifactRecord
+	25, // 20: bulkhead.wire.v1.SnapshotRecord.drill:type_name -> bulkhead.wire.v1.DrillRecord
+	26, // 21: bulkhead.wire.v1.SnapshotRecord.ledger:type_name -> bulkhead.wire.v1.LedgerRecord
+	27, // 22: bulkhead.wire.v1.SnapshotRecord.account:type_name -> bulkhead.wire.v1.AccountRecord
+	28, // 23: bulkhead.wire.v1.SnapshotRecord.ledger_entry:type_name -> bulkhead.wire.v1.LedgerEntry
+	7,  // 24: bulkhead.wire.v1.SnapshotRecord.warm:type_name -> bulkhead.wire.v1.WarmRecord
+	29, // 25: bulkhead.wire.v1.SnapshotHeader.cluster:type_name -> bulkhead.wire.v1.Cluster
+	30, // 26: bulkhead.wire.v1.SnapshotHeader.fleet:type_name -> bulkhead.v1.Fleet
+	12, // 27: bulkhead.wire.v1.NodeRecord.grant:type_name -> bulkhead.wire.v1.JoinGrant
+	31, // 28: bulkhead.wire.v1.NodeRecord.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	9,  // 29: bulkhead.wire.v1.NodeRecord.warm_failures:type_name -> bulkhead.wire.v1.NodeRecord.WarmFailuresEntry
+	32, // 30: bulkhead.wire.v1.SessionRecord.spec:type_name -> bulkhead.v1.SessionSpec
+	0,  // 31: bulkhead.wire.v1.SessionRecord.phase:type_name -> bulkhead.wire.v1.Phase
+	33, // 32: bulkhead.wire.v1.SessionRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	34, // 33: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
+	10, // 34: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
+	35, // 35: bulkhead.wire.v1.SessionRecord.meter:type_name -> bulkhead.wire.v1.MeterRecord
+	33, // 36: bulkhead.wire.v1.WarmRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	36, // 37: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	36, // 38: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	4,  // 39: bulkhead.wire.v1.NodeRecord.WarmFailuresEntry.value:type_name -> bulkhead.wire.v1.WarmFailure
+	40, // [40:40] is the sub-list for method output_type
+	40, // [40:40] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }
@@ -1247,6 +1541,7 @@ func file_snapshot_proto_init() {
 	file_stops_proto_init()
 	file_sync_proto_init()
 	file_trips_proto_init()
+	file_usage_proto_init()
 	file_snapshot_proto_msgTypes[0].OneofWrappers = []any{
 		(*SnapshotRecord_Header)(nil),
 		(*SnapshotRecord_Token)(nil),
@@ -1270,15 +1565,19 @@ func file_snapshot_proto_init() {
 		(*SnapshotRecord_PoolTrips)(nil),
 		(*SnapshotRecord_Artifact)(nil),
 		(*SnapshotRecord_Drill)(nil),
+		(*SnapshotRecord_Ledger)(nil),
+		(*SnapshotRecord_Account)(nil),
+		(*SnapshotRecord_LedgerEntry)(nil),
+		(*SnapshotRecord_Warm)(nil),
 	}
-	file_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
+	file_snapshot_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_snapshot_proto_rawDesc), len(file_snapshot_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -491,7 +491,9 @@ type Capacity struct {
 	Reserved []uint32               `protobuf:"varint,2,rep,packed,name=reserved,proto3" json:"reserved,omitempty"`
 	Memory   []*Memory              `protobuf:"bytes,3,rep,name=memory,proto3" json:"memory,omitempty"`
 	// What each session costs beyond its guest's memory.
-	OverheadMib   uint32 `protobuf:"varint,4,opt,name=overhead_mib,json=overheadMib,proto3" json:"overhead_mib,omitempty"`
+	OverheadMib uint32 `protobuf:"varint,4,opt,name=overhead_mib,json=overheadMib,proto3" json:"overhead_mib,omitempty"`
+	// How many sessions that may park the node takes for each core. Zero is the default.
+	ParkedPerCore uint32 `protobuf:"varint,5,opt,name=parked_per_core,json=parkedPerCore,proto3" json:"parked_per_core,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -550,6 +552,13 @@ func (x *Capacity) GetMemory() []*Memory {
 func (x *Capacity) GetOverheadMib() uint32 {
 	if x != nil {
 		return x.OverheadMib
+	}
+	return 0
+}
+
+func (x *Capacity) GetParkedPerCore() uint32 {
+	if x != nil {
+		return x.ParkedPerCore
 	}
 	return 0
 }
@@ -675,10 +684,13 @@ func (x *Memory) GetMib() uint32 {
 }
 
 type Placement struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	Cpus          []uint32               `protobuf:"varint,2,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
-	Memory        []*Memory              `protobuf:"bytes,3,rep,name=memory,proto3" json:"memory,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// None while the VM is parked.
+	Cpus   []uint32  `protobuf:"varint,2,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
+	Memory []*Memory `protobuf:"bytes,3,rep,name=memory,proto3" json:"memory,omitempty"`
+	// The warm VM that the session claimed. A node that no longer has it boots another.
+	WarmVm        string `protobuf:"bytes,4,opt,name=warm_vm,json=warmVm,proto3" json:"warm_vm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -732,6 +744,13 @@ func (x *Placement) GetMemory() []*Memory {
 		return x.Memory
 	}
 	return nil
+}
+
+func (x *Placement) GetWarmVm() string {
+	if x != nil {
+		return x.WarmVm
+	}
+	return ""
 }
 
 type FollowRequest struct {
@@ -949,7 +968,13 @@ type Assignment struct {
 	// The pool's tripwires as they are now.
 	Tripwires *v1.Tripwires `protobuf:"bytes,10,opt,name=tripwires,proto3" json:"tripwires,omitempty"`
 	// How many of the session's stops the servers have taken, by tripwire. A count rises together with the hold.
-	Trips         map[string]uint32 `protobuf:"bytes,11,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Trips map[string]uint32 `protobuf:"bytes,11,rep,name=trips,proto3" json:"trips,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// This is no session but a warm VM, to be booted and then parked. Its spec has only the pool.
+	Warm bool `protobuf:"varint,12,opt,name=warm,proto3" json:"warm,omitempty"`
+	// How often it has been given cores again. With the placement's CPUs, it names one turn on them.
+	Wakes uint64 `protobuf:"varint,13,opt,name=wakes,proto3" json:"wakes,omitempty"`
+	// The servers know that it waits for cores.
+	Waking        bool `protobuf:"varint,14,opt,name=waking,proto3" json:"waking,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1059,6 +1084,27 @@ func (x *Assignment) GetTrips() map[string]uint32 {
 		return x.Trips
 	}
 	return nil
+}
+
+func (x *Assignment) GetWarm() bool {
+	if x != nil {
+		return x.Warm
+	}
+	return false
+}
+
+func (x *Assignment) GetWakes() uint64 {
+	if x != nil {
+		return x.Wakes
+	}
+	return 0
+}
+
+func (x *Assignment) GetWaking() bool {
+	if x != nil {
+		return x.Waking
+	}
+	return false
 }
 
 // Termination is an order to end a session.
@@ -1299,7 +1345,9 @@ type ReportRequest struct {
 	Sessions []*SessionStatus       `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	Progress *Progress              `protobuf:"bytes,2,opt,name=progress,proto3" json:"progress,omitempty"`
 	// A report that has these has nothing else.
-	Trips         []*TripReport `protobuf:"bytes,3,rep,name=trips,proto3" json:"trips,omitempty"`
+	Trips []*TripReport `protobuf:"bytes,3,rep,name=trips,proto3" json:"trips,omitempty"`
+	// From a gateway. A report that has this has nothing else.
+	Traffic       *TrafficReport `protobuf:"bytes,8,opt,name=traffic,proto3" json:"traffic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1351,6 +1399,13 @@ func (x *ReportRequest) GetProgress() *Progress {
 func (x *ReportRequest) GetTrips() []*TripReport {
 	if x != nil {
 		return x.Trips
+	}
+	return nil
+}
+
+func (x *ReportRequest) GetTraffic() *TrafficReport {
+	if x != nil {
+		return x.Traffic
 	}
 	return nil
 }
@@ -1424,6 +1479,7 @@ type SessionStatus struct {
 	Isolation string                 `protobuf:"bytes,3,opt,name=isolation,proto3" json:"isolation,omitempty"`
 	// Set only once nothing of the VM is left.
 	Outcome       *Outcome `protobuf:"bytes,4,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	Parked        *Parked  `protobuf:"bytes,5,opt,name=parked,proto3" json:"parked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1486,6 +1542,68 @@ func (x *SessionStatus) GetOutcome() *Outcome {
 	return nil
 }
 
+func (x *SessionStatus) GetParked() *Parked {
+	if x != nil {
+		return x.Parked
+	}
+	return nil
+}
+
+// Parked says that a VM is frozen, and will never run again on the cores that it had.
+type Parked struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The turn that has ended, as in Assignment. Word of another is ignored.
+	Wakes uint64 `protobuf:"varint,1,opt,name=wakes,proto3" json:"wakes,omitempty"`
+	// Something waits for the session to run.
+	Wake          bool `protobuf:"varint,2,opt,name=wake,proto3" json:"wake,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Parked) Reset() {
+	*x = Parked{}
+	mi := &file_sync_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Parked) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Parked) ProtoMessage() {}
+
+func (x *Parked) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Parked.ProtoReflect.Descriptor instead.
+func (*Parked) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Parked) GetWakes() uint64 {
+	if x != nil {
+		return x.Wakes
+	}
+	return 0
+}
+
+func (x *Parked) GetWake() bool {
+	if x != nil {
+		return x.Wake
+	}
+	return false
+}
+
 type Outcome struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	ExitCode *int32                 `protobuf:"varint,1,opt,name=exit_code,json=exitCode,proto3,oneof" json:"exit_code,omitempty"`
@@ -1501,7 +1619,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sync_proto_msgTypes[22]
+	mi := &file_sync_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1513,7 +1631,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[22]
+	mi := &file_sync_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1526,7 +1644,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{22}
+	return file_sync_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Outcome) GetExitCode() int32 {
@@ -1572,7 +1690,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_sync_proto_msgTypes[23]
+	mi := &file_sync_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1584,7 +1702,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[23]
+	mi := &file_sync_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1597,7 +1715,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{23}
+	return file_sync_proto_rawDescGZIP(), []int{24}
 }
 
 type ConfirmErasureRequest struct {
@@ -1608,7 +1726,7 @@ type ConfirmErasureRequest struct {
 
 func (x *ConfirmErasureRequest) Reset() {
 	*x = ConfirmErasureRequest{}
-	mi := &file_sync_proto_msgTypes[24]
+	mi := &file_sync_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1738,7 @@ func (x *ConfirmErasureRequest) String() string {
 func (*ConfirmErasureRequest) ProtoMessage() {}
 
 func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[24]
+	mi := &file_sync_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1751,7 @@ func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureRequest.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{24}
+	return file_sync_proto_rawDescGZIP(), []int{25}
 }
 
 type ConfirmErasureResponse struct {
@@ -1644,7 +1762,7 @@ type ConfirmErasureResponse struct {
 
 func (x *ConfirmErasureResponse) Reset() {
 	*x = ConfirmErasureResponse{}
-	mi := &file_sync_proto_msgTypes[25]
+	mi := &file_sync_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1656,7 +1774,7 @@ func (x *ConfirmErasureResponse) String() string {
 func (*ConfirmErasureResponse) ProtoMessage() {}
 
 func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[25]
+	mi := &file_sync_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1669,7 +1787,7 @@ func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureResponse.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{25}
+	return file_sync_proto_rawDescGZIP(), []int{26}
 }
 
 var File_sync_proto protoreflect.FileDescriptor
@@ -1677,7 +1795,7 @@ var File_sync_proto protoreflect.FileDescriptor
 const file_sync_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
-	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\fegress.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\vtrips.proto\")\n" +
+	"sync.proto\x12\x10bulkhead.wire.v1\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\fegress.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\vtrips.proto\x1a\vusage.proto\")\n" +
 	"\rBeckonRequest\x12\x18\n" +
 	"\aservers\x18\x01 \x03(\tR\aservers\"\x10\n" +
 	"\x0eBeckonResponse\"6\n" +
@@ -1702,12 +1820,13 @@ const file_sync_proto_rawDesc = "" +
 	"\tisolation\x18\x03 \x01(\tR\tisolation\x126\n" +
 	"\bcapacity\x18\x04 \x01(\v2\x1a.bulkhead.wire.v1.CapacityR\bcapacity\",\n" +
 	"\x10RegisterResponse\x12\x18\n" +
-	"\aproblem\x18\x01 \x01(\tR\aproblem\"\xa6\x01\n" +
+	"\aproblem\x18\x01 \x01(\tR\aproblem\"\xce\x01\n" +
 	"\bCapacity\x12)\n" +
 	"\x04cpus\x18\x01 \x03(\v2\x15.bulkhead.wire.v1.CPUR\x04cpus\x12\x1a\n" +
 	"\breserved\x18\x02 \x03(\rR\breserved\x120\n" +
 	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\x12!\n" +
-	"\foverhead_mib\x18\x04 \x01(\rR\voverheadMib\"S\n" +
+	"\foverhead_mib\x18\x04 \x01(\rR\voverheadMib\x12&\n" +
+	"\x0fparked_per_core\x18\x05 \x01(\rR\rparkedPerCore\"S\n" +
 	"\x03CPU\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\rR\x02id\x12\x12\n" +
 	"\x04core\x18\x02 \x01(\rR\x04core\x12\x14\n" +
@@ -1715,11 +1834,12 @@ const file_sync_proto_rawDesc = "" +
 	"\x04numa\x18\x04 \x01(\x11R\x04numa\".\n" +
 	"\x06Memory\x12\x12\n" +
 	"\x04numa\x18\x01 \x01(\x11R\x04numa\x12\x10\n" +
-	"\x03mib\x18\x02 \x01(\rR\x03mib\"e\n" +
+	"\x03mib\x18\x02 \x01(\rR\x03mib\"~\n" +
 	"\tPlacement\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x12\n" +
 	"\x04cpus\x18\x02 \x03(\rR\x04cpus\x120\n" +
-	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\"S\n" +
+	"\x06memory\x18\x03 \x03(\v2\x18.bulkhead.wire.v1.MemoryR\x06memory\x12\x17\n" +
+	"\awarm_vm\x18\x04 \x01(\tR\x06warmVm\"S\n" +
 	"\rFollowRequest\x12.\n" +
 	"\x04seen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x04seen\x12\x12\n" +
 	"\x04mark\x18\x02 \x01(\fR\x04mark\"\xbf\x03\n" +
@@ -1736,7 +1856,7 @@ const file_sync_proto_rawDesc = "" +
 	"\aawaited\x18\n" +
 	" \x01(\bR\aawaited\x12\x1c\n" +
 	"\tsuspended\x18\v \x01(\bR\tsuspended\x12\x12\n" +
-	"\x04mark\x18\f \x01(\fR\x04mark\"\xb1\x04\n" +
+	"\x04mark\x18\f \x01(\fR\x04mark\"\xf3\x04\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1750,7 +1870,10 @@ const file_sync_proto_rawDesc = "" +
 	"\fworkload_api\x18\t \x01(\bR\vworkloadApi\x124\n" +
 	"\ttripwires\x18\n" +
 	" \x01(\v2\x16.bulkhead.v1.TripwiresR\ttripwires\x12=\n" +
-	"\x05trips\x18\v \x03(\v2'.bulkhead.wire.v1.Assignment.TripsEntryR\x05trips\x1a8\n" +
+	"\x05trips\x18\v \x03(\v2'.bulkhead.wire.v1.Assignment.TripsEntryR\x05trips\x12\x12\n" +
+	"\x04warm\x18\f \x01(\bR\x04warm\x12\x14\n" +
+	"\x05wakes\x18\r \x01(\x04R\x05wakes\x12\x16\n" +
+	"\x06waking\x18\x0e \x01(\bR\x06waking\x1a8\n" +
 	"\n" +
 	"TripsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1773,20 +1896,25 @@ const file_sync_proto_rawDesc = "" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
 	"\aservers\x18\x03 \x03(\tR\aservers\x12\x12\n" +
 	"\x04term\x18\x04 \x01(\x06R\x04term\x12<\n" +
-	"\bgateways\x18\x05 \x03(\v2 .bulkhead.wire.v1.GatewayAddressR\bgateways\"\xb8\x01\n" +
+	"\bgateways\x18\x05 \x03(\v2 .bulkhead.wire.v1.GatewayAddressR\bgateways\"\xf3\x01\n" +
 	"\rReportRequest\x12;\n" +
 	"\bsessions\x18\x01 \x03(\v2\x1f.bulkhead.wire.v1.SessionStatusR\bsessions\x126\n" +
 	"\bprogress\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.ProgressR\bprogress\x122\n" +
-	"\x05trips\x18\x03 \x03(\v2\x1c.bulkhead.wire.v1.TripReportR\x05trips\"\xac\x01\n" +
+	"\x05trips\x18\x03 \x03(\v2\x1c.bulkhead.wire.v1.TripReportR\x05trips\x129\n" +
+	"\atraffic\x18\b \x01(\v2\x1f.bulkhead.wire.v1.TrafficReportR\atraffic\"\xac\x01\n" +
 	"\bProgress\x122\n" +
 	"\x06frozen\x18\x01 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x06frozen\x128\n" +
 	"\tdestroyed\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\tdestroyed\x122\n" +
-	"\x06thawed\x18\x03 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x06thawed\"\x96\x01\n" +
+	"\x06thawed\x18\x03 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\x06thawed\"\xc8\x01\n" +
 	"\rSessionStatus\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
 	"\astarted\x18\x02 \x01(\bR\astarted\x12\x1c\n" +
 	"\tisolation\x18\x03 \x01(\tR\tisolation\x123\n" +
-	"\aoutcome\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\"\xe1\x01\n" +
+	"\aoutcome\x18\x04 \x01(\v2\x19.bulkhead.wire.v1.OutcomeR\aoutcome\x120\n" +
+	"\x06parked\x18\x05 \x01(\v2\x18.bulkhead.wire.v1.ParkedR\x06parked\"2\n" +
+	"\x06Parked\x12\x14\n" +
+	"\x05wakes\x18\x01 \x01(\x04R\x05wakes\x12\x12\n" +
+	"\x04wake\x18\x02 \x01(\bR\x04wake\"\xe1\x01\n" +
 	"\aOutcome\x12 \n" +
 	"\texit_code\x18\x01 \x01(\x05H\x00R\bexitCode\x88\x01\x01\x12\x18\n" +
 	"\afailure\x18\x02 \x01(\tR\afailure\x12<\n" +
@@ -1821,7 +1949,7 @@ func file_sync_proto_rawDescGZIP() []byte {
 	return file_sync_proto_rawDescData
 }
 
-var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_sync_proto_goTypes = []any{
 	(*BeckonRequest)(nil),            // 0: bulkhead.wire.v1.BeckonRequest
 	(*BeckonResponse)(nil),           // 1: bulkhead.wire.v1.BeckonResponse
@@ -1845,26 +1973,28 @@ var file_sync_proto_goTypes = []any{
 	(*ReportRequest)(nil),            // 19: bulkhead.wire.v1.ReportRequest
 	(*Progress)(nil),                 // 20: bulkhead.wire.v1.Progress
 	(*SessionStatus)(nil),            // 21: bulkhead.wire.v1.SessionStatus
-	(*Outcome)(nil),                  // 22: bulkhead.wire.v1.Outcome
-	(*ReportResponse)(nil),           // 23: bulkhead.wire.v1.ReportResponse
-	(*ConfirmErasureRequest)(nil),    // 24: bulkhead.wire.v1.ConfirmErasureRequest
-	(*ConfirmErasureResponse)(nil),   // 25: bulkhead.wire.v1.ConfirmErasureResponse
-	nil,                              // 26: bulkhead.wire.v1.Assignment.TripsEntry
-	(*v1.Partition)(nil),             // 27: bulkhead.v1.Partition
-	(*v1.Scope)(nil),                 // 28: bulkhead.v1.Scope
-	(*EgressUpdate)(nil),             // 29: bulkhead.wire.v1.EgressUpdate
-	(*v1.SessionSpec)(nil),           // 30: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),                  // 31: bulkhead.v1.Pool
-	(*Grant)(nil),                    // 32: bulkhead.wire.v1.Grant
-	(*v1.Tripwires)(nil),             // 33: bulkhead.v1.Tripwires
-	(*durationpb.Duration)(nil),      // 34: google.protobuf.Duration
-	(*v1.Hold)(nil),                  // 35: bulkhead.v1.Hold
-	(*GatewayAddress)(nil),           // 36: bulkhead.wire.v1.GatewayAddress
-	(*TripReport)(nil),               // 37: bulkhead.wire.v1.TripReport
-	(*ExportedPath)(nil),             // 38: bulkhead.wire.v1.ExportedPath
+	(*Parked)(nil),                   // 22: bulkhead.wire.v1.Parked
+	(*Outcome)(nil),                  // 23: bulkhead.wire.v1.Outcome
+	(*ReportResponse)(nil),           // 24: bulkhead.wire.v1.ReportResponse
+	(*ConfirmErasureRequest)(nil),    // 25: bulkhead.wire.v1.ConfirmErasureRequest
+	(*ConfirmErasureResponse)(nil),   // 26: bulkhead.wire.v1.ConfirmErasureResponse
+	nil,                              // 27: bulkhead.wire.v1.Assignment.TripsEntry
+	(*v1.Partition)(nil),             // 28: bulkhead.v1.Partition
+	(*v1.Scope)(nil),                 // 29: bulkhead.v1.Scope
+	(*EgressUpdate)(nil),             // 30: bulkhead.wire.v1.EgressUpdate
+	(*v1.SessionSpec)(nil),           // 31: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                  // 32: bulkhead.v1.Pool
+	(*Grant)(nil),                    // 33: bulkhead.wire.v1.Grant
+	(*v1.Tripwires)(nil),             // 34: bulkhead.v1.Tripwires
+	(*durationpb.Duration)(nil),      // 35: google.protobuf.Duration
+	(*v1.Hold)(nil),                  // 36: bulkhead.v1.Hold
+	(*GatewayAddress)(nil),           // 37: bulkhead.wire.v1.GatewayAddress
+	(*TripReport)(nil),               // 38: bulkhead.wire.v1.TripReport
+	(*TrafficReport)(nil),            // 39: bulkhead.wire.v1.TrafficReport
+	(*ExportedPath)(nil),             // 40: bulkhead.wire.v1.ExportedPath
 }
 var file_sync_proto_depIdxs = []int32{
-	27, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
+	28, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
 	9,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
 	10, // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
 	11, // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
@@ -1872,49 +2002,51 @@ var file_sync_proto_depIdxs = []int32{
 	2,  // 5: bulkhead.wire.v1.FollowRequest.seen:type_name -> bulkhead.wire.v1.Position
 	2,  // 6: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
 	15, // 7: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
-	28, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	29, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
-	30, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	31, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	29, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
+	30, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
+	31, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	32, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
 	12, // 12: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
 	16, // 13: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	32, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
-	33, // 15: bulkhead.wire.v1.Assignment.tripwires:type_name -> bulkhead.v1.Tripwires
-	26, // 16: bulkhead.wire.v1.Assignment.trips:type_name -> bulkhead.wire.v1.Assignment.TripsEntry
-	34, // 17: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	35, // 18: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
-	34, // 19: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	33, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
+	34, // 15: bulkhead.wire.v1.Assignment.tripwires:type_name -> bulkhead.v1.Tripwires
+	27, // 16: bulkhead.wire.v1.Assignment.trips:type_name -> bulkhead.wire.v1.Assignment.TripsEntry
+	35, // 17: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	36, // 18: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
+	35, // 19: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
 	2,  // 20: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
-	36, // 21: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
+	37, // 21: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
 	21, // 22: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
 	20, // 23: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
-	37, // 24: bulkhead.wire.v1.ReportRequest.trips:type_name -> bulkhead.wire.v1.TripReport
-	2,  // 25: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
-	2,  // 26: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
-	2,  // 27: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
-	22, // 28: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
-	38, // 29: bulkhead.wire.v1.Outcome.artifacts:type_name -> bulkhead.wire.v1.ExportedPath
-	3,  // 30: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
-	5,  // 31: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
-	7,  // 32: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
-	13, // 33: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
-	17, // 34: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
-	19, // 35: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	24, // 36: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
-	0,  // 37: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
-	4,  // 38: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	6,  // 39: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
-	8,  // 40: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	14, // 41: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	18, // 42: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	23, // 43: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	25, // 44: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
-	1,  // 45: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
-	38, // [38:46] is the sub-list for method output_type
-	30, // [30:38] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	38, // 24: bulkhead.wire.v1.ReportRequest.trips:type_name -> bulkhead.wire.v1.TripReport
+	39, // 25: bulkhead.wire.v1.ReportRequest.traffic:type_name -> bulkhead.wire.v1.TrafficReport
+	2,  // 26: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
+	2,  // 27: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
+	2,  // 28: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
+	23, // 29: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
+	22, // 30: bulkhead.wire.v1.SessionStatus.parked:type_name -> bulkhead.wire.v1.Parked
+	40, // 31: bulkhead.wire.v1.Outcome.artifacts:type_name -> bulkhead.wire.v1.ExportedPath
+	3,  // 32: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
+	5,  // 33: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
+	7,  // 34: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
+	13, // 35: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
+	17, // 36: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
+	19, // 37: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
+	25, // 38: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	0,  // 39: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
+	4,  // 40: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	6,  // 41: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
+	8,  // 42: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	14, // 43: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	18, // 44: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	24, // 45: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	26, // 46: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	1,  // 47: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
+	40, // [40:48] is the sub-list for method output_type
+	32, // [32:40] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_sync_proto_init() }
@@ -1925,14 +2057,15 @@ func file_sync_proto_init() {
 	file_artifact_proto_init()
 	file_egress_proto_init()
 	file_trips_proto_init()
-	file_sync_proto_msgTypes[22].OneofWrappers = []any{}
+	file_usage_proto_init()
+	file_sync_proto_msgTypes[23].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sync_proto_rawDesc), len(file_sync_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   27,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

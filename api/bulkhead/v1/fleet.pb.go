@@ -695,7 +695,7 @@ type Pool struct {
 	CpuIsolation string `protobuf:"bytes,8,opt,name=cpu_isolation,json=cpuIsolation,proto3" json:"cpu_isolation,omitempty"`
 	// How many vCPUs of related sessions may share one hardware thread.
 	Overcommit uint32 `protobuf:"varint,9,opt,name=overcommit,proto3" json:"overcommit,omitempty"`
-	// How long a session may run. Time spent held does not count.
+	// How long a session may run. Time spent held does not count; time spent parked does.
 	Ttl *durationpb.Duration `protobuf:"bytes,10,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	Env map[string]string    `protobuf:"bytes,11,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Grants, each "destination/tool". "destination/*" is expanded into the tools that it has then.
@@ -715,8 +715,12 @@ type Pool struct {
 	ExceptionPurpose string `protobuf:"bytes,19,opt,name=exception_purpose,json=exceptionPurpose,proto3" json:"exception_purpose,omitempty"`
 	// From then on the pool takes no new session, for as long as it has an exception. Absent means never.
 	ExceptionExpires *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=exception_expires,json=exceptionExpires,proto3" json:"exception_expires,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// How many VMs are kept booted and frozen, for new sessions to claim.
+	Warm uint32 `protobuf:"varint,21,opt,name=warm,proto3" json:"warm,omitempty"`
+	// How long a session may be idle before it is frozen and gives its cores back. Absent means never.
+	ParkAfter     *durationpb.Duration `protobuf:"bytes,22,opt,name=park_after,json=parkAfter,proto3" json:"park_after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Pool) Reset() {
@@ -885,6 +889,20 @@ func (x *Pool) GetExceptionPurpose() string {
 func (x *Pool) GetExceptionExpires() *timestamppb.Timestamp {
 	if x != nil {
 		return x.ExceptionExpires
+	}
+	return nil
+}
+
+func (x *Pool) GetWarm() uint32 {
+	if x != nil {
+		return x.Warm
+	}
+	return 0
+}
+
+func (x *Pool) GetParkAfter() *durationpb.Duration {
+	if x != nil {
+		return x.ParkAfter
 	}
 	return nil
 }
@@ -1356,7 +1374,7 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x04user\x18\x04 \x01(\tR\x04user\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x06\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe5\x06\n" +
 	"\x04Pool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12 \n" +
@@ -1380,7 +1398,10 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\rrequire_drill\x18\x11 \x01(\bR\frequireDrill\x12'\n" +
 	"\x0fexception_owner\x18\x12 \x01(\tR\x0eexceptionOwner\x12+\n" +
 	"\x11exception_purpose\x18\x13 \x01(\tR\x10exceptionPurpose\x12G\n" +
-	"\x11exception_expires\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\x10exceptionExpires\x1a6\n" +
+	"\x11exception_expires\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\x10exceptionExpires\x12\x12\n" +
+	"\x04warm\x18\x15 \x01(\rR\x04warm\x128\n" +
+	"\n" +
+	"park_after\x18\x16 \x01(\v2\x19.google.protobuf.DurationR\tparkAfter\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"g\n" +
@@ -1467,22 +1488,23 @@ var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	20, // 12: bulkhead.v1.Pool.tripwires:type_name -> bulkhead.v1.Tripwires
 	21, // 13: bulkhead.v1.Pool.artifacts:type_name -> bulkhead.v1.ArtifactPolicy
 	18, // 14: bulkhead.v1.Pool.exception_expires:type_name -> google.protobuf.Timestamp
-	0,  // 15: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
-	10, // 16: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
-	11, // 17: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
-	8,  // 18: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
-	12, // 19: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
-	13, // 20: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
-	14, // 21: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
-	9,  // 22: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
-	0,  // 23: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
-	9,  // 24: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
-	9,  // 25: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
-	22, // [22:26] is the sub-list for method output_type
-	18, // [18:22] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	19, // 15: bulkhead.v1.Pool.park_after:type_name -> google.protobuf.Duration
+	0,  // 16: bulkhead.v1.ApplyRequest.fleet:type_name -> bulkhead.v1.Fleet
+	10, // 17: bulkhead.v1.FleetChanges.changes:type_name -> bulkhead.v1.Change
+	11, // 18: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
+	8,  // 19: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
+	12, // 20: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
+	13, // 21: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
+	14, // 22: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
+	9,  // 23: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
+	0,  // 24: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
+	9,  // 25: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
+	9,  // 26: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
+	23, // [23:27] is the sub-list for method output_type
+	19, // [19:23] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_fleet_proto_init() }

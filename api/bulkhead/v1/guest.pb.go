@@ -333,7 +333,8 @@ type ProcessEvent_ExitCode struct {
 }
 
 type ProcessEvent_SessionState struct {
-	// "paused" when a hold has come to cover the session, and "running" when none is left.
+	// "paused" when a hold has come to cover the session, "parked" when it has been parked, and
+	// "running" when it is neither any more.
 	SessionState string `protobuf:"bytes,3,opt,name=session_state,json=sessionState,proto3,oneof"`
 }
 
@@ -1012,6 +1013,86 @@ func (x *ForwardResponse) GetData() []byte {
 	return nil
 }
 
+type WakeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeRequest) Reset() {
+	*x = WakeRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeRequest) ProtoMessage() {}
+
+func (x *WakeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
+func (*WakeRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *WakeRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+type WakeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeResponse) Reset() {
+	*x = WakeResponse{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeResponse) ProtoMessage() {}
+
+func (x *WakeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeResponse.ProtoReflect.Descriptor instead.
+func (*WakeResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{18}
+}
+
 var File_bulkhead_v1_guest_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_guest_proto_rawDesc = "" +
@@ -1077,7 +1158,10 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\"%\n" +
 	"\x0fForwardResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\x9f\x05\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"'\n" +
+	"\vWakeRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\"\x0e\n" +
+	"\fWakeResponse2\xe1\x05\n" +
 	"\fGuestService\x12X\n" +
 	"\fStartProcess\x12 .bulkhead.v1.StartProcessRequest\x1a!.bulkhead.v1.StartProcessResponse\"\x03\x90\x02\x02\x12O\n" +
 	"\rAttachProcess\x12!.bulkhead.v1.AttachProcessRequest\x1a\x19.bulkhead.v1.ProcessEvent0\x01\x12R\n" +
@@ -1087,7 +1171,8 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\x0eResizeTerminal\x12\".bulkhead.v1.ResizeTerminalRequest\x1a#.bulkhead.v1.ResizeTerminalResponse\"\x03\x90\x02\x02\x12C\n" +
 	"\x06Upload\x12\x1a.bulkhead.v1.UploadRequest\x1a\x1b.bulkhead.v1.UploadResponse(\x01\x12I\n" +
 	"\bDownload\x12\x1c.bulkhead.v1.DownloadRequest\x1a\x1d.bulkhead.v1.DownloadResponse0\x01\x12H\n" +
-	"\aForward\x12\x1b.bulkhead.v1.ForwardRequest\x1a\x1c.bulkhead.v1.ForwardResponse(\x010\x01B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"\aForward\x12\x1b.bulkhead.v1.ForwardRequest\x1a\x1c.bulkhead.v1.ForwardResponse(\x010\x01\x12@\n" +
+	"\x04Wake\x12\x18.bulkhead.v1.WakeRequest\x1a\x19.bulkhead.v1.WakeResponse\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_guest_proto_rawDescOnce sync.Once
@@ -1101,7 +1186,7 @@ func file_bulkhead_v1_guest_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_guest_proto_rawDescData
 }
 
-var file_bulkhead_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_bulkhead_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_bulkhead_v1_guest_proto_goTypes = []any{
 	(*StartProcessRequest)(nil),    // 0: bulkhead.v1.StartProcessRequest
 	(*StartProcessResponse)(nil),   // 1: bulkhead.v1.StartProcessResponse
@@ -1120,14 +1205,16 @@ var file_bulkhead_v1_guest_proto_goTypes = []any{
 	(*DownloadResponse)(nil),       // 14: bulkhead.v1.DownloadResponse
 	(*ForwardRequest)(nil),         // 15: bulkhead.v1.ForwardRequest
 	(*ForwardResponse)(nil),        // 16: bulkhead.v1.ForwardResponse
-	nil,                            // 17: bulkhead.v1.StartProcessRequest.EnvEntry
-	(*TerminalSize)(nil),           // 18: bulkhead.v1.TerminalSize
+	(*WakeRequest)(nil),            // 17: bulkhead.v1.WakeRequest
+	(*WakeResponse)(nil),           // 18: bulkhead.v1.WakeResponse
+	nil,                            // 19: bulkhead.v1.StartProcessRequest.EnvEntry
+	(*TerminalSize)(nil),           // 20: bulkhead.v1.TerminalSize
 }
 var file_bulkhead_v1_guest_proto_depIdxs = []int32{
-	17, // 0: bulkhead.v1.StartProcessRequest.env:type_name -> bulkhead.v1.StartProcessRequest.EnvEntry
-	18, // 1: bulkhead.v1.StartProcessRequest.terminal:type_name -> bulkhead.v1.TerminalSize
+	19, // 0: bulkhead.v1.StartProcessRequest.env:type_name -> bulkhead.v1.StartProcessRequest.EnvEntry
+	20, // 1: bulkhead.v1.StartProcessRequest.terminal:type_name -> bulkhead.v1.TerminalSize
 	4,  // 2: bulkhead.v1.ProcessEvent.output:type_name -> bulkhead.v1.Output
-	18, // 3: bulkhead.v1.ResizeTerminalRequest.terminal:type_name -> bulkhead.v1.TerminalSize
+	20, // 3: bulkhead.v1.ResizeTerminalRequest.terminal:type_name -> bulkhead.v1.TerminalSize
 	0,  // 4: bulkhead.v1.GuestService.StartProcess:input_type -> bulkhead.v1.StartProcessRequest
 	2,  // 5: bulkhead.v1.GuestService.AttachProcess:input_type -> bulkhead.v1.AttachProcessRequest
 	5,  // 6: bulkhead.v1.GuestService.WriteStdin:input_type -> bulkhead.v1.WriteStdinRequest
@@ -1136,16 +1223,18 @@ var file_bulkhead_v1_guest_proto_depIdxs = []int32{
 	11, // 9: bulkhead.v1.GuestService.Upload:input_type -> bulkhead.v1.UploadRequest
 	13, // 10: bulkhead.v1.GuestService.Download:input_type -> bulkhead.v1.DownloadRequest
 	15, // 11: bulkhead.v1.GuestService.Forward:input_type -> bulkhead.v1.ForwardRequest
-	1,  // 12: bulkhead.v1.GuestService.StartProcess:output_type -> bulkhead.v1.StartProcessResponse
-	3,  // 13: bulkhead.v1.GuestService.AttachProcess:output_type -> bulkhead.v1.ProcessEvent
-	6,  // 14: bulkhead.v1.GuestService.WriteStdin:output_type -> bulkhead.v1.WriteStdinResponse
-	8,  // 15: bulkhead.v1.GuestService.SignalProcess:output_type -> bulkhead.v1.SignalProcessResponse
-	10, // 16: bulkhead.v1.GuestService.ResizeTerminal:output_type -> bulkhead.v1.ResizeTerminalResponse
-	12, // 17: bulkhead.v1.GuestService.Upload:output_type -> bulkhead.v1.UploadResponse
-	14, // 18: bulkhead.v1.GuestService.Download:output_type -> bulkhead.v1.DownloadResponse
-	16, // 19: bulkhead.v1.GuestService.Forward:output_type -> bulkhead.v1.ForwardResponse
-	12, // [12:20] is the sub-list for method output_type
-	4,  // [4:12] is the sub-list for method input_type
+	17, // 12: bulkhead.v1.GuestService.Wake:input_type -> bulkhead.v1.WakeRequest
+	1,  // 13: bulkhead.v1.GuestService.StartProcess:output_type -> bulkhead.v1.StartProcessResponse
+	3,  // 14: bulkhead.v1.GuestService.AttachProcess:output_type -> bulkhead.v1.ProcessEvent
+	6,  // 15: bulkhead.v1.GuestService.WriteStdin:output_type -> bulkhead.v1.WriteStdinResponse
+	8,  // 16: bulkhead.v1.GuestService.SignalProcess:output_type -> bulkhead.v1.SignalProcessResponse
+	10, // 17: bulkhead.v1.GuestService.ResizeTerminal:output_type -> bulkhead.v1.ResizeTerminalResponse
+	12, // 18: bulkhead.v1.GuestService.Upload:output_type -> bulkhead.v1.UploadResponse
+	14, // 19: bulkhead.v1.GuestService.Download:output_type -> bulkhead.v1.DownloadResponse
+	16, // 20: bulkhead.v1.GuestService.Forward:output_type -> bulkhead.v1.ForwardResponse
+	18, // 21: bulkhead.v1.GuestService.Wake:output_type -> bulkhead.v1.WakeResponse
+	13, // [13:22] is the sub-list for method output_type
+	4,  // [4:13] is the sub-list for method input_type
 	4,  // [4:4] is the sub-list for extension type_name
 	4,  // [4:4] is the sub-list for extension extendee
 	0,  // [0:4] is the sub-list for field type_name
@@ -1168,7 +1257,7 @@ func file_bulkhead_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_guest_proto_rawDesc), len(file_bulkhead_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -100,9 +100,12 @@ type Node struct {
 	Sessions      uint32                 `protobuf:"varint,13,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	JoinedAt      *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=joined_at,json=joinedAt,proto3" json:"joined_at,omitempty"`
 	// Absent unless the node is being drained, or has been.
-	Drain         *Drain `protobuf:"bytes,15,opt,name=drain,proto3" json:"drain,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Drain *Drain `protobuf:"bytes,15,opt,name=drain,proto3" json:"drain,omitempty"`
+	// Those of its sessions that are parked.
+	ParkedSessions uint32 `protobuf:"varint,16,opt,name=parked_sessions,json=parkedSessions,proto3" json:"parked_sessions,omitempty"`
+	WarmVms        uint32 `protobuf:"varint,17,opt,name=warm_vms,json=warmVms,proto3" json:"warm_vms,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -238,6 +241,20 @@ func (x *Node) GetDrain() *Drain {
 		return x.Drain
 	}
 	return nil
+}
+
+func (x *Node) GetParkedSessions() uint32 {
+	if x != nil {
+		return x.ParkedSessions
+	}
+	return 0
+}
+
+func (x *Node) GetWarmVms() uint32 {
+	if x != nil {
+		return x.WarmVms
+	}
+	return 0
 }
 
 type Drain struct {
@@ -1167,7 +1184,7 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x16bulkhead/v1/node.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n" +
 	"\tPartition\x12 \n" +
 	"\vsensitivity\x18\x01 \x01(\tR\vsensitivity\x12\x18\n" +
-	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xec\x03\n" +
+	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xb0\x04\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
@@ -1187,7 +1204,9 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x0ffree_memory_mib\x18\f \x01(\rR\rfreeMemoryMib\x12\x1a\n" +
 	"\bsessions\x18\r \x01(\rR\bsessions\x127\n" +
 	"\tjoined_at\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\bjoinedAt\x12(\n" +
-	"\x05drain\x18\x0f \x01(\v2\x12.bulkhead.v1.DrainR\x05drain\"\xa5\x01\n" +
+	"\x05drain\x18\x0f \x01(\v2\x12.bulkhead.v1.DrainR\x05drain\x12'\n" +
+	"\x0fparked_sessions\x18\x10 \x01(\rR\x0eparkedSessions\x12\x19\n" +
+	"\bwarm_vms\x18\x11 \x01(\rR\awarmVms\"\xa5\x01\n" +
 	"\x05Drain\x12\x10\n" +
 	"\x03who\x18\x01 \x01(\tR\x03who\x129\n" +
 	"\n" +

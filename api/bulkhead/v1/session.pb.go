@@ -322,13 +322,13 @@ func (x *TerminalSize) GetColumns() uint32 {
 type Session struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// "pending", "starting", "running", "paused" or "stopping"; at the end "exited", "failed", "revoked" or "lost".
+	// "pending", "starting", "running", "parked", "paused" or "stopping"; at the end "exited", "failed", "revoked" or "lost".
 	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	// "tenant/name".
 	Pool   string `protobuf:"bytes,3,opt,name=pool,proto3" json:"pool,omitempty"`
 	Tenant string `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Node   string `protobuf:"bytes,5,opt,name=node,proto3" json:"node,omitempty"`
-	// The host CPUs that the session's threads are confined to.
+	// The host CPUs that the session's threads are confined to. None while it is parked.
 	Cpus []uint32 `protobuf:"varint,6,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
 	// "kvm", "emulated" or "process", once the VM runs.
 	Isolation   string            `protobuf:"bytes,7,opt,name=isolation,proto3" json:"isolation,omitempty"`
@@ -358,7 +358,13 @@ type Session struct {
 	Nomad *NomadTask `protobuf:"bytes,25,opt,name=nomad,proto3" json:"nomad,omitempty"`
 	Drill bool       `protobuf:"varint,26,opt,name=drill,proto3" json:"drill,omitempty"`
 	// After a revoke with keep_evidence: "capturing", then "kept" or "failed". The reason says why it failed.
-	Evidence      string `protobuf:"bytes,28,opt,name=evidence,proto3" json:"evidence,omitempty"`
+	Evidence string `protobuf:"bytes,28,opt,name=evidence,proto3" json:"evidence,omitempty"`
+	// It claimed one of its pool's warm VMs.
+	WarmStart bool `protobuf:"varint,29,opt,name=warm_start,json=warmStart,proto3" json:"warm_start,omitempty"`
+	// When it gave its cores back. Absent unless it is parked, which it may be while paused or stopping too.
+	ParkedAt *timestamppb.Timestamp `protobuf:"bytes,30,opt,name=parked_at,json=parkedAt,proto3" json:"parked_at,omitempty"`
+	// It is parked, and waits for cores.
+	Waking        bool `protobuf:"varint,31,opt,name=waking,proto3" json:"waking,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -587,6 +593,27 @@ func (x *Session) GetEvidence() string {
 		return x.Evidence
 	}
 	return ""
+}
+
+func (x *Session) GetWarmStart() bool {
+	if x != nil {
+		return x.WarmStart
+	}
+	return false
+}
+
+func (x *Session) GetParkedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ParkedAt
+	}
+	return nil
+}
+
+func (x *Session) GetWaking() bool {
+	if x != nil {
+		return x.Waking
+	}
+	return false
 }
 
 type CreateSessionsRequest struct {
@@ -1154,7 +1181,7 @@ type Explanation struct {
 	Summary         string      `protobuf:"bytes,3,opt,name=summary,proto3" json:"summary,omitempty"`
 	NodesConsidered uint32      `protobuf:"varint,4,opt,name=nodes_considered,json=nodesConsidered,proto3" json:"nodes_considered,omitempty"`
 	Obstacles       []*Obstacle `protobuf:"bytes,5,rep,name=obstacles,proto3" json:"obstacles,omitempty"`
-	// How many of the tenant's sessions have waited longer.
+	// How many of the tenant's sessions have waited longer; for one that is waking, how many on its node have.
 	QueuedAhead   uint32 `protobuf:"varint,6,opt,name=queued_ahead,json=queuedAhead,proto3" json:"queued_ahead,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1350,6 +1377,246 @@ func (x *StopSessionRequest) GetGrace() *durationpb.Duration {
 	return nil
 }
 
+type ListWarmPoolsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "tenant/name". If empty, every pool that the caller may use.
+	Pool          string `protobuf:"bytes,1,opt,name=pool,proto3" json:"pool,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListWarmPoolsRequest) Reset() {
+	*x = ListWarmPoolsRequest{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListWarmPoolsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListWarmPoolsRequest) ProtoMessage() {}
+
+func (x *ListWarmPoolsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListWarmPoolsRequest.ProtoReflect.Descriptor instead.
+func (*ListWarmPoolsRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ListWarmPoolsRequest) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+type ListWarmPoolsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Pools         []*WarmPool            `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListWarmPoolsResponse) Reset() {
+	*x = ListWarmPoolsResponse{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListWarmPoolsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListWarmPoolsResponse) ProtoMessage() {}
+
+func (x *ListWarmPoolsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListWarmPoolsResponse.ProtoReflect.Descriptor instead.
+func (*ListWarmPoolsResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ListWarmPoolsResponse) GetPools() []*WarmPool {
+	if x != nil {
+		return x.Pools
+	}
+	return nil
+}
+
+// WarmPool is how far one pool has the warm VMs that it asks for.
+type WarmPool struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "tenant/name".
+	Pool   string `protobuf:"bytes,1,opt,name=pool,proto3" json:"pool,omitempty"`
+	Wanted uint32 `protobuf:"varint,2,opt,name=wanted,proto3" json:"wanted,omitempty"`
+	// Oldest first.
+	Vms []*WarmVM `protobuf:"bytes,3,rep,name=vms,proto3" json:"vms,omitempty"`
+	// Why it has fewer than it wants, unless it only waits for its turn.
+	Problem       string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmPool) Reset() {
+	*x = WarmPool{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmPool) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmPool) ProtoMessage() {}
+
+func (x *WarmPool) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
+func (*WarmPool) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *WarmPool) GetPool() string {
+	if x != nil {
+		return x.Pool
+	}
+	return ""
+}
+
+func (x *WarmPool) GetWanted() uint32 {
+	if x != nil {
+		return x.Wanted
+	}
+	return 0
+}
+
+func (x *WarmPool) GetVms() []*WarmVM {
+	if x != nil {
+		return x.Vms
+	}
+	return nil
+}
+
+func (x *WarmPool) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+// WarmVM is a VM that was booted ahead, and has run nothing of its tenant's.
+type WarmVM struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// "booting", "ready", or "retiring" until its node confirms that it is gone.
+	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
+	Node  string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
+	// None once it is ready.
+	Cpus          []uint32               `protobuf:"varint,4,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
+	CreatedAt     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmVM) Reset() {
+	*x = WarmVM{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmVM) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmVM) ProtoMessage() {}
+
+func (x *WarmVM) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmVM.ProtoReflect.Descriptor instead.
+func (*WarmVM) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *WarmVM) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *WarmVM) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *WarmVM) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *WarmVM) GetCpus() []uint32 {
+	if x != nil {
+		return x.Cpus
+	}
+	return nil
+}
+
+func (x *WarmVM) GetCreatedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreatedAt
+	}
+	return nil
+}
+
 var File_bulkhead_v1_session_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_session_proto_rawDesc = "" +
@@ -1390,7 +1657,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xb0\b\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xa0\t\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
@@ -1423,7 +1690,11 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\vtraceparent\x18\x18 \x01(\tR\vtraceparent\x12,\n" +
 	"\x05nomad\x18\x19 \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x14\n" +
 	"\x05drill\x18\x1a \x01(\bR\x05drill\x12\x1a\n" +
-	"\bevidence\x18\x1c \x01(\tR\bevidence\x1a9\n" +
+	"\bevidence\x18\x1c \x01(\tR\bevidence\x12\x1d\n" +
+	"\n" +
+	"warm_start\x18\x1d \x01(\bR\twarmStart\x127\n" +
+	"\tparked_at\x18\x1e \x01(\v2\x1a.google.protobuf.TimestampR\bparkedAt\x12\x16\n" +
+	"\x06waking\x18\x1f \x01(\bR\x06waking\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1485,7 +1756,23 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\"U\n" +
 	"\x12StopSessionRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace2\x88\x04\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"*\n" +
+	"\x14ListWarmPoolsRequest\x12\x12\n" +
+	"\x04pool\x18\x01 \x01(\tR\x04pool\"D\n" +
+	"\x15ListWarmPoolsResponse\x12+\n" +
+	"\x05pools\x18\x01 \x03(\v2\x15.bulkhead.v1.WarmPoolR\x05pools\"w\n" +
+	"\bWarmPool\x12\x12\n" +
+	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x16\n" +
+	"\x06wanted\x18\x02 \x01(\rR\x06wanted\x12%\n" +
+	"\x03vms\x18\x03 \x03(\v2\x13.bulkhead.v1.WarmVMR\x03vms\x12\x18\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\"\x91\x01\n" +
+	"\x06WarmVM\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
+	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
+	"\x04node\x18\x03 \x01(\tR\x04node\x12\x12\n" +
+	"\x04cpus\x18\x04 \x03(\rR\x04cpus\x129\n" +
+	"\n" +
+	"created_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt2\xe5\x04\n" +
 	"\x0eSessionService\x12Y\n" +
 	"\x0eCreateSessions\x12\".bulkhead.v1.CreateSessionsRequest\x1a#.bulkhead.v1.CreateSessionsResponse\x12G\n" +
 	"\n" +
@@ -1493,7 +1780,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\fListSessions\x12 .bulkhead.v1.ListSessionsRequest\x1a!.bulkhead.v1.ListSessionsResponse\"\x03\x90\x02\x01\x12X\n" +
 	"\rWatchSessions\x12!.bulkhead.v1.WatchSessionsRequest\x1a\".bulkhead.v1.WatchSessionsResponse0\x01\x12S\n" +
 	"\x0eExplainSession\x12\".bulkhead.v1.ExplainSessionRequest\x1a\x18.bulkhead.v1.Explanation\"\x03\x90\x02\x01\x12I\n" +
-	"\vStopSession\x12\x1f.bulkhead.v1.StopSessionRequest\x1a\x14.bulkhead.v1.Session\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"\vStopSession\x12\x1f.bulkhead.v1.StopSessionRequest\x1a\x14.bulkhead.v1.Session\"\x03\x90\x02\x02\x12[\n" +
+	"\rListWarmPools\x12!.bulkhead.v1.ListWarmPoolsRequest\x1a\".bulkhead.v1.ListWarmPoolsResponse\"\x03\x90\x02\x01B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_session_proto_rawDescOnce sync.Once
@@ -1507,7 +1795,7 @@ func file_bulkhead_v1_session_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_session_proto_rawDescData
 }
 
-var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_bulkhead_v1_session_proto_goTypes = []any{
 	(*SessionSpec)(nil),            // 0: bulkhead.v1.SessionSpec
 	(*File)(nil),                   // 1: bulkhead.v1.File
@@ -1526,61 +1814,71 @@ var file_bulkhead_v1_session_proto_goTypes = []any{
 	(*Explanation)(nil),            // 14: bulkhead.v1.Explanation
 	(*Obstacle)(nil),               // 15: bulkhead.v1.Obstacle
 	(*StopSessionRequest)(nil),     // 16: bulkhead.v1.StopSessionRequest
-	nil,                            // 17: bulkhead.v1.SessionSpec.EnvEntry
-	nil,                            // 18: bulkhead.v1.SessionSpec.LabelsEntry
-	nil,                            // 19: bulkhead.v1.SessionSpec.ParamsEntry
-	nil,                            // 20: bulkhead.v1.Session.ParamsEntry
-	nil,                            // 21: bulkhead.v1.Session.LabelsEntry
-	nil,                            // 22: bulkhead.v1.SessionSecrets.ValuesEntry
-	nil,                            // 23: bulkhead.v1.SessionFilter.LabelsEntry
-	(*NomadTask)(nil),              // 24: bulkhead.v1.NomadTask
-	(*Hold)(nil),                   // 25: bulkhead.v1.Hold
-	(*timestamppb.Timestamp)(nil),  // 26: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 27: google.protobuf.Duration
+	(*ListWarmPoolsRequest)(nil),   // 17: bulkhead.v1.ListWarmPoolsRequest
+	(*ListWarmPoolsResponse)(nil),  // 18: bulkhead.v1.ListWarmPoolsResponse
+	(*WarmPool)(nil),               // 19: bulkhead.v1.WarmPool
+	(*WarmVM)(nil),                 // 20: bulkhead.v1.WarmVM
+	nil,                            // 21: bulkhead.v1.SessionSpec.EnvEntry
+	nil,                            // 22: bulkhead.v1.SessionSpec.LabelsEntry
+	nil,                            // 23: bulkhead.v1.SessionSpec.ParamsEntry
+	nil,                            // 24: bulkhead.v1.Session.ParamsEntry
+	nil,                            // 25: bulkhead.v1.Session.LabelsEntry
+	nil,                            // 26: bulkhead.v1.SessionSecrets.ValuesEntry
+	nil,                            // 27: bulkhead.v1.SessionFilter.LabelsEntry
+	(*NomadTask)(nil),              // 28: bulkhead.v1.NomadTask
+	(*Hold)(nil),                   // 29: bulkhead.v1.Hold
+	(*timestamppb.Timestamp)(nil),  // 30: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 31: google.protobuf.Duration
 }
 var file_bulkhead_v1_session_proto_depIdxs = []int32{
-	17, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
+	21, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
 	1,  // 1: bulkhead.v1.SessionSpec.files:type_name -> bulkhead.v1.File
-	18, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
-	19, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
+	22, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
+	23, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
 	2,  // 4: bulkhead.v1.SessionSpec.terminal:type_name -> bulkhead.v1.TerminalSize
-	24, // 5: bulkhead.v1.SessionSpec.nomad:type_name -> bulkhead.v1.NomadTask
-	20, // 6: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
-	21, // 7: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
-	25, // 8: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
-	25, // 9: bulkhead.v1.Session.supervisions:type_name -> bulkhead.v1.Hold
-	26, // 10: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
-	26, // 11: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
-	26, // 12: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
-	24, // 13: bulkhead.v1.Session.nomad:type_name -> bulkhead.v1.NomadTask
-	0,  // 14: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
-	5,  // 15: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
-	22, // 16: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
-	3,  // 17: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	23, // 18: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
-	8,  // 19: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 20: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	8,  // 21: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 22: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	15, // 23: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
-	27, // 24: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
-	4,  // 25: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
-	7,  // 26: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
-	9,  // 27: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
-	11, // 28: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
-	13, // 29: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
-	16, // 30: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
-	6,  // 31: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
-	3,  // 32: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
-	10, // 33: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
-	12, // 34: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
-	14, // 35: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
-	3,  // 36: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
-	31, // [31:37] is the sub-list for method output_type
-	25, // [25:31] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	28, // 5: bulkhead.v1.SessionSpec.nomad:type_name -> bulkhead.v1.NomadTask
+	24, // 6: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
+	25, // 7: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
+	29, // 8: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
+	29, // 9: bulkhead.v1.Session.supervisions:type_name -> bulkhead.v1.Hold
+	30, // 10: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
+	30, // 11: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
+	30, // 12: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
+	28, // 13: bulkhead.v1.Session.nomad:type_name -> bulkhead.v1.NomadTask
+	30, // 14: bulkhead.v1.Session.parked_at:type_name -> google.protobuf.Timestamp
+	0,  // 15: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
+	5,  // 16: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
+	26, // 17: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
+	3,  // 18: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	27, // 19: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
+	8,  // 20: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 21: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	8,  // 22: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 23: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	15, // 24: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
+	31, // 25: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
+	19, // 26: bulkhead.v1.ListWarmPoolsResponse.pools:type_name -> bulkhead.v1.WarmPool
+	20, // 27: bulkhead.v1.WarmPool.vms:type_name -> bulkhead.v1.WarmVM
+	30, // 28: bulkhead.v1.WarmVM.created_at:type_name -> google.protobuf.Timestamp
+	4,  // 29: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
+	7,  // 30: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
+	9,  // 31: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
+	11, // 32: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
+	13, // 33: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
+	16, // 34: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
+	17, // 35: bulkhead.v1.SessionService.ListWarmPools:input_type -> bulkhead.v1.ListWarmPoolsRequest
+	6,  // 36: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
+	3,  // 37: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
+	10, // 38: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
+	12, // 39: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
+	14, // 40: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
+	3,  // 41: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
+	18, // 42: bulkhead.v1.SessionService.ListWarmPools:output_type -> bulkhead.v1.ListWarmPoolsResponse
+	36, // [36:43] is the sub-list for method output_type
+	29, // [29:36] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_session_proto_init() }
@@ -1597,7 +1895,7 @@ func file_bulkhead_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_session_proto_rawDesc), len(file_bulkhead_v1_session_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

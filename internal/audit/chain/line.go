@@ -7,7 +7,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -15,7 +14,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode/utf16"
 
 	"google.golang.org/protobuf/encoding/protojson"
 
@@ -65,35 +63,16 @@ type Head struct {
 
 // Append adds the record that follows head to lines, and returns the new head. The event must have a time.
 func Append(lines []byte, producer string, head Head, event *pb.AuditEvent) ([]byte, Head, error) {
-	spaced, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(event)
-	var compact bytes.Buffer
-	if err = errors.Join(err, json.Compact(&compact, spaced)); err != nil {
+	grown := fmt.Appendf(lines, "%s%s%s%d%s%s%s", beforeProducer, producer, beforeSequence, head.Sequence+1, beforePrevious, head.Hash, beforeEvent)
+	grown, err := appendEvent(grown, event)
+	if err != nil {
 		return lines, head, err
 	}
-	if !bytes.HasPrefix(compact.Bytes(), []byte(beforeTime)) {
-		return lines, head, errors.New("the event has no time")
-	}
-	line := fmt.Appendf(nil, "%s%s%s%d%s%s%s", beforeProducer, producer, beforeSequence, head.Sequence+1, beforePrevious, head.Hash, beforeEvent)
-	line = appendASCII(line, compact.String())
-	next := Head{head.Sequence + 1, digest(line)}
-	if line = append(line, beforeHash+next.Hash+ending...); len(line) > MaxLineBytes {
+	next := Head{head.Sequence + 1, digest(grown[len(lines):])}
+	if grown = append(append(append(grown, beforeHash...), next.Hash...), ending...); len(grown)-len(lines) > MaxLineBytes {
 		return lines, head, errors.New("the event is too large")
 	}
-	return append(lines, line...), next, nil
-}
-
-// appendASCII escapes the rest of Unicode, so that what makes a line safe to print never changes with a release.
-func appendASCII(line []byte, text string) []byte {
-	for _, r := range text {
-		if r <= '~' {
-			line = append(line, byte(r))
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			line = fmt.Appendf(line, `\u%04x`, unit)
-		}
-	}
-	return line
+	return grown, next, nil
 }
 
 func digest(content []byte) string {

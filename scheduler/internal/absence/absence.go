@@ -70,7 +70,7 @@ func Watch(ctx context.Context, config Config) {
 func (c Config) absent() (losses []*wire.LoseNode) {
 	c.State.Read(func(s *state.State) {
 		for _, node := range s.Nodes() {
-			if c.Silence(node.Name) >= c.After && node.HasLive() {
+			if c.Silence(node.Name) >= c.After && (node.HasLive() || node.HasWarm()) {
 				losses = append(losses, &wire.LoseNode{Name: node.Name, KeyHash: node.KeyHash, After: durationpb.New(c.After)})
 			}
 		}

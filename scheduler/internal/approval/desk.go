@@ -133,7 +133,7 @@ func obstacle(s *state.State, id string) string {
 	if err != nil {
 		return "the session has ended"
 	}
-	if word := s.StateOf(session); word != api.SessionRunning && word != api.SessionStarting {
+	if word := s.StateOf(session); word != api.SessionRunning && word != api.SessionParked && word != api.SessionStarting {
 		return "the session is " + word
 	}
 	if !s.Supervised(session.Spec.GetPool()) {

@@ -170,7 +170,7 @@ func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
 	}
 	caller := Caller{Role: revokedNode, Name: certified.Name, enrolment: certified.Enrolment}
 	switch node := caller.record(s); {
-	case node == nil || node.Revoked && node.Sessions() == 0:
+	case node == nil || node.Revoked && node.Empty():
 		return caller, caller.revoked()
 	case !node.Revoked:
 		caller.Role = Node

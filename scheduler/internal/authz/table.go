@@ -76,6 +76,7 @@ var table = map[string]rule{
 	public.SessionServiceListSessionsProcedure:   readers,
 	public.SessionServiceWatchSessionsProcedure:  readers.orDriver(),
 	public.SessionServiceExplainSessionProcedure: readers,
+	public.SessionServiceListWarmPoolsProcedure:  readers,
 	public.SessionServiceStopSessionProcedure:    runners.orDriver(),
 
 	public.GuestServiceStartProcessProcedure:   runners.orDriver(),
@@ -86,6 +87,7 @@ var table = map[string]rule{
 	public.GuestServiceUploadProcedure:         runners,
 	public.GuestServiceDownloadProcedure:       runners,
 	public.GuestServiceForwardProcedure:        runners,
+	public.GuestServiceWakeProcedure:           runners,
 
 	// A harness never reviews, and so never gets a flagged artifact.
 	public.ArtifactServiceListArtifactsProcedure:           readers,
@@ -101,6 +103,9 @@ var table = map[string]rule{
 	public.EvidenceServiceDeleteEvidenceProcedure: operators,
 
 	public.ExceptionServiceListExceptionsProcedure: only(Operator, OnCall, TenantAdmin, Auditor),
+
+	public.UsageServiceListUsageProcedure:     only(Operator, OnCall, TenantAdmin, Auditor),
+	public.UsageServiceListLiveUsageProcedure: only(Operator, OnCall, TenantAdmin, Auditor),
 
 	public.StopServicePauseProcedure:        pausers,
 	public.StopServiceRevokeProcedure:       admins,

@@ -22,7 +22,7 @@ import (
 
 // Veil returns the interceptor that keeps from a tenant what answers about its own things would
 // let slip: operators' names, the reasons for holds that cover other tenants too, and the positions in page
-// tokens, which count everyone's activity. It goes by the shape of a message, so no handler can forget it.
+// tokens and cursors, which count everyone's activity. It goes by the shape of a message, so no handler can forget it.
 func Veil(store *state.Store) connect.Interceptor { return veil{store} }
 
 type veil struct{ store *state.Store }
@@ -35,12 +35,15 @@ func (v veil) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 		if err := v.rewrite(request.Any(), "page_token", openPageToken); err != nil {
 			return nil, err
 		}
+		if v.rewrite(request.Any(), "cursor", openPageToken) != nil {
+			return nil, transport.Errorf(connect.CodeInvalidArgument, "the cursor is not valid; pass the one that the last reading with a tenant's token ended with")
+		}
 		response, err := next(ctx, request)
 		if err != nil {
 			return nil, veilError(err)
 		}
 		veilHolds(response.Any())
-		return response, v.rewrite(response.Any(), "next_page_token", sealPageToken)
+		return response, errors.Join(v.rewrite(response.Any(), "next_page_token", sealPageToken), v.rewrite(response.Any(), "cursor", sealPageToken))
 	}
 }
 

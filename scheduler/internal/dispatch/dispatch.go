@@ -24,6 +24,8 @@ const (
 	// retryPeriod catches what no event announces: a failed commit, or a reserved node that went away.
 	retryPeriod = time.Second
 	maxRest     = 100 * time.Millisecond
+	// giveWayRest is how many times as long as it took to look for warm VMs in the way passes before the next look.
+	giveWayRest = 20
 )
 
 // Dispatcher places waiting sessions, and says why it has not.
@@ -35,11 +37,17 @@ type Dispatcher struct {
 
 	mu      sync.Mutex // taken before the state's lock
 	planner *queue.Planner
+
+	// The rest is Run's alone.
+	warmRetries warmRetries
+	nextGiveWay time.Time
+	// giveWayDue is nil unless the last pass has put that off.
+	giveWayDue <-chan time.Time
 }
 
 // New returns a dispatcher that does nothing until Run.
 func New(store *state.Store, raft *raftstore.Store, presence *nodesync.Presence, log zerolog.Logger) *Dispatcher {
-	return &Dispatcher{state: store, raft: raft, presence: presence, log: log, planner: queue.NewPlanner()}
+	return &Dispatcher{state: store, raft: raft, presence: presence, log: log, planner: queue.NewPlanner(), warmRetries: warmRetries{}}
 }
 
 // Run plans again after every change, until ctx ends.
@@ -52,13 +60,13 @@ func (d *Dispatcher) Run(ctx context.Context) {
 		// Each pass costs by the length of the queue. One that leaves no work undone is followed by as
 		// long a rest, so that a stream of small changes cannot keep a whole CPU busy.
 		rested := time.Now()
-		if len(plan.GetSessions()) < maxPlan {
+		if plan.Len() < maxPlan {
 			rested = rested.Add(time.Since(began))
 		}
-		if len(plan.GetSessions()) > 0 {
-			result, err := d.raft.Propose(ctx, &wire.Command{Kind: &wire.Command_PlaceSessions{PlaceSessions: plan}})
-			d.log.Debug().Err(err).Int("planned", len(plan.GetSessions())).Strs("placed", result.Sessions).Msg("proposed placements")
-			if len(result.Sessions) == 0 {
+		if plan.Len() > 0 {
+			result, err := d.raft.Propose(ctx, Command(plan, newWarmID))
+			d.log.Debug().Err(err).Int("planned", plan.Len()).Strs("placed", result.Sessions).Msg("proposed placements")
+			if result.Accepted == 0 {
 				// Its own entry is a change, so a plan that keeps being refused would otherwise spin.
 				changed = d.state.Read(func(*state.State) {})
 			}
@@ -66,6 +74,7 @@ func (d *Dispatcher) Run(ctx context.Context) {
 		select {
 		case <-changed:
 		case <-d.presence.Improved():
+		case <-d.giveWayDue:
 		case <-retry.C:
 		case <-ctx.Done():
 			return
@@ -74,19 +83,39 @@ func (d *Dispatcher) Run(ctx context.Context) {
 	}
 }
 
-func (d *Dispatcher) plan() (*wire.PlaceSessions, <-chan struct{}) {
+func (d *Dispatcher) plan() (plan queue.Plan, changed <-chan struct{}) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// The queue may change while it is gathered. What is then planned in vain is refused, and planned again.
-	changed := d.state.Read(func(*state.State) {})
+	changed = d.state.Read(func(*state.State) {})
 	round := d.planner.Gather(d.waiting)
-	var decisions []queue.Decision
-	d.state.Exclusive(func(s *state.State) { decisions = round.Plan(s.Placer(), d.exclude(s), maxPlan) })
-	plan := &wire.PlaceSessions{}
-	for _, decision := range decisions {
-		plan.Sessions = append(plan.Sessions, &wire.PlacedSession{Session: decision.Session, Placement: wire.NewPlacement(decision.Placement)})
-	}
+	d.state.Exclusive(func(s *state.State) {
+		began := time.Now()
+		idle := queue.Idle{Wakes: d.wakes(s), Shortfalls: d.shortfalls(s, began), GiveWay: !s.HasWarm() || !began.Before(d.nextGiveWay)}
+		plan = round.Plan(s.Placer(), d.exclude(s), maxPlan, idle)
+		if idle.GiveWay {
+			d.nextGiveWay, d.giveWayDue = began.Add(min(giveWayRest*time.Since(began), retryPeriod)), nil
+		} else {
+			d.giveWayDue = time.After(time.Until(d.nextGiveWay))
+		}
+	})
 	return plan, changed
+}
+
+// Command returns a plan as the log has it. NewID names each new warm VM.
+func Command(plan queue.Plan, newID func() string) *wire.Command {
+	encode := func(decisions []queue.Decision) []*wire.PlacedSession {
+		encoded := make([]*wire.PlacedSession, len(decisions))
+		for i, decision := range decisions {
+			encoded[i] = &wire.PlacedSession{Session: decision.Session, Placement: wire.NewPlacement(decision.Placement)}
+		}
+		return encoded
+	}
+	command := &wire.PlaceSessions{Wakes: encode(plan.Wakes), Sessions: encode(plan.Sessions), Retire: plan.Retire}
+	for _, vm := range plan.Warm {
+		command.Warm = append(command.Warm, &wire.PlacedWarmVM{Id: newID(), Pool: vm.Pool, Placement: wire.NewPlacement(vm.Placement)})
+	}
+	return &wire.Command{Kind: &wire.Command_PlaceSessions{PlaceSessions: command}}
 }
 
 func (d *Dispatcher) waiting(yield func(queue.Entry) bool) {

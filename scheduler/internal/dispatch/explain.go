@@ -7,6 +7,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/placement"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
@@ -25,20 +26,23 @@ func (d *Dispatcher) Explain(caller authz.Caller, id string) (*pb.Explanation, e
 		}
 		explanation := &pb.Explanation{Id: id, State: s.StateOf(session)}
 		for _, hold := range s.HoldsOver(session) {
-			if caller.Confined() {
-				hold = state.ForTenants(hold)
-			}
-			scope := fleet.ScopeOf(hold.GetScope())
-			explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
-				Rule: api.RefusalHeld, Detail: fmt.Sprintf("%s is held, %s", scope, state.Account(hold)),
-			})
+			explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{Rule: api.RefusalHeld, Detail: describeHold(caller, hold)})
 		}
 		if session.Pending() {
 			d.explainWait(s, session, explanation)
+		} else if s.MayWake(session) {
+			d.explainWake(s, session, explanation)
 		}
 		explanation.Summary = summarize(s, session, explanation)
 		return explanation, nil
 	})
+}
+
+func describeHold(caller authz.Caller, hold *pb.Hold) string {
+	if caller.Confined() {
+		hold = state.ForTenants(hold)
+	}
+	return fmt.Sprintf("%s is held, %s", fleet.ScopeOf(hold.GetScope()), state.Account(hold))
 }
 
 func (d *Dispatcher) explainWait(s *state.State, session *state.Session, explanation *pb.Explanation) {
@@ -50,7 +54,10 @@ func (d *Dispatcher) explainWait(s *state.State, session *state.Session, explana
 			explanation.QueuedAhead++
 		}
 	}
-	verdict := d.planner.Explain(s.Placer(), entryOf(s, session), d.exclude(s))
+	addObstacles(explanation, d.planner.Explain(s.Placer(), entryOf(s, session), d.exclude(s)))
+}
+
+func addObstacles(explanation *pb.Explanation, verdict placement.Explanation) {
 	explanation.NodesConsidered = uint32(verdict.Nodes)
 	if verdict.Nodes == 0 {
 		explanation.Obstacles = append(explanation.Obstacles, &pb.Obstacle{
@@ -67,8 +74,7 @@ func (d *Dispatcher) explainWait(s *state.State, session *state.Session, explana
 	}
 }
 
-func summarize(s *state.State, session *state.Session, explanation *pb.Explanation) string {
-	var causes []string
+func causesOf(explanation *pb.Explanation) (causes []string) {
 	for _, obstacle := range explanation.GetObstacles() {
 		cause := obstacle.GetDetail()
 		if obstacle.GetNodes() > 0 {
@@ -76,11 +82,19 @@ func summarize(s *state.State, session *state.Session, explanation *pb.Explanati
 		}
 		causes = append(causes, cause)
 	}
-	switch {
+	return causes
+}
+
+func summarize(s *state.State, session *state.Session, explanation *pb.Explanation) string {
+	switch causes := causesOf(explanation); {
 	case len(causes) > 0:
 		return strings.Join(causes, ". ")
 	case session.Pending():
 		return "it fits, and waits for its turn"
+	case s.MayWake(session):
+		return "it is waking on node " + session.Placement.Node
+	case explanation.GetState() == api.SessionParked:
+		return fmt.Sprintf("it is parked on node %s; an exec, a copy, a forward or `bulkhead session wake %s` wakes it", session.Placement.Node, session.ID)
 	case session.Ended() || session.Termination != nil:
 		return s.Fate(session)
 	}

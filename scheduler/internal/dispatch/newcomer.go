@@ -38,7 +38,7 @@ func refuseRoom(spec *pb.SessionSpec, verdict placement.Explanation) error {
 		switch obstacle.Rule {
 		case placement.RuleRequiredNode:
 			continue
-		case placement.RuleCores, placement.RuleMemory, placement.RuleCPUIsolation, placement.RuleNodeReserved,
+		case placement.RuleCores, placement.RuleMemory, placement.RuleCPUIsolation, placement.RuleNodeReserved, placement.RuleNodeWaking, placement.RuleParked,
 			placement.RuleQuotaSessions, placement.RuleQuotaVCPUs, placement.RuleQuotaCores, placement.RuleQuotaMemory,
 			placement.RuleQuotaClaimedNodes, placement.RuleQuotaReserved:
 		default:

@@ -17,7 +17,7 @@ const lastingToken = 7 * 24 * time.Hour
 
 var (
 	sessionStates = []string{
-		api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionPaused, api.SessionStopping,
+		api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionPaused, api.SessionStopping,
 		api.SessionExited, api.SessionFailed, api.SessionRevoked, api.SessionLost,
 	}
 	nodeStates = []string{
@@ -73,6 +73,7 @@ func (m *Monitor) collectFleet(s metrics.Scrape) {
 	s.Gauge("fleet_overdue_receipts", "Pauses and revocations past their deadline that a node or gateway has yet to confirm.", float64(overdue(census.Receipts, now)))
 	s.Times("fleet_token_expiry_timestamp_seconds", "When the next token expires, of those made to last a week or more.", "role", nextExpiries(census.Tokens, now))
 	s.Time("fleet_ca_expiry_timestamp_seconds", "When the fleet's CA certificate expires.", term.CAExpiry)
+	m.collectUsage(s)
 }
 
 // overdue leaves out resumes, which promise nothing, and nodes that were removed and so never will confirm.

@@ -84,7 +84,7 @@ func (v *Service) Beckon(ctx context.Context, tlsFor func(pki.Node) *tls.Config,
 func (v *Service) strays() (strays []stray) {
 	v.State.Read(func(s *state.State) {
 		for _, node := range s.Nodes() {
-			if node.Offer != nil && (!node.Revoked || node.Sessions() > 0) && !v.Presence.InTouch(node.Name) {
+			if node.Offer != nil && (!node.Revoked || !node.Empty()) && !v.Presence.InTouch(node.Name) {
 				strays = append(strays, stray{node: node.Identity(), address: node.Offer.GetAddress()})
 			}
 		}

@@ -165,6 +165,9 @@ func (v *Service) Renew(ctx context.Context, request *wire.RenewRequest) (*wire.
 
 // Report commits endings before it confirms receipts, so that a confirmed revoke shows its sessions revoked.
 func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wire.ReportResponse, error) {
+	if request.GetTraffic() != nil {
+		return &wire.ReportResponse{}, v.reportTraffic(ctx, request.GetTraffic())
+	}
 	if len(request.GetTrips()) > 0 {
 		return &wire.ReportResponse{}, v.reportTrips(ctx, request.GetTrips())
 	}
@@ -191,8 +194,8 @@ func (v *Service) Report(ctx context.Context, request *wire.ReportRequest) (*wir
 	var progress *wire.Progress
 	v.State.Read(func(s *state.State) {
 		progress = plausible(request.GetProgress(), s.Position())
-		// A revoked node is told no positions. With no session left, it has nothing more to stop.
-		if node, err := s.Node(caller.Name); err == nil && node.Sessions() == 0 {
+		// A revoked node is told no positions. With no VM left, it has nothing more to stop.
+		if node, err := s.Node(caller.Name); err == nil && node.Empty() {
 			progress = &wire.Progress{Frozen: s.Position(), Destroyed: s.Position(), Thawed: s.Position()}
 		}
 	})
@@ -236,6 +239,9 @@ func bounded(status *wire.SessionStatus) *wire.SessionStatus {
 	copied := &wire.SessionStatus{Session: status.GetSession(), Started: status.GetStarted()}
 	if slices.Contains(isolations, status.GetIsolation()) {
 		copied.Isolation = status.GetIsolation()
+	}
+	if parked := status.GetParked(); parked != nil {
+		copied.Parked = &wire.Parked{Wakes: parked.GetWakes(), Wake: parked.GetWake()}
 	}
 	if outcome := status.GetOutcome(); outcome != nil {
 		copied.Outcome = &wire.Outcome{ExitCode: outcome.ExitCode, Failure: transport.Clip(outcome.GetFailure(), maxTextBytes)}

@@ -58,3 +58,8 @@ func (b *backlog) skipAlike(reserved []*reservation) {
 		}
 	}
 }
+
+// waits reports whether any session has not been placed.
+func (b *backlog) waits() bool {
+	return slices.ContainsFunc(b.items, func(it item) bool { return !it.placed })
+}

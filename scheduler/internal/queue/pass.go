@@ -14,7 +14,7 @@ type pass struct {
 	exclude  placement.Exclude
 	limit    int
 	backlogs []*backlog
-	decided  []Decision
+	plan     Plan
 }
 
 // sweep offers each waiting session once. Room only shrinks meanwhile, so a refusal stands until
@@ -38,7 +38,21 @@ type stall struct {
 	headKnown bool
 }
 
-func (p *pass) run(trial *placement.Trial) {
+func (p *pass) run(trial *placement.Trial, idle Idle) {
+	unwoken := p.wake(trial, idle.Wakes)
+	p.placeWaiting(trial)
+	if p.full() {
+		return
+	}
+	if idle.GiveWay {
+		p.giveWay(unwoken)
+	}
+	p.refill(trial, idle.Shortfalls)
+}
+
+func (p *pass) full() bool { return p.plan.Len() >= p.limit }
+
+func (p *pass) placeWaiting(trial *placement.Trial) {
 	for {
 		p.reservations.renew(p.cluster, p.exclude)
 		s := sweep{pass: p, trial: trial, refused: map[placement.Request]bool{}, byLane: map[lane]*stall{}}
@@ -56,7 +70,7 @@ func (s *sweep) takeTurns() {
 	for _, b := range turns {
 		b.next = 0
 	}
-	for ; len(turns) > 0 && len(s.decided) < s.limit; turns = turns[1:] {
+	for ; len(turns) > 0 && !s.full(); turns = turns[1:] {
 		if s.serve(turns[0]) {
 			turns = append(turns, turns[0])
 		}
@@ -82,7 +96,8 @@ func (s *sweep) serve(b *backlog) bool {
 			continue
 		}
 		b.markPlaced()
-		s.decided = append(s.decided, Decision{e.Request.Session, where})
+		s.plan.Sessions = append(s.plan.Sessions, Decision{e.Request.Session, where})
+		s.moveStranded(&e, where)
 		s.decisions++
 		s.served[b.tenant] = s.decisions
 		if r != nil {
@@ -95,9 +110,11 @@ func (s *sweep) serve(b *backlog) bool {
 }
 
 // kind strips from a request whatever has no bearing on where it fits.
-func (s *sweep) kind(r placement.Request) placement.Request {
-	if r.Group == "" || !s.cluster.CanJoin(r) {
-		r.Pool, r.Group = "", ""
+func (p *pass) kind(r placement.Request) placement.Request {
+	if r.Group == "" || !p.cluster.CanJoin(r) {
+		if r.Group = ""; p.cluster.WarmFor(r) == "" {
+			r.Pool = ""
+		}
 	}
 	r.Session = ""
 	return r

@@ -5,6 +5,8 @@
 // been overtaken maxOvertakes times it gets a reservation, which keeps a node and its share of the
 // tenant's quota for it.
 //
+// Parked sessions that want to wake come before all of them, and warm VMs after.
+//
 // The package does no I/O and reads no clock. The caller owns the queue itself, and bounds it.
 package queue
 
@@ -36,6 +38,27 @@ type Decision struct {
 	Placement placement.Placement
 }
 
+// Idle is what a plan has to know of parked sessions and warm VMs.
+type Idle struct {
+	// Wakes are oldest first.
+	Wakes      []Wake
+	Shortfalls []Shortfall
+	// GiveWay looks for warm VMs that are in someone's way, which costs by how many there are.
+	GiveWay bool
+}
+
+// Plan is valid when its parts are applied in order.
+type Plan struct {
+	// Wakes have only a node and CPUs.
+	Wakes, Sessions []Decision
+	// Retire names warm VMs.
+	Retire []string
+	Warm   []WarmDecision
+}
+
+// Len counts the plan's parts.
+func (p *Plan) Len() int { return len(p.Wakes) + len(p.Sessions) + len(p.Retire) + len(p.Warm) }
+
 // lane is one tenant's sessions of one sensitivity. Its head is the oldest that does not fit now
 // but could later. Only a head earns a reservation, so a tenant cannot idle more than a node per lane.
 type lane struct {
@@ -54,11 +77,36 @@ type Planner struct {
 	// overtaken counts by session, for those that have headed a lane.
 	overtaken    map[string]int
 	reservations reservations
+	// forWakes is kept from new sessions, and forSessions from new warm VMs.
+	forWakes, forSessions kept
+}
+
+// kept is the nodes, and the tenants' quotas, that something waits for.
+type kept struct{ nodes, tenants map[string]bool }
+
+func newKept() kept { return kept{map[string]bool{}, map[string]bool{}} }
+
+// excluding adds the nodes to exclude, under a rule.
+func (k kept) excluding(rule placement.Rule, exclude placement.Exclude) placement.Exclude {
+	if len(k.nodes) == 0 {
+		return exclude
+	}
+	return func(node string) placement.Rule {
+		if exclude != nil {
+			if rule := exclude(node); rule != "" {
+				return rule
+			}
+		}
+		if k.nodes[node] {
+			return rule
+		}
+		return ""
+	}
 }
 
 // NewPlanner returns a planner that has served nobody.
 func NewPlanner() *Planner {
-	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations()}
+	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations(), forWakes: newKept(), forSessions: newKept()}
 }
 
 // Round is the queue as Gather found it. It is good for one Plan, before the next Gather.
@@ -67,12 +115,11 @@ type Round struct {
 	backlogs []*backlog
 }
 
-// Plan decides up to limit placements, which are valid when they are assigned in order. It needs c
-// to itself, and leaves it as it was.
-func (r Round) Plan(c *placement.Cluster, exclude placement.Exclude, limit int) []Decision {
+// Plan decides up to limit placements. It needs c to itself, and leaves it as it was.
+func (r Round) Plan(c *placement.Cluster, exclude placement.Exclude, limit int, idle Idle) Plan {
 	pass := pass{Planner: r.planner, cluster: c, exclude: exclude, limit: limit, backlogs: r.backlogs}
-	c.Trial(pass.run)
-	return pass.decided
+	c.Trial(func(trial *placement.Trial) { pass.run(trial, idle) })
+	return pass.plan
 }
 
 // Gather does the part of planning that costs by the length of the queue, and needs no cluster.
@@ -113,17 +160,25 @@ func (p *Planner) Gather(waiting iter.Seq[Entry]) Round {
 // Place is [placement.Cluster.Place] for a session that is not in the queue. It leaves alone the nodes
 // and quota that the last pass kept for those that are, and changes nothing.
 func (p *Planner) Place(c *placement.Cluster, e Entry, exclude placement.Exclude) (placement.Placement, bool) {
-	where, ok := c.Place(e.Request, p.reservations.excluding(&e, exclude))
-	return where, ok && p.reservations.leaveRoom(c, &e, c.Cost(e.Request, where))
+	where, ok := c.Place(e.Request, p.excluding(&e, exclude))
+	return where, ok && p.leavesQuota(c, &e, c.Cost(e.Request, where))
+}
+
+func (p *Planner) excluding(e *Entry, exclude placement.Exclude) placement.Exclude {
+	return p.reservations.excluding(e, p.forWakes.excluding(placement.RuleNodeWaking, exclude))
+}
+
+func (p *Planner) leavesQuota(c *placement.Cluster, e *Entry, cost placement.Usage) bool {
+	return (cost.Cores == 0 || !p.forWakes.tenants[e.Request.Tenant]) && p.reservations.leaveRoom(c, e, cost)
 }
 
 // Explain is [placement.Cluster.Explain], with the nodes and quota that the last pass kept for other
 // sessions. It changes nothing.
 func (p *Planner) Explain(c *placement.Cluster, e Entry, exclude placement.Exclude) placement.Explanation {
-	exclude = p.reservations.excluding(&e, exclude)
+	exclude = p.excluding(&e, exclude)
 	x := c.Explain(e.Request, exclude)
 	where, _ := c.Place(e.Request, exclude)
-	if cost := c.Cost(e.Request, where); c.Affords(e.Request.Tenant, cost) && !p.reservations.leaveRoom(c, &e, cost) {
+	if cost := c.Cost(e.Request, where); c.Affords(e.Request.Tenant, cost) && !p.leavesQuota(c, &e, cost) {
 		x.Fits = false
 		x.Obstacles = append(x.Obstacles, placement.Obstacle{Rule: placement.RuleQuotaReserved})
 	}

@@ -84,7 +84,7 @@ func TestIdenticalUnplaceableSessionsCostOneDecision(t *testing.T) {
 		s.submit(r)
 	}
 	asked := 0
-	s.planner.Gather(s.unheld).Plan(s.cluster, func(string) placement.Rule { asked++; return placement.RuleNodeHeld }, noLimit)
+	s.planner.Gather(s.unheld).Plan(s.cluster, func(string) placement.Rule { asked++; return placement.RuleNodeHeld }, noLimit, queue.Idle{})
 	if asked != 1 {
 		t.Errorf("the node was considered %d times", asked)
 	}
@@ -198,6 +198,6 @@ func BenchmarkPassOverAFullQueue(b *testing.B) {
 	}
 	b.ReportAllocs()
 	for b.Loop() {
-		s.planner.Gather(slices.Values(s.waiting)).Plan(s.cluster, nil, 256)
+		s.planner.Gather(slices.Values(s.waiting)).Plan(s.cluster, nil, 256, queue.Idle{})
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/cockroachdb/datadriven"
 
 	"github.com/bulkhead-fleet/bulkhead/placement"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/queue"
 )
 
 // TestScenarios runs the transcripts in testdata. Regenerate them with -rewrite and review the diff.
@@ -35,6 +36,7 @@ func arg[T any](c command, key string, value T) T {
 func (c command) request() placement.Request {
 	r := request(arg(c, "tenant", "acme"), arg(c, "vcpus", 1))
 	r.Node, r.Sensitivity = arg(c, "node", ""), placement.Sensitivity(arg(c, "sensitivity", "internal"))
+	r.Group, r.MemoryMiB, r.Parks, r.Overcommit = arg(c, "group", ""), arg(c, "mib", r.MemoryMiB), arg(c, "parks", false), arg(c, "overcommit", 1)
 	return r
 }
 
@@ -43,8 +45,9 @@ func (s *scheduler) run(c command) string {
 	var out []string
 	plan := func() (started []string) {
 		for _, d := range s.plan(noLimit) {
-			started, out = append(started, d.Session), append(out, d.Session+"@"+d.Placement.Node)
+			started, out = append(started, d.Session), append(out, strings.TrimSuffix(d.Session+"@"+d.Placement.Node+"/"+d.Placement.WarmVM, "/"))
 		}
+		out = append(out, s.others...)
 		return started
 	}
 	switch name := c.CmdArgs[0].Key; c.Cmd {
@@ -53,7 +56,7 @@ func (s *scheduler) run(c command) string {
 	case "node":
 		s.join(name, arg(c, "cores", 4), placement.Partition{Sensitivity: placement.Internal, Tenancy: arg(c, "tenancy", "shared")})
 	case "quota":
-		s.cluster.SetQuota(name, placement.Quota{Sessions: -1, VCPUs: arg(c, "vcpus", -1), Cores: arg(c, "cores", -1), MemoryMiB: -1})
+		s.cluster.SetQuota(name, placement.Quota{Sessions: -1, VCPUs: arg(c, "vcpus", -1), Cores: arg(c, "cores", -1), MemoryMiB: arg(c, "mib", -1)})
 	case "submit": // takes several names
 		for _, a := range c.CmdArgs {
 			if r := c.request(); len(a.Vals) == 0 {
@@ -73,6 +76,16 @@ func (s *scheduler) run(c command) string {
 		}
 	case "stop":
 		s.stop(name)
+	case "park": // also a warm VM that has booted
+		if !s.cluster.Park(name) {
+			c.Fatalf(c.t, "%s cannot park", name)
+		}
+	case "wake":
+		s.wakes = append(s.wakes, queue.Wake{Request: s.running[slices.IndexFunc(s.running, named(name))].Request, Node: s.nodeOf[name]})
+	case "warm": // the tenant's pool wants n
+		r := c.request()
+		r.Tenant, r.Pool, r.Warm = name, name+"/default", true
+		s.wanted = append(s.wanted, queue.Shortfall{Request: r, Missing: arg(c, "n", 1), Boots: func(string) int { return 1 }})
 	case "hold", "resume":
 		s.held[name] = c.Cmd == "hold"
 	default:

@@ -23,10 +23,19 @@ type scheduler struct {
 	// held names the sessions and nodes that are paused.
 	held map[string]bool
 	seq  uint64
+
+	wakes []queue.Wake
+	// wanted is the pools that want warm VMs, each with how many, and warm the VMs that are not retired.
+	wanted []queue.Shortfall
+	warm   []placement.Request
+	booted int
+	// nodeOf has the node of each session and warm VM, and others what the last pass did besides placing sessions.
+	nodeOf map[string]string
+	others []string
 }
 
 func newScheduler(t rapid.TB) *scheduler {
-	return &scheduler{t: t, cluster: placement.NewCluster(), planner: queue.NewPlanner(), held: map[string]bool{}}
+	return &scheduler{t: t, cluster: placement.NewCluster(), planner: queue.NewPlanner(), held: map[string]bool{}, nodeOf: map[string]string{}}
 }
 
 // join adds a node with a thread and 100 MiB per core, and two cores per cache.
@@ -81,11 +90,16 @@ func (s *scheduler) isWaiting(session string) bool {
 // plan runs a pass, and fails unless it left the cluster alone and all its decisions are valid.
 func (s *scheduler) plan(limit int) []queue.Decision {
 	before := s.capacities()
-	decisions := s.planner.Gather(s.unheld).Plan(s.cluster, s.exclude, limit)
+	plan := s.planner.Gather(s.unheld).Plan(s.cluster, s.exclude, limit, s.idle())
+	decisions := plan.Sessions
 	if len(decisions) > limit || !slices.Equal(before, s.capacities()) {
 		s.t.Fatalf("the pass changed the cluster, or its %d decisions exceed the limit of %d", len(decisions), limit)
 	}
+	s.others = nil
+	s.wake(plan.Wakes)
 	for _, d := range decisions {
+		s.nodeOf[d.Session] = d.Placement.Node
+		s.dropWarm(d.Placement.WarmVM)
 		at := slices.IndexFunc(s.waiting, named(d.Session))
 		if at < 0 || s.held[d.Session] || s.held[d.Placement.Node] {
 			s.t.Fatalf("%+v is for a session that is not waiting, or for a held node", d)
@@ -96,6 +110,7 @@ func (s *scheduler) plan(limit int) []queue.Decision {
 		s.running = append(s.running, s.waiting[at])
 		s.waiting = slices.Delete(s.waiting, at, at+1)
 	}
+	s.tendWarm(plan)
 	return decisions
 }
 

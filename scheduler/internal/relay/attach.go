@@ -11,15 +11,15 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-// AttachProcess relays a process's output, and tells the client of pauses in between.
+// AttachProcess relays a process's output, and tells the client of pauses and parking in between.
 func (v *Service) AttachProcess(ctx context.Context, request *pb.AttachProcessRequest, stream *connect.ServerStream[pb.ProcessEvent]) error {
-	client := &attached{stream: stream}
+	client := &attached{stream: stream, said: [2]string{api.SessionRunning, api.SessionRunning}}
 	send := client.sendFrom(byNode)
 
 	notices, stopNotices := context.WithCancel(ctx)
 	var noticing sync.WaitGroup
 	if !request.GetNoFollow() {
-		noticing.Go(func() { v.announceHolds(notices, request.GetSession(), client.sendFrom(byServers)) })
+		noticing.Go(func() { v.announceStates(notices, request.GetSession(), client.sendFrom(byServers)) })
 	}
 	relayOutput := v.relayProcess
 	if request.GetProcess() == api.MainProcess {
@@ -40,11 +40,19 @@ const (
 	byNode
 )
 
-// attached is a client's stream. It says "paused" when either source does, and "running" when both do.
+// attached is a client's stream. It says "paused" when either source does, and otherwise what the servers say.
 type attached struct {
 	mu     sync.Mutex
 	stream *connect.ServerStream[pb.ProcessEvent]
-	held   [2]bool
+	said   [2]string
+}
+
+// state passes on no word of a node's unread.
+func (a *attached) state() string {
+	if a.said[byNode] == api.SessionPaused {
+		return api.SessionPaused
+	}
+	return a.said[byServers]
 }
 
 func (a *attached) sendFrom(source int) func(*pb.ProcessEvent) error {
@@ -52,31 +60,25 @@ func (a *attached) sendFrom(source int) func(*pb.ProcessEvent) error {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		if notice, ok := event.GetEvent().(*pb.ProcessEvent_SessionState); ok {
-			was := a.held[byServers] || a.held[byNode]
-			a.held[source] = notice.SessionState == api.SessionPaused
-			if was == (a.held[byServers] || a.held[byNode]) {
+			was := a.state()
+			a.said[source] = notice.SessionState
+			if notice.SessionState = a.state(); notice.SessionState == was {
 				return nil
-			}
-			if was {
-				notice.SessionState = api.SessionRunning // A node's word is not passed on unread.
 			}
 		}
 		return a.stream.Send(event)
 	}
 }
 
-func (v *Service) announceHolds(ctx context.Context, id string, send func(*pb.ProcessEvent) error) {
-	for next := api.SessionPaused; ; {
+func (v *Service) announceStates(ctx context.Context, id string, send func(*pb.ProcessEvent) error) {
+	for word := api.SessionRunning; ; {
+		last := word
 		err := v.await(ctx, id, func(s *state.State, session *state.Session) (bool, error) {
-			return s.StateOf(session) == next, nil
+			word = s.StateOf(session)
+			return word != last && (word == api.SessionPaused || word == api.SessionParked || word == api.SessionRunning), nil
 		})
-		if err != nil || send(&pb.ProcessEvent{Event: &pb.ProcessEvent_SessionState{SessionState: next}}) != nil {
+		if err != nil || send(&pb.ProcessEvent{Event: &pb.ProcessEvent_SessionState{SessionState: word}}) != nil {
 			return
-		}
-		if next == api.SessionPaused {
-			next = api.SessionRunning
-		} else {
-			next = api.SessionPaused
 		}
 	}
 }

@@ -184,6 +184,11 @@ func (v *Service) SignalProcess(ctx context.Context, request *pb.SignalProcessRe
 	return call(ctx, v, request, running("signal"), bulkheadv1connect.GuestServiceClient.SignalProcess)
 }
 
+// Wake is refused during a pause.
+func (v *Service) Wake(ctx context.Context, request *pb.WakeRequest) (*pb.WakeResponse, error) {
+	return call(ctx, v, request, running("wake"), bulkheadv1connect.GuestServiceClient.Wake)
+}
+
 // ResizeTerminal waits through a pause.
 func (v *Service) ResizeTerminal(ctx context.Context, request *pb.ResizeTerminalRequest) (*pb.ResizeTerminalResponse, error) {
 	return call(ctx, v, request, started("resize"), bulkheadv1connect.GuestServiceClient.ResizeTerminal)

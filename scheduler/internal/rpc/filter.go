@@ -14,7 +14,7 @@ import (
 )
 
 var sessionStates = []string{
-	api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionPaused, api.SessionStopping,
+	api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionPaused, api.SessionStopping,
 	api.SessionExited, api.SessionFailed, api.SessionRevoked, api.SessionLost,
 }
 

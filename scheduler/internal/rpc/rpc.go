@@ -63,6 +63,7 @@ func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(bulkheadv1connect.NewSecretServiceHandler(secretService{b}, options))
 	mux.Handle(bulkheadv1connect.NewIdentityServiceHandler(identityService{b}, options))
 	mux.Handle(bulkheadv1connect.NewTokenServiceHandler(tokenService{Backend: b}, options))
+	mux.Handle(bulkheadv1connect.NewUsageServiceHandler(usageService{b}, options))
 	mux.Handle(bulkheadv1connect.NewDrillServiceHandler(drillService{b}, options))
 	mux.Handle(bulkheadv1connect.NewRecoveryServiceHandler(recoveryService{b}, options))
 	mux.Handle(bulkheadv1connect.NewApprovalServiceHandler(approvalService{b}, options))

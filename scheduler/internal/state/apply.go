@@ -15,6 +15,8 @@ type Result struct {
 	Err error
 	// Sessions are the ids that a create stands for, or those of a plan that were placed.
 	Sessions []string
+	// Accepted counts all the parts of a plan that were.
+	Accepted int
 	// Stop is set for a hold that was added or lifted.
 	Stop *Stop
 	// Receipt is the stop's or, for a repeat, the first one's. A repeat has no Stop.
@@ -66,7 +68,7 @@ func (s *State) apply(command *wire.Command) Result {
 	case *wire.Command_CreateSessions:
 		result.Sessions, result.Err = s.createSessions(kind.CreateSessions)
 	case *wire.Command_PlaceSessions:
-		result.Sessions = s.placeSessions(kind.PlaceSessions)
+		result = s.applyPlan(kind.PlaceSessions)
 	case *wire.Command_ReportSessions:
 		s.reportSessions(kind.ReportSessions)
 	case *wire.Command_StopSession:
@@ -111,6 +113,8 @@ func (s *State) apply(command *wire.Command) Result {
 		result.Err = s.joinGateway(kind.JoinGateway)
 	case *wire.Command_ChangeGateway:
 		result.Err = s.changeGateway(kind.ChangeGateway)
+	case *wire.Command_CountTraffic:
+		result.Err = s.countTraffic(kind.CountTraffic)
 	case *wire.Command_PutSecret:
 		result.Secret, result.Err = s.putSecret(kind.PutSecret)
 	case *wire.Command_DeleteSecret:

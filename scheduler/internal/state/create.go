@@ -82,7 +82,7 @@ func (s *State) dropCreateKey(key *createKey) {
 func (s *State) checkIDs(ids []string, want int) error {
 	fresh := make(map[string]bool, len(ids))
 	for _, id := range ids {
-		if id != "" && s.sessions[id] == nil && s.keysBySession[id] == nil {
+		if id != "" && s.sessions[id] == nil && s.keysBySession[id] == nil && s.warm[id] == nil {
 			fresh[id] = true
 		}
 	}

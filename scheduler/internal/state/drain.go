@@ -27,7 +27,7 @@ func (s *State) DrainState(node *Node) string {
 	switch {
 	case s.DrainOf(node).GetReleasing():
 		return api.NodeReleasing
-	case node.Sessions() == 0:
+	case node.Empty():
 		return api.NodeDrained
 	}
 	return api.NodeDraining
@@ -72,6 +72,7 @@ func (s *State) drainNode(command *wire.DrainNode) error {
 		Node: command.GetName(), Sequence: s.nextSequence(), Who: command.GetWho(), StartedUnixNano: s.now,
 		Deadline: command.GetDeadline(), Grace: command.GetGrace(),
 	}
+	s.retireIn(s.nodes[command.GetName()].scope(), "its node is being drained")
 	return nil
 }
 
@@ -148,7 +149,7 @@ func (s *State) releaseNode(name string) error {
 		return refuseRevoked(node)
 	case s.DrainOf(node) == nil:
 		return refuse(api.RefusalNotDrained, "cannot release node %s: it is not drained; run `bulkhead node drain %[1]s` first", name)
-	case node.Sessions() > 0:
+	case !node.Empty():
 		return refuse(api.RefusalNotDrained, "cannot release node %s: it still has sessions; wait for them to end, or run `bulkhead node drain %[1]s --deadline 0s` to stop them", name)
 	case s.NodeHeld(node): // Its logs may be evidence, and its removal would take the hold with it.
 		return refuseHeld("release node "+name, s.holdsOnNode(name))

@@ -50,6 +50,7 @@ func (s *State) feedGateways() {
 }
 
 func (s *State) noteHolds(scope fleet.Scope, records ...*wire.HoldRecord) {
+	s.changes.meters.noteHolds(scope, records)
 	s.changes.wideHolds = s.changes.wideHolds || scope.Kind != api.ScopeSession && len(records) > 0
 	s.changes.ramps = s.changes.ramps || slices.ContainsFunc(records, isRamp)
 }

@@ -38,6 +38,7 @@ func (s *State) setFleet(command *wire.SetFleet) error {
 	s.artifacts.keepOnly(next.Tenants)
 	s.dropStaleDrills(was)
 	s.dropPoolTrips()
+	s.retireOutdated(was)
 	s.trimTokens()
 	s.fleetRevision++
 	return nil
@@ -50,7 +51,7 @@ func (s *State) installFleet(next *fleet.Compiled) {
 	for name, tenant := range next.Tenants {
 		s.placer.SetQuota(name, tenant.Quota)
 	}
-	s.fleet, s.grants = next, grantsOf(next)
+	s.fleet, s.grants, s.warmPools = next, grantsOf(next), warmPoolsOf(next)
 }
 
 // CheckFleet refuses a fleet that would pull the ground from under a session or a node.

@@ -18,7 +18,7 @@ import (
 // Stop is what adding or lifting a hold covered: the makings of its receipt.
 type Stop struct {
 	Position *wire.Position
-	// Nodes counts the sessions in scope on each node that has any.
+	// Nodes counts the sessions in scope on each node that has any, or has a warm VM in scope.
 	Nodes map[string]int
 	// Sessions counts those, and the pending ones.
 	Sessions int
@@ -230,6 +230,7 @@ func (s *State) revoke(scope fleet.Scope, stop *Stop, reason string) {
 	for _, session := range slices.SortedFunc(s.sessionsIn(scope, stop.Nodes), bySequence) {
 		s.terminate(session, order, reason)
 	}
+	s.retireIn(scope, reason)
 	if scope.Kind == api.ScopeNode {
 		s.nodes[scope.Name].Revoked = true
 		s.touchNode(s.nodes[scope.Name])
@@ -241,6 +242,9 @@ func (s *State) survey(scope fleet.Scope) *Stop {
 	stop := &Stop{Position: s.Position(), Nodes: s.reach(scope), Sessions: s.countPending(scope)}
 	for _, sessions := range stop.Nodes {
 		stop.Sessions += sessions
+	}
+	for vm := range s.warmIn(scope) {
+		stop.Nodes[vm.Placement.Node] += 0 // One that boots has to be frozen, so its node must confirm.
 	}
 	return stop
 }

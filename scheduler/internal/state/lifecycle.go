@@ -35,6 +35,9 @@ func (s *State) enterNode(session *Session) {
 	node := s.nodes[session.Placement.Node]
 	node.sessions[session.ID] = session
 	count(node.perPool, session.Spec.GetPool(), +1)
+	if session.Waking() {
+		s.waking[session.ID] = session
+	}
 }
 
 // leaveQueue is called once the session's phase has moved on.
@@ -61,8 +64,29 @@ func (s *State) touchSession(session *Session) {
 	}
 }
 
-// placeSessions trusts nothing in the plan, which was made on an older state. It returns the ids
-// that it accepted; the others stay pending for the next plan.
+// applyPlan trusts nothing in the plan, which was made on an older state. What it does not accept is
+// left for the next plan.
+func (s *State) applyPlan(plan *wire.PlaceSessions) (result Result) {
+	accept := func(accepted bool) {
+		if accepted {
+			result.Accepted++
+		}
+	}
+	for _, wake := range plan.GetWakes() {
+		accept(s.wakeSession(wake))
+	}
+	result.Sessions = s.placeSessions(plan)
+	result.Accepted += len(result.Sessions)
+	for _, id := range plan.GetRetire() {
+		accept(s.retire(s.warm[id], "it gave way, or its node had no cores for a session"))
+	}
+	for _, planned := range plan.GetWarm() {
+		accept(s.placeWarm(planned))
+	}
+	return result
+}
+
+// placeSessions returns the ids that it accepted.
 func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 	for _, planned := range command.GetSessions() {
 		session, place := s.sessions[planned.GetSession()], planned.GetPlacement().Decode()
@@ -74,6 +98,9 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 			continue
 		}
 		session.phase, session.Pool, session.Placement = wire.Phase_PHASE_PLACED, s.fleet.Pools[session.Spec.GetPool()], place
+		if vm := s.warm[place.WarmVM]; vm != nil {
+			s.dropWarm(vm)
+		}
 		s.leaveQueue(session)
 		s.enterNode(session)
 		s.touchSession(session)
@@ -89,16 +116,23 @@ func (s *State) takesWork(node *Node) bool {
 
 // IsNews reports whether a status would change anything. A node speaks only for its own sessions.
 func (s *State) IsNews(node string, status *wire.SessionStatus) bool {
+	if vm := s.warm[status.GetSession()]; vm != nil {
+		return vm.Placement.Node == node && vm.isNews(status)
+	}
 	session := s.sessions[status.GetSession()]
 	if session == nil || !session.onNode() || session.Placement.Node != node {
 		return false
 	}
-	return status.GetOutcome() != nil || status.GetStarted() && !session.Started() && !session.Ended()
+	return status.GetOutcome() != nil || status.GetStarted() && !session.Started() && !session.Ended() || session.hasParkingNews(status)
 }
 
 func (s *State) reportSessions(report *wire.ReportSessions) {
 	for _, status := range report.GetSessions() {
 		if !s.IsNews(report.GetNode(), status) {
+			continue
+		}
+		if vm := s.warm[status.GetSession()]; vm != nil {
+			s.reportWarm(vm, status)
 			continue
 		}
 		session := s.sessions[status.GetSession()]
@@ -108,6 +142,8 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 		}
 		if outcome := status.GetOutcome(); outcome != nil {
 			s.conclude(session, outcome)
+		} else if session.hasParkingNews(status) {
+			s.reportParked(session, status.GetParked())
 		}
 	}
 }
@@ -150,6 +186,7 @@ func (s *State) terminate(session *Session, order *wire.Termination, reason stri
 		s.endSession(session, wire.Phase_PHASE_EXITED, reason+" before it was placed")
 	case !session.Ended() && outranks(order, session.Termination):
 		session.Termination, session.Reason = order, reason
+		s.wakeToStop(session)
 		s.touchSession(session)
 	}
 }
@@ -188,10 +225,13 @@ func (s *State) closeSession(session *Session, phase wire.Phase, reason string) 
 	if wasPending {
 		s.leaveQueue(session)
 	}
+	s.cancelWake(session)
+	session.parking.since = 0
 	delete(s.holds, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})
 	s.dropSecrets(Owner{Session: session.ID})
 	s.touchSession(session)
 	s.witnessEnding(session)
+	s.closeMeter(session)
 
 	// These may be private and large, and nothing reads them again.
 	if len(session.Spec.GetEnv()) > 0 || len(session.Spec.GetFiles()) > 0 {

@@ -32,6 +32,7 @@ func (s *State) loseNode(command *wire.LoseNode) {
 	for _, session := range node.sortedSessions() {
 		s.lose(session, fmt.Sprintf("node %s was not heard from for %s", node.Name, command.GetAfter().AsDuration()))
 	}
+	s.retireIn(node.scope(), "its node was not heard from")
 }
 
 // lose ends a session for its users. A placed one keeps its cores, since its VM may still be there,

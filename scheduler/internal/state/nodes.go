@@ -35,10 +35,18 @@ type Node struct {
 	changedAt    int64
 	sessions     map[string]*Session
 	perPool      map[string]int
+	warm         map[string]*WarmVM
+	// warmFailures is by pool. It is replaced, never modified.
+	warmFailures map[string]*wire.WarmFailure
 }
 
 // Sessions counts those that the node has yet to confirm gone.
 func (n *Node) Sessions() int { return len(n.sessions) }
+
+// Empty reports whether the node has confirmed every VM gone, warm ones too.
+func (n *Node) Empty() bool { return len(n.sessions)+len(n.warm) == 0 }
+
+func (n *Node) scope() fleet.Scope { return fleet.Scope{Kind: api.ScopeNode, Name: n.Name} }
 
 // Node returns the node of this name, or an error for the caller.
 func (s *State) Node(name string) (*Node, error) {
@@ -54,7 +62,7 @@ func (s *State) Nodes() []*Node {
 }
 
 func (s *State) addNode(node *Node) {
-	node.sessions, node.perPool = map[string]*Session{}, map[string]int{}
+	node.sessions, node.perPool, node.warm = map[string]*Session{}, map[string]int{}, map[string]*WarmVM{}
 	s.nodes[node.Name] = node
 }
 
@@ -115,6 +123,7 @@ func (s *State) offerCapacity(node *Node, capacity *wire.Capacity, claimedBy str
 	if limit := uint64(node.Grant.GetMaxMemoryMib()); memoryMiB > limit {
 		return fmt.Errorf("it offers %d MiB and its join token allows %d; restart it with less --memory", memoryMiB, limit)
 	}
+	s.changes.meters.noteCapacity(node)
 	err := s.placer.SetNode(capacity.Decode(node.Name, node.Grant.GetPartition(), claimedBy))
 	s.placer.SetRuntime(node.Name, node.runtime())
 	return err
@@ -137,14 +146,16 @@ func (s *State) removeNode(command *wire.RemoveNode) error {
 		s.lose(session, "node "+name+" was removed while it was out of reach")
 		s.vacate(session)
 	}
+	for _, vm := range node.warm {
+		s.dropWarm(vm)
+	}
 	s.writeOff(name)
 	s.touchNode(node)
 	s.placer.RemoveNode(name)
 	delete(s.nodes, name)
 	delete(s.drains, name)
 	delete(s.recoveries, name)
-	scope := fleet.Scope{Kind: api.ScopeNode, Name: name}
-	s.dropHolds(scope, s.holds[scope]...)
+	s.dropHolds(node.scope(), s.holds[node.scope()]...)
 	return nil
 }
 
@@ -184,16 +195,28 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 	}
 	present := make(map[string]bool, len(node.sessions))
 	held := map[fleet.Scope]bool{}
+	hold := func(scope fleet.Scope) {
+		if !held[scope] {
+			held[scope] = true
+			update.Held = append(update.Held, scope.Proto())
+		}
+	}
 	for _, session := range node.sortedSessions() {
 		present[session.ID] = true
 		if update.Snapshot || session.changedIndex > v.index {
 			update.Assignments = append(update.Assignments, s.assignmentOf(session))
 		}
 		for scope := range s.heldScopes(session) {
-			if !held[scope] {
-				held[scope] = true
-				update.Held = append(update.Held, scope.Proto())
-			}
+			hold(scope)
+		}
+	}
+	for _, vm := range oldestFirst(maps.Values(node.warm)) {
+		present[vm.ID] = true
+		if update.Snapshot || vm.changedIndex > v.index {
+			update.Assignments = append(update.Assignments, vm.assignment())
+		}
+		for _, stop := range s.holdsOn(vm.scopes()) {
+			hold(fleet.ScopeOf(stop.GetScope()))
 		}
 	}
 	for id := range v.sessions {
@@ -211,18 +234,20 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 func (s *State) DescribeNode(node *Node) *pb.Node {
 	capacity, _ := s.placer.Capacity(node.Name)
 	return &pb.Node{
-		Name:          node.Name,
-		Partition:     node.Grant.GetPartition(),
-		ClaimedBy:     capacity.ClaimedBy,
-		Address:       node.Offer.GetAddress(),
-		Runtime:       node.Offer.GetRuntime(),
-		Isolation:     node.Offer.GetIsolation(),
-		Cores:         uint32(capacity.Cores),
-		FreeCores:     uint32(capacity.FreeCores),
-		MemoryMib:     uint32(capacity.MemoryMiB),
-		FreeMemoryMib: uint32(capacity.FreeMemoryMiB),
-		Sessions:      uint32(len(node.sessions)),
-		JoinedAt:      timestamp(node.Joined),
-		Drain:         describeDrain(s.DrainOf(node)),
+		Name:           node.Name,
+		Partition:      node.Grant.GetPartition(),
+		ClaimedBy:      capacity.ClaimedBy,
+		Address:        node.Offer.GetAddress(),
+		Runtime:        node.Offer.GetRuntime(),
+		Isolation:      node.Offer.GetIsolation(),
+		Cores:          uint32(capacity.Cores),
+		FreeCores:      uint32(capacity.FreeCores),
+		MemoryMib:      uint32(capacity.MemoryMiB),
+		FreeMemoryMib:  uint32(capacity.FreeMemoryMiB),
+		Sessions:       uint32(len(node.sessions)),
+		ParkedSessions: uint32(node.countParked()),
+		WarmVms:        uint32(len(node.warm)),
+		JoinedAt:       timestamp(node.Joined),
+		Drain:          describeDrain(s.DrainOf(node)),
 	}
 }

@@ -126,6 +126,7 @@ func (s *State) followNomadDrain(command *wire.FollowNomadDrain) error {
 	switch drain := s.drains[name]; {
 	case command.GetDraining() && drain == nil:
 		s.drains[name] = &wire.DrainRecord{Node: name, Sequence: s.nextSequence(), Who: WhoNomad, StartedUnixNano: s.now, ByNomad: true}
+		s.retireIn(s.nodes[name].scope(), "its node is being drained")
 	case !command.GetDraining() && drain.GetByNomad():
 		delete(s.drains, name)
 	}

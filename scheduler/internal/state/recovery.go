@@ -26,6 +26,7 @@ func (s *State) recover(command *wire.Recover) error {
 	}
 	// The clock tells apart two recoveries from one backup.
 	s.setEpoch(max(s.cluster.GetEpoch()+1, uint64(max(s.now, 0)/int64(time.Millisecond))))
+	s.ledger.noteRestore(s.cluster.GetEpoch())
 
 	for _, token := range s.Tokens("") {
 		token = proto.CloneOf(token)
@@ -50,6 +51,7 @@ func (s *State) recover(command *wire.Recover) error {
 		})
 	}
 	s.changes.holds = true
+	s.retireIn(fleet.Scope{Kind: api.ScopeFleet}, "it may have been claimed since the last write that was recovered")
 
 	for session := range s.Sessions(0) {
 		if !session.Started() && !session.Termination.GetRevoke() {

@@ -54,6 +54,8 @@ func (s *summingReader) ReadByte() (byte, error) {
 type decoder struct {
 	state *State
 	pools []*fleet.Pool
+	// account is the one that entries now go to.
+	account *account
 }
 
 func (d *decoder) decode(r *summingReader) error {
@@ -82,6 +84,7 @@ func (d *decoder) finish(r *summingReader, checksumMatches bool) error {
 		return errors.New("it does not match its checksum")
 	}
 	slices.SortFunc(d.state.ended, func(a, b *Session) int { return cmp.Compare(a.endedSequence, b.endedSequence) })
+	d.state.restartMeters()
 	d.state.feed.index, d.state.changes = d.state.index, changes{}
 	return nil
 }
@@ -131,6 +134,10 @@ func (d *decoder) add(record *wire.SnapshotRecord) error {
 		s.addCreateKey(kind.CreateKey)
 	case *wire.SnapshotRecord_Session:
 		return d.addSession(kind.Session)
+	case *wire.SnapshotRecord_Warm:
+		return d.addWarm(kind.Warm)
+	case *wire.SnapshotRecord_Ledger, *wire.SnapshotRecord_Account, *wire.SnapshotRecord_LedgerEntry:
+		return d.addToLedger(record)
 	case *wire.SnapshotRecord_Hold:
 		s.keepHold(kind.Hold)
 	default:
@@ -157,6 +164,7 @@ func (d *decoder) addNode(r *wire.NodeRecord) error {
 	node := &Node{
 		Name: r.GetName(), KeyHash: r.GetKeyHash(), Grant: r.GetGrant(), Joined: r.GetJoinedUnixNano(),
 		Offer: r.GetOffer(), Problem: r.GetProblem(), Revoked: r.GetRevoked(), changedIndex: r.GetChangedIndex(), changedAt: r.GetChangedUnixNano(),
+		warmFailures: r.GetWarmFailures(),
 	}
 	d.state.addNode(node)
 	if node.Offer.GetCapacity() == nil {
@@ -165,15 +173,35 @@ func (d *decoder) addNode(r *wire.NodeRecord) error {
 	return d.state.offerCapacity(node, node.Offer.GetCapacity(), r.GetClaimedBy())
 }
 
+func (d *decoder) pool(number uint32) *fleet.Pool {
+	if number == 0 || int(number) > len(d.pools) {
+		return nil
+	}
+	return d.pools[number-1]
+}
+
+func (d *decoder) addWarm(r *wire.WarmRecord) error {
+	vm := &WarmVM{
+		ID: r.GetId(), Pool: d.pool(r.GetPool()), Placement: r.GetPlacement().Decode(), Retired: r.GetRetired(),
+		sequence: r.GetSequence(), created: r.GetCreatedUnixNano(), changedIndex: r.GetChangedIndex(),
+	}
+	if vm.Pool == nil {
+		return fmt.Errorf("warm VM %s has no pool", vm.ID)
+	}
+	if err := d.state.placer.Restore(vm.Pool.WarmRequest(vm.ID), vm.Placement); err != nil {
+		return err
+	}
+	d.state.addWarm(vm)
+	return nil
+}
+
 func (d *decoder) addSession(r *wire.SessionRecord) error {
 	session := &Session{
 		ID: r.GetId(), Sequence: r.GetSequence(), Spec: r.GetSpec(), phase: r.GetPhase(), Placement: r.GetPlacement().Decode(),
 		Termination: r.GetTermination(), Isolation: r.GetIsolation(), ExitCode: r.ExitCode, Reason: r.GetReason(), Evidence: r.GetEvidence(),
 		created: r.GetCreatedUnixNano(), started: r.GetStartedUnixNano(), ended: r.GetEndedUnixNano(),
-		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), trips: r.GetTrips(),
-	}
-	if number := int(r.GetPool()); number > 0 && number <= len(d.pools) {
-		session.Pool = d.pools[number-1]
+		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), trips: r.GetTrips(), meter: restoredMeter(r.GetMeter()),
+		Pool: d.pool(r.GetPool()), parking: parking{wakes: r.GetWakes(), since: r.GetParkedUnixNano(), wakeSequence: r.GetWakeSequence()},
 	}
 	if session.onNode() {
 		if session.Pool == nil {

@@ -102,7 +102,7 @@ func (r *rig) planFor(include func(*state.State, *state.Session) bool) *wire.Com
 				waiting = append(waiting, queue.Entry{Seq: session.Sequence, Request: s.Request(session)})
 			}
 		}
-		for _, d := range queue.NewPlanner().Gather(slices.Values(waiting)).Plan(s.Placer(), nil, 100) {
+		for _, d := range queue.NewPlanner().Gather(slices.Values(waiting)).Plan(s.Placer(), nil, 100, queue.Idle{}).Sessions {
 			plan.Sessions = append(plan.Sessions, &wire.PlacedSession{Session: d.Session, Placement: wire.NewPlacement(d.Placement)})
 		}
 	})

@@ -36,10 +36,12 @@ type Session struct {
 	created, started, ended int64
 	endedSequence           uint64
 	changedIndex            uint64
+	parking                 parking
 	phase                   wire.Phase
 	pruned                  bool
 	// trips counts its stops by each tripwire. It is replaced, never modified.
 	trips map[string]uint32
+	meter meter
 }
 
 // Pending reports whether the session waits for a node.
@@ -67,6 +69,8 @@ func (s *Session) assignment() *wire.Assignment {
 		Started:     s.Started(),
 		Termination: s.Termination,
 		Trips:       s.trips,
+		Wakes:       s.parking.wakes,
+		Waking:      s.Waking(),
 	}
 }
 
@@ -121,17 +125,19 @@ func (s *State) StateOf(session *Session) string {
 		return api.SessionStopping
 	case s.Held(session):
 		return api.SessionPaused
+	case session.Parked():
+		return api.SessionParked
 	case session.Started():
 		return api.SessionRunning
 	}
 	return api.SessionStarting
 }
 
-// CheckLive refuses an action on a session unless it is starting or running.
+// CheckLive refuses an action on a session unless it is starting, running or parked.
 func (s *State) CheckLive(session *Session, action string) error {
 	action += " session " + session.ID
 	switch word := s.StateOf(session); {
-	case word == api.SessionStarting || word == api.SessionRunning:
+	case word == api.SessionStarting || word == api.SessionRunning || word == api.SessionParked:
 		return nil
 	case s.Held(session) && session.Termination == nil:
 		return refuseHeld(action, s.HoldsOver(session))
@@ -214,6 +220,9 @@ func (s *State) Describe(session *Session) *pb.Session {
 		Traceparent: spec.GetTraceparent(),
 		Nomad:       spec.GetNomad(),
 		Drill:       spec.GetDrill(),
+		WarmStart:   session.Placement.WarmVM != "",
+		ParkedAt:    timestamp(session.parking.since),
+		Waking:      session.Waking(),
 	}
 	if !session.Ended() {
 		described.Supervisions = s.SupervisionsOf(spec.GetPool())

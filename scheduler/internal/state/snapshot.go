@@ -23,8 +23,10 @@ type Snapshot struct {
 	leading  []*wire.SnapshotRecord
 	keys     map[string]*createKey
 	sessions []Session
+	warm     []WarmVM
 	holds    []*wire.HoldRecord
 	secrets  map[Owner][]*wire.SealedSecret
+	ledger   Ledger
 }
 
 // Snapshot copies the state, and leaves encoding it until the lock is released.
@@ -49,6 +51,7 @@ func (st *Store) Snapshot() *Snapshot {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Node{Node: &wire.NodeRecord{
 			Name: node.Name, KeyHash: node.KeyHash, Grant: node.Grant, JoinedUnixNano: node.Joined, Offer: node.Offer,
 			Problem: node.Problem, ClaimedBy: s.claimOf(node), Revoked: node.Revoked, ChangedIndex: node.changedIndex, ChangedUnixNano: node.changedAt,
+			WarmFailures: node.warmFailures,
 		}}})
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.drains)) {
@@ -87,9 +90,14 @@ func (st *Store) Snapshot() *Snapshot {
 	for _, anchor := range s.SortedAuditAnchors() {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_AuditAnchor{AuditAnchor: anchor}})
 	}
-	snapshot.secrets = maps.Clone(s.vault.byOwner)
+	snapshot.secrets, snapshot.ledger = maps.Clone(s.vault.byOwner), s.Ledger("")
 	for session := range s.Sessions(0) {
-		snapshot.sessions = append(snapshot.sessions, *session)
+		copied := *session
+		copied.meter = session.meter.at(s.ledger.now)
+		snapshot.sessions = append(snapshot.sessions, copied)
+	}
+	for _, vm := range s.WarmVMs() {
+		snapshot.warm = append(snapshot.warm, *vm)
 	}
 	return snapshot
 }
@@ -107,12 +115,19 @@ func (sn *Snapshot) Encode(w io.Writer) error {
 	for i := range sn.sessions {
 		e.writeSession(&sn.sessions[i])
 	}
+	for _, vm := range sn.warm {
+		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Warm{Warm: &wire.WarmRecord{
+			Id: vm.ID, Sequence: vm.sequence, Pool: e.poolNumber(vm.Pool), Placement: wire.NewPlacement(vm.Placement),
+			Retired: vm.Retired, CreatedUnixNano: vm.created, ChangedIndex: vm.changedIndex,
+		}}})
+	}
 	for _, hold := range sn.holds {
 		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Hold{Hold: hold}})
 	}
 	for _, secret := range sortedSecrets(sn.secrets) {
 		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Secret{Secret: secret}})
 	}
+	e.writeLedger(sn.ledger)
 	e.flush()
 	e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Checksum{Checksum: checksum.Sum(nil)}})
 	e.flush()
@@ -146,7 +161,8 @@ func (e *encoder) writeSession(s *Session) {
 		Id: s.ID, Sequence: s.Sequence, Spec: s.Spec, Phase: s.phase,
 		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason, Evidence: s.Evidence,
 		CreatedUnixNano: s.created, StartedUnixNano: s.started, EndedUnixNano: s.ended,
-		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips,
+		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips, Meter: s.meter.record(),
+		Wakes: s.parking.wakes, ParkedUnixNano: s.parking.since, WakeSequence: s.parking.wakeSequence,
 	}
 	if s.Pool != nil {
 		record.Pool, record.Placement = e.poolNumber(s.Pool), wire.NewPlacement(s.Placement)

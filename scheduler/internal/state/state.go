@@ -52,6 +52,9 @@ type State struct {
 	supervisions map[string][]*wire.HoldRecord // by pool
 	drills       map[string]*wire.DrillRecord  // by pool
 	poolTrips    map[string]*wire.PoolTrips    // by pool
+	warm         map[string]*WarmVM
+
+	ledger ledger
 
 	// The rest is derived, and rebuilt on restore.
 	all, pending  sessionList
@@ -64,6 +67,10 @@ type State struct {
 	placer        *placement.Cluster
 	grants        map[string][]*wire.Grant // by pool
 	feed          *egressFeed
+	holdClocks    map[poolOnNode]*holdClock
+	waking        map[string]*Session
+	warmPools     []*fleet.Pool  // those that want warm VMs, by name
+	warmPerPool   map[string]int // without those that are retired
 
 	// now is the time of the batch being applied, and changes is what it has touched.
 	now     int64
@@ -100,6 +107,11 @@ func newState() *State {
 		drills:        map[string]*wire.DrillRecord{},
 		artifacts:     newArtifactShelf(),
 		feed:          &egressFeed{},
+		ledger:        ledger{accounts: map[string]*account{}},
+		holdClocks:    map[poolOnNode]*holdClock{},
+		waking:        map[string]*Session{},
+		warm:          map[string]*WarmVM{},
+		warmPerPool:   map[string]int{},
 	}
 }
 

@@ -20,6 +20,7 @@ type changes struct {
 	// holds is set when the derived state of any number of sessions may have changed.
 	holds  bool
 	tokens bool
+	meters meterChanges
 	// events are for the audit trail, and are made only if witnessed is set.
 	events    []*pb.AuditEvent
 	witnessed bool
@@ -70,10 +71,13 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	defer st.mu.Unlock()
 	s := st.state
 	s.index, s.now, s.changes.witnessed = index, batch.GetUnixNano(), st.witness != nil
+	s.ledger.advance(s.now)
 	results := make([]Result, len(batch.GetCommands()))
 	for i, command := range batch.GetCommands() {
 		results[i] = s.apply(command)
 	}
+	s.setMeters()
+	s.ledger.trim(s.cluster.GetLimits())
 	s.pruneEnded()
 	s.feedGateways()
 	st.announce(s.changes)

@@ -74,6 +74,28 @@ func (s *State) witnessPlacement(session *Session) {
 		event := session.Event(audit.KindPlacement, "place")
 		event.Subject = session.Placement.Node
 		event.Details = map[string]string{"cpus": cpuset.New(session.Placement.CPUs...).String(), "image": session.Pool.Spec.GetImage()}
+		if vm := session.Placement.WarmVM; vm != "" {
+			event.Details["warm_vm"] = vm
+		}
+		return event
+	})
+}
+
+// witnessCores names the CPUs that a session has just been given, or is about to give back.
+func (s *State) witnessCores(session *Session, action string) {
+	s.witness(func() *pb.AuditEvent {
+		event := session.Event(audit.KindPlacement, action)
+		event.Subject, event.Details = session.Placement.Node, map[string]string{"cpus": cpuset.New(session.Placement.CPUs...).String()}
+		return event
+	})
+}
+
+func (s *State) witnessWarm(vm *WarmVM, action, reason string) {
+	s.witness(func() *pb.AuditEvent {
+		event := &pb.AuditEvent{Kind: audit.KindPlacement, Action: action, Pool: vm.Pool.Name, Node: vm.Placement.Node, Subject: vm.ID, Reason: reason}
+		if !vm.booted() {
+			event.Details = map[string]string{"cpus": cpuset.New(vm.Placement.CPUs...).String()}
+		}
 		return event
 	})
 }

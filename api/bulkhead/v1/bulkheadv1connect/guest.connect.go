@@ -53,6 +53,8 @@ const (
 	GuestServiceDownloadProcedure = "/bulkhead.v1.GuestService/Download"
 	// GuestServiceForwardProcedure is the fully-qualified name of the GuestService's Forward RPC.
 	GuestServiceForwardProcedure = "/bulkhead.v1.GuestService/Forward"
+	// GuestServiceWakeProcedure is the fully-qualified name of the GuestService's Wake RPC.
+	GuestServiceWakeProcedure = "/bulkhead.v1.GuestService/Wake"
 )
 
 // GuestServiceClient is a client for the bulkhead.v1.GuestService service.
@@ -75,6 +77,9 @@ type GuestServiceClient interface {
 	// Forward connects to a TCP port on the guest's loopback. It needs HTTP/2. The first response is
 	// empty and means connected. Closing the request stream closes that direction alone.
 	Forward(context.Context) (*connect.BidiStreamForClientSimple[v1.ForwardRequest, v1.ForwardResponse], error)
+	// Wake returns once a session has cores and runs, and starts its idle time afresh. It lifts no hold.
+	// Every other call here wakes a parked session too, except for reading the output of "main".
+	Wake(context.Context, *v1.WakeRequest) (*v1.WakeResponse, error)
 }
 
 // NewGuestServiceClient constructs a client for the bulkhead.v1.GuestService service. By default,
@@ -139,6 +144,13 @@ func NewGuestServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			connect.WithSchema(guestServiceMethods.ByName("Forward")),
 			connect.WithClientOptions(opts...),
 		),
+		wake: connect.NewClient[v1.WakeRequest, v1.WakeResponse](
+			httpClient,
+			baseURL+GuestServiceWakeProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("Wake")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -152,6 +164,7 @@ type guestServiceClient struct {
 	upload         *connect.Client[v1.UploadRequest, v1.UploadResponse]
 	download       *connect.Client[v1.DownloadRequest, v1.DownloadResponse]
 	forward        *connect.Client[v1.ForwardRequest, v1.ForwardResponse]
+	wake           *connect.Client[v1.WakeRequest, v1.WakeResponse]
 }
 
 // StartProcess calls bulkhead.v1.GuestService.StartProcess.
@@ -210,6 +223,15 @@ func (c *guestServiceClient) Forward(ctx context.Context) (*connect.BidiStreamFo
 	return c.forward.CallBidiStreamSimple(ctx)
 }
 
+// Wake calls bulkhead.v1.GuestService.Wake.
+func (c *guestServiceClient) Wake(ctx context.Context, req *v1.WakeRequest) (*v1.WakeResponse, error) {
+	response, err := c.wake.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // GuestServiceHandler is an implementation of the bulkhead.v1.GuestService service.
 type GuestServiceHandler interface {
 	// StartProcess starts a process in a running session. Repeating a process id starts nothing.
@@ -230,6 +252,9 @@ type GuestServiceHandler interface {
 	// Forward connects to a TCP port on the guest's loopback. It needs HTTP/2. The first response is
 	// empty and means connected. Closing the request stream closes that direction alone.
 	Forward(context.Context, *connect.BidiStream[v1.ForwardRequest, v1.ForwardResponse]) error
+	// Wake returns once a session has cores and runs, and starts its idle time afresh. It lifts no hold.
+	// Every other call here wakes a parked session too, except for reading the output of "main".
+	Wake(context.Context, *v1.WakeRequest) (*v1.WakeResponse, error)
 }
 
 // NewGuestServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -290,6 +315,13 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 		connect.WithSchema(guestServiceMethods.ByName("Forward")),
 		connect.WithHandlerOptions(opts...),
 	)
+	guestServiceWakeHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceWakeProcedure,
+		svc.Wake,
+		connect.WithSchema(guestServiceMethods.ByName("Wake")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/bulkhead.v1.GuestService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case GuestServiceStartProcessProcedure:
@@ -308,6 +340,8 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 			guestServiceDownloadHandler.ServeHTTP(w, r)
 		case GuestServiceForwardProcedure:
 			guestServiceForwardHandler.ServeHTTP(w, r)
+		case GuestServiceWakeProcedure:
+			guestServiceWakeHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -347,4 +381,8 @@ func (UnimplementedGuestServiceHandler) Download(context.Context, *v1.DownloadRe
 
 func (UnimplementedGuestServiceHandler) Forward(context.Context, *connect.BidiStream[v1.ForwardRequest, v1.ForwardResponse]) error {
 	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.Forward is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) Wake(context.Context, *v1.WakeRequest) (*v1.WakeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.Wake is not implemented"))
 }

@@ -51,6 +51,9 @@ const (
 	// SessionServiceStopSessionProcedure is the fully-qualified name of the SessionService's
 	// StopSession RPC.
 	SessionServiceStopSessionProcedure = "/bulkhead.v1.SessionService/StopSession"
+	// SessionServiceListWarmPoolsProcedure is the fully-qualified name of the SessionService's
+	// ListWarmPools RPC.
+	SessionServiceListWarmPoolsProcedure = "/bulkhead.v1.SessionService/ListWarmPools"
 )
 
 // SessionServiceClient is a client for the bulkhead.v1.SessionService service.
@@ -63,10 +66,12 @@ type SessionServiceClient interface {
 	// WatchSessions sends every matching session, then each one again whenever it changes. A session
 	// that stops matching is sent one last time. A slow reader skips states but never misses the latest.
 	WatchSessions(context.Context, *v1.WatchSessionsRequest) (*connect.ServerStreamForClient[v1.WatchSessionsResponse], error)
-	// ExplainSession says what keeps a pending session from being placed.
+	// ExplainSession says what keeps a pending session from being placed, or a parked one from waking.
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
+	// ListWarmPools returns, by name, the pools that want warm VMs or still have any.
+	ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error)
 }
 
 // NewSessionServiceClient constructs a client for the bulkhead.v1.SessionService service. By
@@ -120,6 +125,13 @@ func NewSessionServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 			connect.WithIdempotency(connect.IdempotencyIdempotent),
 			connect.WithClientOptions(opts...),
 		),
+		listWarmPools: connect.NewClient[v1.ListWarmPoolsRequest, v1.ListWarmPoolsResponse](
+			httpClient,
+			baseURL+SessionServiceListWarmPoolsProcedure,
+			connect.WithSchema(sessionServiceMethods.ByName("ListWarmPools")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -131,6 +143,7 @@ type sessionServiceClient struct {
 	watchSessions  *connect.Client[v1.WatchSessionsRequest, v1.WatchSessionsResponse]
 	explainSession *connect.Client[v1.ExplainSessionRequest, v1.Explanation]
 	stopSession    *connect.Client[v1.StopSessionRequest, v1.Session]
+	listWarmPools  *connect.Client[v1.ListWarmPoolsRequest, v1.ListWarmPoolsResponse]
 }
 
 // CreateSessions calls bulkhead.v1.SessionService.CreateSessions.
@@ -183,6 +196,15 @@ func (c *sessionServiceClient) StopSession(ctx context.Context, req *v1.StopSess
 	return nil, err
 }
 
+// ListWarmPools calls bulkhead.v1.SessionService.ListWarmPools.
+func (c *sessionServiceClient) ListWarmPools(ctx context.Context, req *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error) {
+	response, err := c.listWarmPools.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // SessionServiceHandler is an implementation of the bulkhead.v1.SessionService service.
 type SessionServiceHandler interface {
 	// CreateSessions queues every session in the batch, or none.
@@ -193,10 +215,12 @@ type SessionServiceHandler interface {
 	// WatchSessions sends every matching session, then each one again whenever it changes. A session
 	// that stops matching is sent one last time. A slow reader skips states but never misses the latest.
 	WatchSessions(context.Context, *v1.WatchSessionsRequest, *connect.ServerStream[v1.WatchSessionsResponse]) error
-	// ExplainSession says what keeps a pending session from being placed.
+	// ExplainSession says what keeps a pending session from being placed, or a parked one from waking.
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
+	// ListWarmPools returns, by name, the pools that want warm VMs or still have any.
+	ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error)
 }
 
 // NewSessionServiceHandler builds an HTTP handler from the service implementation. It returns the
@@ -246,6 +270,13 @@ func NewSessionServiceHandler(svc SessionServiceHandler, opts ...connect.Handler
 		connect.WithIdempotency(connect.IdempotencyIdempotent),
 		connect.WithHandlerOptions(opts...),
 	)
+	sessionServiceListWarmPoolsHandler := connect.NewUnaryHandlerSimple(
+		SessionServiceListWarmPoolsProcedure,
+		svc.ListWarmPools,
+		connect.WithSchema(sessionServiceMethods.ByName("ListWarmPools")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/bulkhead.v1.SessionService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case SessionServiceCreateSessionsProcedure:
@@ -260,6 +291,8 @@ func NewSessionServiceHandler(svc SessionServiceHandler, opts ...connect.Handler
 			sessionServiceExplainSessionHandler.ServeHTTP(w, r)
 		case SessionServiceStopSessionProcedure:
 			sessionServiceStopSessionHandler.ServeHTTP(w, r)
+		case SessionServiceListWarmPoolsProcedure:
+			sessionServiceListWarmPoolsHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -291,4 +324,8 @@ func (UnimplementedSessionServiceHandler) ExplainSession(context.Context, *v1.Ex
 
 func (UnimplementedSessionServiceHandler) StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.SessionService.StopSession is not implemented"))
+}
+
+func (UnimplementedSessionServiceHandler) ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.SessionService.ListWarmPools is not implemented"))
 }

@@ -1,0 +1,111 @@
+package dispatch
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/queue"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
+)
+
+const (
+	// coresPerBoot leaves most of a node's cores to sessions while its warm VMs boot.
+	coresPerBoot = 4
+	// A pool whose warm VM failed to boot on a node tries there again after a wait that doubles.
+	firstWarmRetry = time.Second
+	maxWarmRetry   = 2 * time.Minute
+)
+
+func newWarmID() string { return "w-" + strings.ToLower(rand.Text()[:20]) }
+
+// warmRetries has the time at which this leader first saw each failure. A new failure is a new message.
+type warmRetries map[*wire.WarmFailure]time.Time
+
+func (w warmRetries) due(failure *wire.WarmFailure, now time.Time) bool {
+	if failure == nil {
+		return true
+	}
+	if w[failure].IsZero() {
+		w[failure] = now
+	}
+	return now.Sub(w[failure]) >= min(firstWarmRetry<<min(failure.GetCount()-1, 16), maxWarmRetry)
+}
+
+func (d *Dispatcher) shortfalls(s *state.State, now time.Time) (shortfalls []queue.Shortfall) {
+	maps.DeleteFunc(d.warmRetries, func(_ *wire.WarmFailure, seen time.Time) bool { return now.Sub(seen) > 2*maxWarmRetry })
+	for pool, missing := range s.WarmPools() {
+		if missing <= 0 {
+			continue
+		}
+		request, err := s.WarmRequest(pool, "")
+		if err != nil {
+			continue
+		}
+		shortfalls = append(shortfalls, queue.Shortfall{Request: request, Missing: missing, Boots: func(name string) int {
+			node, err := s.Node(name)
+			if err != nil || !d.warmRetries.due(node.WarmFailure(pool.Name), now) {
+				return 0
+			}
+			capacity, _ := s.Placer().Capacity(name)
+			return max(capacity.Cores/coresPerBoot, 1) - node.Booting()
+		}})
+	}
+	// Those with the least of what they want go first.
+	pools, _ := s.Fleet()
+	lacks := func(f queue.Shortfall) float64 { return float64(f.Missing) / float64(pools.Pools[f.Request.Pool].Warm) }
+	slices.SortStableFunc(shortfalls, func(a, b queue.Shortfall) int { return cmp.Compare(lacks(b), lacks(a)) })
+	return shortfalls
+}
+
+// WarmPools describes those of the caller's pools that want warm VMs or still have any.
+func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
+	byName := map[string]*pb.WarmPool{}
+	d.state.Read(func(s *state.State) {
+		for pool, missing := range s.WarmPools() {
+			if !caller.OwnsPool(pool.Name) {
+				continue
+			}
+			byName[pool.Name] = &pb.WarmPool{Pool: pool.Name, Wanted: uint32(pool.Warm)}
+			if missing > 0 {
+				byName[pool.Name].Problem = d.explainShortfall(s, caller, pool)
+			}
+		}
+		for _, vm := range s.WarmVMs() {
+			if name := vm.Pool.Name; caller.OwnsPool(name) {
+				byName[name] = cmp.Or(byName[name], &pb.WarmPool{Pool: name})
+				byName[name].Vms = append(byName[name].Vms, vm.Describe())
+			}
+		}
+	})
+	return slices.SortedFunc(maps.Values(byName), func(a, b *pb.WarmPool) int { return cmp.Compare(a.GetPool(), b.GetPool()) })
+}
+
+func (d *Dispatcher) explainShortfall(s *state.State, caller authz.Caller, pool *fleet.Pool) string {
+	request, err := s.WarmRequest(pool, "")
+	if holds := api.RefusalOf(err).GetHolds(); len(holds) > 0 {
+		return describeHold(caller, holds[0])
+	} else if refusal, ok := errors.AsType[*connect.Error](err); ok {
+		return refusal.Message()
+	}
+	for _, node := range s.Nodes() {
+		if failure := node.WarmFailure(pool.Name); failure != nil {
+			return fmt.Sprintf("the last one failed on node %s: %s", node.Name, failure.GetReason())
+		}
+	}
+	explanation := &pb.Explanation{}
+	addObstacles(explanation, s.Placer().Explain(request, d.exclude(s)))
+	return strings.Join(causesOf(explanation), ". ")
+}

@@ -1,0 +1,121 @@
+package queue
+
+import (
+	"math"
+	"slices"
+	"strconv"
+
+	"github.com/bulkhead-fleet/bulkhead/placement"
+)
+
+// maxDisplacing is for how many waiting sessions one pass has warm VMs give way.
+const maxDisplacing = 64
+
+// Shortfall is a pool that lacks warm VMs.
+type Shortfall struct {
+	Request placement.Request
+	Missing int
+	// Boots says how many more warm VMs a node may boot at once, or zero if it is to boot none for this pool.
+	Boots func(node string) int
+}
+
+// WarmDecision places one new warm VM.
+type WarmDecision struct {
+	Pool      string
+	Placement placement.Placement
+}
+
+// giveWay retires the warm VMs whose room a waiting session could use. The session is placed by a later
+// pass, once they are gone, and until then no new warm VM may take that room.
+func (p *pass) giveWay(unwoken []Wake) {
+	clear(p.forSessions.nodes)
+	clear(p.forSessions.tenants)
+	if len(unwoken) == 0 && !slices.ContainsFunc(p.backlogs, (*backlog).waits) {
+		return
+	}
+	p.cluster.Trial(func(trial *placement.Trial) {
+		displaced := trial.Displace(func() {
+			p.tryWakes(trial, unwoken)
+			p.tryWaiting(trial)
+		})
+		for _, vm := range displaced {
+			p.retire(vm)
+		}
+	})
+}
+
+func (p *pass) tryWakes(trial *placement.Trial, wakes []Wake) {
+	ahead := newKept()
+	for _, w := range wakes {
+		if where, rule := p.placeWake(w, ahead); rule != "" || trial.Wake(w.Request.Session, where.CPUs) != nil {
+			ahead.add(p.cluster, w, rule)
+		}
+	}
+}
+
+func (p *pass) tryWaiting(trial *placement.Trial) {
+	refused, left := map[placement.Request]bool{}, maxDisplacing
+	for _, b := range p.backlogs {
+		b.next = 0
+		for e, ok := b.advance(); ok && left > 0; e, ok = b.advance() {
+			kind := p.kind(e.Request)
+			if refused[kind] && p.reservations.of(&e) == nil {
+				b.skipAlike(p.reservations.byTenant[b.tenant])
+				continue
+			}
+			where, fits := p.Place(p.cluster, e, p.exclude)
+			if !fits || trial.Assign(e.Request, where) != nil {
+				refused[kind] = true
+				continue
+			}
+			p.forSessions.nodes[where.Node], p.forSessions.tenants[b.tenant] = true, true
+			left--
+		}
+	}
+}
+
+// moveStranded retires a warm VM that a session had to pass over for want of cores on its node, so that
+// the next is booted where there are some.
+func (p *pass) moveStranded(e *Entry, where placement.Placement) {
+	if where.WarmVM == "" && e.Request.Node == "" && e.Request.Group == "" {
+		if vm := p.cluster.WarmFor(e.Request); vm != "" {
+			p.retire(vm)
+		}
+	}
+}
+
+func (p *pass) retire(vm string) {
+	if !slices.Contains(p.plan.Retire, vm) {
+		p.plan.Retire = append(p.plan.Retire, vm)
+	}
+}
+
+// refill gives what is left to the pools in turn.
+func (p *pass) refill(trial *placement.Trial, shortfalls []Shortfall) {
+	booting := map[string]int{}
+	for turns := slices.Clone(shortfalls); len(turns) > 0 && !p.full(); turns = turns[1:] {
+		pool := turns[0]
+		if pool.Missing <= 0 || p.forSessions.tenants[pool.Request.Tenant] {
+			continue
+		}
+		youngest := Entry{Seq: math.MaxUint64, Request: pool.Request}
+		youngest.Request.Session = "planned " + strconv.Itoa(len(p.plan.Warm))
+		where, ok := p.Place(p.cluster, youngest, func(node string) placement.Rule {
+			if p.exclude != nil {
+				if rule := p.exclude(node); rule != "" {
+					return rule
+				}
+			}
+			if p.forSessions.nodes[node] || booting[node] >= pool.Boots(node) {
+				return placement.RuleNodeReserved
+			}
+			return ""
+		})
+		if ok && trial.Assign(youngest.Request, where) == nil {
+			p.plan.Warm = append(p.plan.Warm, WarmDecision{pool.Request.Pool, where})
+			booting[where.Node]++
+			pool.Missing--
+			turns = append(turns, pool)
+		}
+	}
+}
