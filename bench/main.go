@@ -18,6 +18,7 @@ import (
 	"syscall"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 )
 
 type options struct {
@@ -27,6 +28,7 @@ type options struct {
 }
 
 func main() {
+	rig.BecomeServerIfAsked()
 	var o options
 	flag.StringVar(&o.only, "only", "", "the suites to run, separated by commas: "+strings.Join(suiteNames(), ", "))
 	flag.IntVar(&o.runs, "runs", 3, "how often to repeat each measurement")

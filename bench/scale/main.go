@@ -10,6 +10,8 @@ import (
 	"os/signal"
 	"syscall"
 	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 )
 
 // size says how large a fleet to try.
@@ -22,7 +24,7 @@ type size struct {
 }
 
 func main() {
-	becomeServerIfAsked()
+	rig.BecomeServerIfAsked()
 	var size size
 	flag.IntVar(&size.nodes, "nodes", 1000, "simulated nodes")
 	flag.IntVar(&size.sessions, "sessions", 100_000, "running sessions, which fill the nodes")
@@ -30,13 +32,13 @@ func main() {
 	parent := flag.String("dir", "/var/tmp", "where the servers' data goes; it should be on a disk")
 	timeout := flag.Duration("timeout", 20*time.Minute, "when to give up")
 	flag.Parse()
-	if err := measure(size, *parent, *timeout); err != nil {
+	if err := runInTempDir(size, *parent, *timeout); err != nil {
 		fmt.Fprintln(os.Stderr, "scale:", err)
 		os.Exit(1)
 	}
 }
 
-func measure(size size, parent string, timeout time.Duration) error {
+func runInTempDir(size size, parent string, timeout time.Duration) error {
 	if size.nodes < 1 || size.sessions < 1 || size.sessions%size.nodes != 0 || size.waiting < 0 {
 		return fmt.Errorf("cannot spread %d sessions evenly over %d nodes, with %d waiting", size.sessions, size.nodes, size.waiting)
 	}

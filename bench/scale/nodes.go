@@ -8,17 +8,12 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
-	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
-// nodes are the simulated nodes, and what they have been seen to do.
+// nodes is what the simulated nodes have been seen to do.
 type nodes struct {
-	byName map[string]*simnode.Node
-
 	mu sync.Mutex
 	// running lists the sessions in the order that they started, until they are taken.
 	running []placed
@@ -91,33 +86,16 @@ func (n *nodes) takeOldest() (oldest placed, ok bool) {
 
 // awaitRenewed returns once every node has a lease that it asked for after a moment on host.Uptime's clock.
 func (n *nodes) awaitRenewed(ctx context.Context, after time.Duration) error {
-	return until(ctx, func() error {
+	return rig.Until(ctx, func() error {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		for name := range n.byName {
-			if n.latest[name].Until-lease < after {
+		for name, latest := range n.latest {
+			if latest.Until-lease < after {
 				return fmt.Errorf("%s has not renewed", name)
 			}
 		}
 		return nil
 	})
-}
-
-// await returns once the nodes have just so many sessions running and frozen.
-func (n *nodes) await(ctx context.Context, wantRunning, wantFrozen int) error {
-	return slowlyUntil(ctx, func() error { return n.have(wantRunning, wantFrozen) })
-}
-
-func (n *nodes) have(wantRunning, wantFrozen int) error {
-	var running, frozen int
-	for _, node := range n.byName {
-		r, f := node.Count()
-		running, frozen = running+r, frozen+f
-	}
-	if running != wantRunning || frozen != wantFrozen {
-		return fmt.Errorf("%d sessions run and %d are frozen, not %d and %d", running, frozen, wantRunning, wantFrozen)
-	}
-	return nil
 }
 
 func (n *nodes) checkStartedOnce() error {
@@ -130,40 +108,3 @@ func (n *nodes) checkStartedOnce() error {
 	}
 	return nil
 }
-
-// joinNodes gives each node a core for each of its sessions, and spreads the nodes over the servers.
-func (f *fleet) joinNodes(ctx context.Context) error {
-	began := host.Uptime()
-	token, err := f.client.Nodes.CreateJoinToken(ctx, &pb.CreateJoinTokenRequest{
-		Partition: &pb.Partition{Sensitivity: "internal", Tenancy: "shared"}, Nodes: uint32(f.size.nodes),
-	})
-	if err != nil {
-		return err
-	}
-	cores, addresses := f.size.sessions/f.size.nodes, f.addresses()
-	joined := make([]*simnode.Node, f.size.nodes)
-	var joins errgroup.Group
-	joins.SetLimit(16)
-	for i := range joined {
-		first := i % len(addresses)
-		joins.Go(func() (err error) {
-			joined[i], err = simnode.Join(ctx, simnode.Config{
-				Name: nodeName(i), Servers: slices.Concat(addresses[first:], addresses[:first]), Root: f.root, JoinToken: token.GetToken(),
-				Topology: simnode.Topology{Cores: cores, ThreadsPerCore: 2, MemoryMiB: cores * 4096}, Observe: f.nodes.observe,
-			})
-			if err == nil {
-				f.background.Go(func() error { return joined[i].Run(ctx) })
-			}
-			return err
-		})
-	}
-	if err := joins.Wait(); err != nil {
-		return err
-	}
-	for i, node := range joined {
-		f.nodes.byName[nodeName(i)] = node
-	}
-	return f.nodes.awaitRenewed(ctx, began)
-}
-
-func nodeName(i int) string { return fmt.Sprintf("node-%04d", i) }

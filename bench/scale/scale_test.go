@@ -7,11 +7,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
 func TestMain(m *testing.M) {
-	becomeServerIfAsked()
+	rig.BecomeServerIfAsked()
 	m.Run()
 }
 

@@ -2,40 +2,45 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"runtime"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit/scrape"
 )
 
-// run takes a new fleet in dir through every step, each of which must leave it full and running.
-func run(ctx context.Context, size size, dir string, out io.Writer) (err error) {
-	f := &fleet{report: report{out}, size: size, nodes: &nodes{
-		byName: map[string]*simnode.Node{}, starts: map[string]int{}, latest: map[string]simnode.Event{}, leases: newLeases(),
-	}}
-	if f.servers, err = newServers(dir, 3); err != nil {
-		return err
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	f.background, ctx = errgroup.WithContext(ctx)
-	defer func() {
-		cancel()
-		err = errors.Join(err, f.background.Wait())
-		for _, s := range f.servers {
-			s.kill()
-		}
-	}()
+// These are the servers' defaults, which the steps count on.
+const (
+	lease = 10 * time.Second
+	// keptEntries is how much of the log a snapshot leaves.
+	keptEntries = 2048
+)
 
-	fmt.Fprintf(out, "3 servers, %d SIMULATED nodes and %d sessions, all on one machine with %d CPUs\n", size.nodes, size.sessions, runtime.NumCPU())
+// fleet is what is being measured.
+type fleet struct {
+	*rig.Fleet
+	report
+	size  size
+	nodes *nodes
+}
+
+// run takes a new fleet in dir through every step, each of which must leave it full and running.
+func run(ctx context.Context, size size, dir string, out io.Writer) error {
+	return rig.WithFleet(ctx, dir, 3, func(ctx context.Context, founded *rig.Fleet) error {
+		seen := &nodes{starts: map[string]int{}, latest: map[string]simnode.Event{}, leases: newLeases()}
+		return (&fleet{founded, report{out}, size, seen}).takeSteps(ctx)
+	})
+}
+
+func (f *fleet) takeSteps(ctx context.Context) error {
+	fmt.Fprintf(f, "3 servers, %d SIMULATED nodes and %d sessions, all on one machine with %d CPUs\n", f.size.nodes, f.size.sessions, runtime.NumCPU())
 	for _, step := range []struct {
 		title string
 		take  func(context.Context) error
@@ -67,7 +72,7 @@ func (f *fleet) settle(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := f.awaitFull(ctx); err != nil {
+	if err := f.AwaitRunning(ctx, f.size.sessions); err != nil {
 		return err
 	}
 	leases := f.nodes.takeLeases()
@@ -76,35 +81,29 @@ func (f *fleet) settle(ctx context.Context) error {
 		f.figure("most renewals in 100 ms", "%d", leases.busiest(100*time.Millisecond))
 	}
 	var resident, peak int64
-	for _, s := range f.servers {
-		now, most, err := s.memory()
+	for _, s := range f.Servers {
+		memory, err := measure.MemoryOf(s.PID())
 		if err != nil {
 			return err
 		}
-		resident, peak = max(resident, now), max(peak, most)
+		resident, peak = max(resident, memory.Resident), max(peak, memory.Peak)
 	}
 	f.figure("memory of the largest server", "%s, and %s at its peak", mib(resident), mib(peak))
 	return nil
 }
 
 func (f *fleet) fill(ctx context.Context) error {
-	if err := f.found(ctx); err != nil {
-		return err
-	}
-	if err := f.applyPools(ctx); err != nil {
-		return err
-	}
 	began := time.Now()
-	if err := f.joinNodes(ctx); err != nil {
+	if err := f.JoinNodes(ctx, f.size.nodes, f.size.sessions/f.size.nodes, f.nodes.observe); err != nil {
 		return err
 	}
 	f.since("every node had joined and held a lease in", began)
 	return f.probing(ctx, func() error {
 		began := time.Now()
-		if err := f.create(ctx, f.size.sessions, 0); err != nil {
+		if err := f.Create(ctx, f.size.sessions, 0); err != nil {
 			return err
 		}
-		err := f.awaitFull(ctx)
+		err := f.AwaitRunning(ctx, f.size.sessions)
 		f.since("every session was running in", began)
 		return err
 	})
@@ -112,12 +111,12 @@ func (f *fleet) fill(ctx context.Context) error {
 
 // rest lasts for two rounds of renewals.
 func (f *fleet) rest(ctx context.Context) error {
-	leader, _, err := f.roles(ctx)
+	leader, _, err := f.Roles(ctx)
 	if err != nil {
 		return err
 	}
 	began := time.Now()
-	before, err := scrape.Metrics(ctx, leader.metrics)
+	before, err := scrape.Metrics(ctx, leader.Metrics)
 	if err != nil {
 		return err
 	}
@@ -125,7 +124,7 @@ func (f *fleet) rest(ctx context.Context) error {
 	if err := f.nodes.awaitRenewed(ctx, host.Uptime()+lease/4); err != nil {
 		return err
 	}
-	after, err := scrape.Metrics(ctx, leader.metrics)
+	after, err := scrape.Metrics(ctx, leader.Metrics)
 	const cpu = "process_cpu_seconds_total"
 	f.figure("the leader used", "%.2f CPUs", (after[cpu]-before[cpu])/time.Since(began).Seconds())
 	return err
@@ -133,36 +132,36 @@ func (f *fleet) rest(ctx context.Context) error {
 
 // snapshot keeps a follower away until the leader has dropped the entries that it lacks.
 func (f *fleet) snapshot(ctx context.Context) error {
-	leader, follower, err := f.roles(ctx)
+	leader, follower, err := f.Roles(ctx)
 	if err != nil {
 		return err
 	}
-	follower.kill()
-	before, err := scrape.Metrics(ctx, leader.metrics)
+	follower.Kill()
+	before, err := scrape.Metrics(ctx, leader.Metrics)
 	if err != nil {
 		return err
 	}
-	needed, own := int(before["bulkhead_raft_last_index"])+keptEntries+1, follower.newestSnapshot()
+	needed, own := int(before["bulkhead_raft_last_index"])+keptEntries+1, newestSnapshot(follower)
 	err = f.probing(ctx, func() error {
 		began := time.Now()
-		replaced, err := f.churn(ctx, func() bool { return leader.newestSnapshot().index > needed })
+		replaced, err := f.churn(ctx, func() bool { return newestSnapshot(leader).index > needed })
 		f.figure("sessions replaced one at a time", "%d in %s", replaced, round(time.Since(began)))
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	after, err := scrape.Metrics(ctx, leader.metrics)
+	after, err := scrape.Metrics(ctx, leader.Metrics)
 	if err != nil {
 		return err
 	}
 	f.figure("a snapshot kept entries from being applied", "%s", meanStep(after, "snapshot_copy"))
 	f.figure("it was then written in", "%s", meanStep(after, "snapshot_write"))
-	f.figure("size of the snapshot, and of raft.db", "%s and %s", mib(leader.newestSnapshot().bytes), mib(leader.logBytes()))
+	f.figure("size of the snapshot, and of raft.db", "%s and %s", mib(newestSnapshot(leader).bytes), mib(logBytes(leader)))
 
 	values, err := f.restart(ctx, follower)
 	if restores := int(values.Sum(stepSeconds+"_count", `"restore"`)); err == nil && restores <= min(own.index, 1) {
-		err = fmt.Errorf("%s caught up without the leader's snapshot", follower.name)
+		err = fmt.Errorf("%s caught up without the leader's snapshot", follower.Name)
 	}
 	return err
 }
@@ -175,37 +174,37 @@ func meanStep(values scrape.Values, step string) time.Duration {
 }
 
 // restart starts a server that was killed, and returns its metrics once it is ready.
-func (f *fleet) restart(ctx context.Context, s *server) (scrape.Values, error) {
+func (f *fleet) restart(ctx context.Context, s *rig.Server) (scrape.Values, error) {
 	began := time.Now()
-	if err := s.start(); err != nil {
+	if err := s.Start(); err != nil {
 		return nil, err
 	}
-	if err := s.awaitReady(ctx); err != nil {
+	if err := s.AwaitReady(ctx); err != nil {
 		return nil, err
 	}
 	f.since("started again, the server was ready in", began)
-	values, err := scrape.Metrics(ctx, s.metrics)
+	values, err := scrape.Metrics(ctx, s.Metrics)
 	f.figure("loading a snapshot took", "%s", meanStep(values, "restore"))
 	return values, err
 }
 
 func (f *fleet) restartFollower(ctx context.Context) error {
-	_, follower, err := f.roles(ctx)
+	_, follower, err := f.Roles(ctx)
 	if err != nil {
 		return err
 	}
-	follower.kill()
+	follower.Kill()
 	_, err = f.restart(ctx, follower)
 	return err
 }
 
 func (f *fleet) failOver(ctx context.Context) error {
-	leader, _, err := f.roles(ctx)
+	leader, _, err := f.Roles(ctx)
 	if err != nil {
 		return err
 	}
 	began := time.Now()
-	leader.kill()
+	leader.Kill()
 	if err := f.awaitService(ctx, began); err != nil {
 		return err
 	}
@@ -225,7 +224,7 @@ func (f *fleet) awaitService(ctx context.Context, began time.Time) error {
 		return err
 	}
 	f.since("every node had a new lease after", began)
-	values, err := f.leaderMetrics(ctx)
+	values, err := f.LeaderMetrics(ctx)
 	f.figure("streams that were opened and given up", "%.0f", values.Sum("bulkhead_calls_total", "/Follow"))
 	return err
 }
@@ -241,21 +240,21 @@ func (f *fleet) pause(ctx context.Context) error {
 		if !receipt.GetConfirmed() || len(receipt.GetParties()) != f.size.nodes || int(receipt.GetSessions()) != f.size.sessions {
 			return fmt.Errorf("the receipt covers %d sessions on %d nodes, of which %d have not confirmed", receipt.GetSessions(), len(receipt.GetParties()), receipt.GetUnconfirmed())
 		}
-		return f.nodes.have(running, frozen)
+		return f.NodesHave(running, frozen)
 	}
-	if err := stop(f.client.Stops.Pause, 0, f.size.sessions); err != nil {
+	if err := stop(f.Client.Stops.Pause, 0, f.size.sessions); err != nil {
 		return err
 	}
-	return stop(f.client.Stops.Resume, f.size.sessions, 0)
+	return stop(f.Client.Stops.Resume, f.size.sessions, 0)
 }
 
 func (f *fleet) restartAll(ctx context.Context) error {
 	began := time.Now()
-	for _, s := range f.servers {
-		s.kill()
+	for _, s := range f.Servers {
+		s.Kill()
 	}
-	for _, s := range f.servers {
-		if err := s.start(); err != nil {
+	for _, s := range f.Servers {
+		if err := s.Start(); err != nil {
 			return err
 		}
 	}
@@ -264,14 +263,14 @@ func (f *fleet) restartAll(ctx context.Context) error {
 
 // queue has the dispatcher look for room at every change, and find a core each time that a session ends.
 func (f *fleet) queue(ctx context.Context) error {
-	if err := f.create(ctx, f.size.waiting, 0); err != nil {
+	if err := f.Create(ctx, f.size.waiting, 0); err != nil {
 		return err
 	}
 	return f.probing(ctx, func() error {
 		began, left := time.Now(), min(f.size.sessions, 1000)+1
 		replaced, err := f.churn(ctx, func() bool { left--; return left == 0 })
 		if err == nil {
-			err = f.awaitMetrics(ctx, scrape.Values{"bulkhead_fleet_queue_depth": float64(f.size.waiting)})
+			err = f.AwaitMetrics(ctx, scrape.Values{"bulkhead_fleet_queue_depth": float64(f.size.waiting)})
 		}
 		f.figure("sessions replaced one at a time", "%d in %s, with %d waiting", replaced, round(time.Since(began)), f.size.waiting)
 		return err

@@ -1,6 +1,7 @@
 package nomadtest
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -31,7 +32,6 @@ ports {
 }
 disable_update_check        = true
 disable_anonymous_signature = true
-acl { enabled = true }
 consul {
   address          = "unix://%[2]s/no-consul.sock"
   auto_advertise   = false
@@ -65,15 +65,24 @@ func (c *Cluster) newAgent(name string, configs ...string) *Agent {
 	port := firstPort + 3*len(c.agents)
 	a := &Agent{Addr: fmt.Sprint("http://127.0.0.1:", port), cluster: c, name: name, dir: filepath.Join(c.dir, name), rpcPort: port + 1}
 	c.agents = append(c.agents, a)
-	for _, dir := range []string{"plugins", "config", "tmp"} {
-		check(c.t, os.MkdirAll(filepath.Join(a.dir, dir), 0o755))
-	}
-	// Later files win, and so nothing that a test adds can undo the last.
-	for i, config := range append(configs, fmt.Sprintf(quiet, name, a.dir, port, port+1, port+2)) {
-		check(c.t, os.WriteFile(filepath.Join(a.dir, "config", fmt.Sprint(i, ".hcl")), []byte(config), 0o600))
-	}
+	check(c.t, Configure(name, a.dir, port, append(configs, "acl { enabled = true }")...))
 	return a
 }
+
+// Configure prepares dir for `nomad agent -config dir/config`, on port and the next two.
+func Configure(name, dir string, port int, configs ...string) (err error) {
+	for _, below := range []string{"plugins", "config", "tmp"} {
+		err = errors.Join(err, os.MkdirAll(filepath.Join(dir, below), 0o755))
+	}
+	// Later files win, and so nothing that a caller adds can undo the last.
+	for i, config := range append(configs, fmt.Sprintf(quiet, name, dir, port, port+1, port+2)) {
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, "config", fmt.Sprint(i, ".hcl")), []byte(config), 0o600))
+	}
+	return err
+}
+
+// AgentEnv is the whole environment of an agent in dir.
+func AgentEnv(dir string) []string { return cleanEnv(dir, "TMPDIR="+filepath.Join(dir, "tmp")) }
 
 // Kill ends the agent with SIGKILL, if it is running. Its plugins and tasks run on.
 func (a *Agent) Kill() {
@@ -93,7 +102,7 @@ func (a *Agent) Restart() {
 	check(t, err)
 	defer log.Close()
 	process := exec.Command("nomad", "agent", "-config", filepath.Join(a.dir, "config"))
-	process.Dir, process.Env, process.Stdout, process.Stderr = a.dir, cleanEnv(a.dir, "TMPDIR="+filepath.Join(a.dir, "tmp")), log, log
+	process.Dir, process.Env, process.Stdout, process.Stderr = a.dir, AgentEnv(a.dir), log, log
 	check(t, testkit.StartChild(process))
 	a.process = process
 	testkit.Eventually(t, func() error {

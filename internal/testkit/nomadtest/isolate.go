@@ -2,6 +2,7 @@ package nomadtest
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -64,12 +65,20 @@ func Isolate(t *testing.T, env ...string) bool {
 // checkIsolated asks the kernel too, since anyone can set a variable.
 func checkIsolated(t testing.TB) {
 	t.Helper()
-	interfaces, err := net.Interfaces()
-	check(t, err)
 	test, _, _ := strings.Cut(t.Name(), "/")
-	if os.Getenv(isolatedEnv) != test || slices.ContainsFunc(interfaces, func(i net.Interface) bool { return i.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp }) {
-		t.Fatal("Nomad runs only where there is no network but loopback; begin the test with nomadtest.Isolate")
+	if os.Getenv(isolatedEnv) != test {
+		t.Fatal("Nomad runs only in namespaces of its own; begin the test with nomadtest.Isolate")
 	}
+	check(t, OnlyLoopback())
+}
+
+// OnlyLoopback fails if Nomad could reach anything from this process's network namespace.
+func OnlyLoopback() error {
+	interfaces, err := net.Interfaces()
+	if slices.ContainsFunc(interfaces, func(i net.Interface) bool { return i.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp }) {
+		return errors.New("cannot run Nomad where there is any network but loopback")
+	}
+	return err
 }
 
 func raiseLoopback() error {
