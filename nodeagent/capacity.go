@@ -7,10 +7,14 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
+	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
 // readCapacity works out what the node offers, from the host's topology and the operator's limits.
 func readCapacity(sysroot string, config Config) (*wire.Capacity, error) {
+	if config.ParkedPerCore < 0 || config.ParkedPerCore > placement.MaxParkedPerCore {
+		return nil, fmt.Errorf("cannot park %d sessions for each core; give --parked-per-core 1 to %d", config.ParkedPerCore, placement.MaxParkedPerCore)
+	}
 	topology, err := host.ReadTopology(sysroot)
 	if err != nil {
 		return nil, err
@@ -32,7 +36,7 @@ func readCapacity(sysroot string, config Config) (*wire.Capacity, error) {
 		return nil, err
 	}
 
-	capacity := &wire.Capacity{Reserved: wire.Convert[uint32](reserved)}
+	capacity := &wire.Capacity{Reserved: wire.Convert[uint32](reserved), ParkedPerCore: uint32(config.ParkedPerCore)}
 	for _, cpu := range cpus {
 		// A kernel without NUMA names no node, and ReadMemory then counts all memory as node 0.
 		numa := max(cpu.NUMA, 0)

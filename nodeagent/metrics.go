@@ -75,6 +75,8 @@ func (m *monitor) collect(s metrics.Scrape) {
 	s.Flag("node_problem", "Whether the node knows of a reason to take no new sessions.", c.Problem != nil)
 	s.Gauge("node_sessions", "Sessions on this node that have not ended.", float64(c.Sessions))
 	s.Gauge("node_frozen_sessions", "Sessions whose VMs are frozen, by a hold or for want of a lease.", float64(c.Frozen))
+	s.Gauge("node_parked_sessions", "Sessions that have given their cores back.", float64(c.Parked))
+	s.Gauge("node_warm_vms", "VMs that are ready to be claimed.", float64(c.Warm))
 	out := a.egress.Stats()
 	s.Gauge("node_gateways", "Gateways that the servers last named to this node.", float64(out.Gateways))
 	s.Gauge("node_egress_connections", "Connections that sessions have open to their destinations.", float64(out.Connections))

@@ -63,6 +63,8 @@ type Config struct {
 	ReservedCPUs []int
 	// MemoryMiB is what sessions may use: if zero, the host's memory less a tenth, and at least 512 MiB less.
 	MemoryMiB int
+	// ParkedPerCore bounds the sessions that may park, for each core: placement.DefaultParkedPerCore if zero.
+	ParkedPerCore int
 	// RegistryAuthDir holds a Docker config.json for each tenant, as TENANT.json. If it is empty,
 	// every tenant's images are pulled with the node's own Docker credentials.
 	RegistryAuthDir string

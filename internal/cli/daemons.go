@@ -19,6 +19,7 @@ import (
 	"k8s.io/utils/cpuset"
 
 	"github.com/bulkhead-fleet/bulkhead/nodeagent"
+	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
 const (
@@ -115,6 +116,7 @@ func (a *app) nodeRunCommand() *cobra.Command {
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores that this node may use, such as 0-15,32-47 (default: all)")
 	flags.Var((*cpuList)(&config.ReservedCPUs), "reserved-cpus", "CPUs whose cores are kept for the host and the agent, or none (default: the first core)")
 	flags.Var((*size)(&memoryMiB), "memory", "the memory that sessions may use (default: nine tenths of the host's)")
+	flags.IntVar(&config.ParkedPerCore, "parked-per-core", placement.DefaultParkedPerCore, "how many sessions of pools with park_after may take turns on each core")
 	flags.Var((*size)(&config.ArtifactStoreMiB), "artifact-store", "the disk that sessions' artifacts may take (default 4GiB)")
 	flags.StringVar(&config.RegistryAuthDir, "registry-auth", "", "`directory` of each tenant's registry credentials, as TENANT.json (default: root's Docker credentials, for all)")
 	metadataFlag(flags, &config.AlsoMetadata)

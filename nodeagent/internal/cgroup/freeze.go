@@ -76,17 +76,36 @@ func userThreadsStopped(dir string) (bool, error) {
 		if err != nil {
 			return false, err
 		}
-		for _, tid := range threads {
-			stat, err := os.ReadFile(fmt.Sprintf("/proc/%[1]d/task/%[1]d/stat", tid))
-			if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
-				continue
-			}
-			if err != nil {
-				return false, err
-			}
-			if active, err := isActiveUserThread(string(stat)); active || err != nil {
-				return false, err
-			}
+		if resting, err := allResting(threads); !resting || err != nil {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+// Resting reports whether every user thread of the group is in an interruptible sleep, or stopped.
+func (g *Group) Resting() (resting bool, err error) {
+	err = g.do("read the threads of", func() error {
+		threads, err := g.threads()
+		if err == nil {
+			resting, err = allResting(threads)
+		}
+		return err
+	})
+	return resting, err
+}
+
+func allResting(threads []int) (bool, error) {
+	for _, tid := range threads {
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%[1]d/task/%[1]d/stat", tid))
+		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+			continue
+		}
+		if err != nil {
+			return false, err
+		}
+		if active, err := isActiveUserThread(string(stat)); active || err != nil {
+			return false, err
 		}
 	}
 	return true, nil

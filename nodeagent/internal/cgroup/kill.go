@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +19,7 @@ const (
 )
 
 // Kill sends SIGKILL to every process in the group. One that is frozen runs no further instruction
-// of its own. Kill does not wait, and on v1 a new freeze can delay the deaths; Destroy sees them through.
+// of its own, and a frozen group stays so. Kill does not wait, and on v1 a new freeze can delay the deaths; Destroy sees them through.
 func (g *Group) Kill() error {
 	return g.do("kill", func() error { return g.kill(context.Background()) })
 }
@@ -63,25 +64,47 @@ func (g *Group) kill(ctx context.Context) error {
 	defer cancel()
 	_ = g.tree.freeze(ctx, g.dir(freezer))
 
-	if err := g.signalAll(); err != nil {
+	killed := map[int]bool{}
+	if err := g.signalAll(killed); err != nil {
 		return err
 	}
-	// On v1 a frozen process dies only when it is thawed.
-	dirs, err := subtree(g.dir(freezer))
-	if err != nil {
+	if err := g.tree.thaw(g.dir(freezer)); err != nil {
 		return ignoreMissing(err)
 	}
+	return ignoreMissing(g.releaseDying(killed))
+}
+
+// releaseDying takes killed processes out of v1's freezer, in which they cannot die. Thawing the
+// group would do too, but would let run whatever joins it, on cores that may be another's by now.
+func (g *Group) releaseDying(killed map[int]bool) error {
+	dirs, err := subtree(g.dir(freezer))
+	if err != nil {
+		return err
+	}
 	for _, dir := range dirs {
-		if err := g.tree.thaw(dir); ignoreMissing(err) != nil {
+		if state, _ := read(dir, g.tree.freezerFile()); state == g.tree.thawedState() {
+			continue
+		}
+		dying, err := readIDs(dir, "cgroup.procs")
+		if ignoreMissing(err) != nil {
 			return err
+		}
+		for _, pid := range dying {
+			if !killed[pid] {
+				continue
+			}
+			// The kernel refuses to move some of its own threads, which do not freeze either.
+			err := write(g.tree.mounts[freezer], "cgroup.procs", strconv.Itoa(pid))
+			if err != nil && !errors.Is(err, unix.ESRCH) && !errors.Is(err, unix.EINVAL) {
+				return err
+			}
 		}
 	}
 	return nil
 }
 
-// signalAll returns once every process in the group has a SIGKILL pending.
-func (g *Group) signalAll() error {
-	signalled := map[int]bool{}
+// signalAll returns once every process in the group has a SIGKILL pending, and notes each.
+func (g *Group) signalAll(signalled map[int]bool) error {
 	for range maxKillRounds {
 		fresh, err := g.processes()
 		if err != nil {

@@ -5,9 +5,11 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
@@ -17,6 +19,8 @@ type process struct {
 	pid   int
 	pidfd *os.File
 	done  chan struct{}
+	// timer searches /proc only once, which is when the VM is first parked.
+	timer func() (int, error)
 }
 
 // watch returns vm.ErrGone unless pid is a living member of the group.
@@ -29,6 +33,10 @@ func watch(pid int, group *cgroup.Group) (*process, error) {
 		return nil, os.NewSyscallError("pidfd_open", err)
 	}
 	p := &process{pid: pid, pidfd: os.NewFile(uintptr(fd), "pidfd"), done: make(chan struct{})}
+	p.timer = sync.OnceValues(func() (int, error) {
+		all, err := listProcesses()
+		return findTimer(all, pid), err
+	})
 	// Checked after opening, so that the descriptor cannot be of a stranger who got the pid.
 	members, err := group.Pids()
 	if errors.Is(err, fs.ErrNotExist) || err == nil && !slices.Contains(members, pid) {
@@ -61,6 +69,15 @@ func hasExited(pidfd uintptr) bool {
 func (p *process) PID() int              { return p.pid }
 func (p *process) Done() <-chan struct{} { return p.done }
 func (p *process) Close() error          { return p.pidfd.Close() }
+
+// PinOutsiders implements vm.Pinner.
+func (p *process) PinOutsiders(cpus []int) error {
+	pid, err := p.timer()
+	if timer, alive := readProcess(pid); alive && timer.isTimerOf(p.pid) {
+		return host.PinThread(pid, cpus)
+	}
+	return err
+}
 
 // Exit cannot say more: the status goes to the process's parent, the shim.
 func (p *process) Exit() string { return "exited or was killed" }

@@ -127,19 +127,32 @@ func checkReadOnly(vmm int, image string) error {
 	return nil
 }
 
-// pinTimer holds the kernel thread behind a VM's interval timer to the VMM's CPUs. Unlike KVM's
-// other threads, it does not join the VMM's cgroup.
+// findTimer returns the kernel thread behind a VM's interval timer, or 0. Unlike KVM's other threads,
+// it does not join the VMM's cgroup.
+func findTimer(all []hostProcess, vmm int) int {
+	for _, p := range all {
+		if p.isTimerOf(vmm) {
+			return p.pid
+		}
+	}
+	return 0
+}
+
+func (p hostProcess) isTimerOf(vmm int) bool {
+	return p.parent == kthreadd && p.name == fmt.Sprintf("kvm-pit/%d", vmm)
+}
+
+// pinTimer holds that thread to the VMM's CPUs.
 func pinTimer(all []hostProcess, vmm int) error {
-	name := fmt.Sprintf("kvm-pit/%d", vmm)
-	timer := slices.IndexFunc(all, func(p hostProcess) bool { return p.parent == kthreadd && p.name == name })
-	if timer < 0 {
+	timer := findTimer(all, vmm)
+	if timer == 0 {
 		return nil
 	}
 	cpus, err := host.ThreadCPUs(vmm)
 	if err != nil {
 		return err
 	}
-	return host.PinThread(all[timer].pid, cpus)
+	return host.PinThread(timer, cpus)
 }
 
 // killShims kills the shims of a VM that are outside its cgroup, and reports whether there were none.

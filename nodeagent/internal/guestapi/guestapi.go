@@ -30,12 +30,12 @@ var codes = map[guestclient.Code]connect.Code{
 	guestclient.CodeLimit:    connect.CodeResourceExhausted,
 }
 
-// call runs one operation on a session's guest, and gives its failure a code.
 func (v *Service) call(ctx context.Context, session string, operation func(*guestclient.Client) error) error {
-	guest, err := v.Sessions.Guest(ctx, session)
-	if err == nil {
-		err = operation(guest)
-	}
+	return v.coded(session, v.Sessions.Call(ctx, session, operation))
+}
+
+// coded gives the failure of a call a code.
+func (v *Service) coded(session string, err error) error {
 	if refusal, ok := errors.AsType[*guestclient.Error](err); ok {
 		if code, ok := codes[refusal.Code]; ok {
 			return connect.NewError(code, refusal)
@@ -45,6 +45,9 @@ func (v *Service) call(ctx context.Context, session string, operation func(*gues
 	switch {
 	case err == nil || connect.CodeOf(err) != connect.CodeUnknown:
 		return err
+	case errors.Is(err, reconcile.ErrHeld):
+		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld},
+			"session %s is held: %w; `bulkhead hold list` says why", session, err)
 	case !v.Sessions.HasGuest(session):
 		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalNotRunning}, "%w", reconcile.ErrNoGuest)
 	}
@@ -125,6 +128,11 @@ func (v *Service) SignalProcess(ctx context.Context, request *pb.SignalProcessRe
 	return &pb.SignalProcessResponse{}, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Signal(ctx, request.GetProcess(), int(request.GetSignal()))
 	})
+}
+
+// Wake asks nothing of the guest: any call wakes it.
+func (v *Service) Wake(ctx context.Context, request *pb.WakeRequest) (*pb.WakeResponse, error) {
+	return &pb.WakeResponse{}, v.callUnlessHeld(ctx, request.GetSession(), func(*guestclient.Client) error { return nil })
 }
 
 // ResizeTerminal changes the size of the process's terminal.

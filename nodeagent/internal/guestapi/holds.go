@@ -18,7 +18,7 @@ func (v *Service) callUnlessHeld(ctx context.Context, session string, operation 
 		return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld},
 			"session %s is held on its node; only `bulkhead node local resume` on that host lifts the hold", session)
 	}
-	return v.call(ctx, session, operation)
+	return v.coded(session, v.Sessions.CallUnlessHeld(ctx, session, operation))
 }
 
 // announceLocalHolds tells a stream as local holds come and go, until stop is called. Everything else

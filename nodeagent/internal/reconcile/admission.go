@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -60,6 +61,24 @@ func (a *admission) release(session string) {
 	defer a.mu.Unlock()
 	a.cluster.Release(session)
 	delete(a.admitted, session)
+}
+
+// aside returns the CPUs for a parked VM that is on these: the reserved ones. A node that has none does
+// its own work on the sessions' cores, and there the VM stays where it is, as far as that is online.
+func (a *admission) aside(present []int) []int {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if len(a.node.Reserved) > 0 {
+		return a.node.Reserved
+	}
+	var online []int
+	for _, cpu := range a.node.CPUs {
+		online = append(online, cpu.ID)
+	}
+	if left := slices.DeleteFunc(slices.Clone(present), func(id int) bool { return !slices.Contains(online, id) }); len(left) > 0 {
+		return left
+	}
+	return online
 }
 
 // reshape takes the node's new CPUs, and returns the sessions whose placements no longer hold.

@@ -28,6 +28,9 @@ func (w *worker) copyArtifacts(ctx context.Context) {
 	if w.r.Artifacts == nil || w.assignment.GetPool().GetArtifacts() == nil {
 		return
 	}
+	w.r.mu.Lock()
+	defer w.r.openCall(w.s)()
+	w.r.mu.Unlock()
 	var began time.Duration
 	free := func() bool {
 		began = w.s.elapsed

@@ -36,14 +36,23 @@ func (r *Reconciler) converge() {
 		if s.vm == nil {
 			continue
 		}
-		stopped := s.doomed || r.isHeld(s)
+		held := r.isHeld(s)
+		if held && !s.held {
+			s.holds++
+		}
+		s.held = held
+		stopped, away := s.doomed || held, !s.onItsCores()
 		settles = append(settles, s.audience.tell(s.assignment, leased && !stopped)...)
-		if !stopped && (leased || r.spared(s)) {
+		if !stopped && !away && (leased || r.spared(s)) {
 			allowed = append(allowed, s)
 			continue
 		}
-		if !stopped {
+		if !stopped && !away {
 			unthawed.Store(true)
+		}
+		// No other process thaws, and a pass must stay quick however many VMs are parked.
+		if s.seat == parked && time.Since(s.confirmed) < period {
+			continue
 		}
 		freezes.Go(func() {
 			if !r.freeze(ctx, s) {
@@ -65,8 +74,7 @@ func (r *Reconciler) converge() {
 	// A VM that waits for the Keeper counts once it is frozen. The servers know which those are.
 	r.advance(&r.progress.destroyed, !destroying && (!unfrozen.Load() || !r.keeping()))
 	r.advance(&r.progress.thawed, !unthawed.Load())
-	close(r.converged)
-	r.converged = make(chan struct{})
+	r.notify()
 }
 
 func (r *Reconciler) advance(progress **wire.Position, reached bool) {
@@ -82,9 +90,12 @@ func (r *Reconciler) freeze(ctx context.Context, s *session) bool {
 	if s.cancelBoot != nil {
 		s.cancelBoot()
 	}
+	if !s.frozen {
+		s.forTurn = !s.onItsCores() // The servers record parks and wakes.
+	}
 	if err != nil {
 		r.Log.Error().Err(err).Str("session", s.assignment.GetSession()).Msg("cannot freeze; trying again")
-	} else if !s.frozen {
+	} else if s.confirmed = time.Now(); !s.frozen && !s.forTurn {
 		r.Log.Info().Str("session", s.assignment.GetSession()).Bool("leased", r.leased()).Msg("frozen")
 		r.record(s.assignment, audit.KindStop, "freeze", r.whyFrozen(s))
 	}
@@ -110,8 +121,11 @@ func (r *Reconciler) thaw(s *session, wait bool) bool {
 		})
 		if err == nil && !frozen {
 			s.thaws++
-			r.Log.Info().Str("session", s.assignment.GetSession()).Msg("thawed")
-			r.record(s.assignment, audit.KindStop, "thaw", "")
+			if !s.forTurn {
+				r.Log.Info().Str("session", s.assignment.GetSession()).Msg("thawed")
+				r.record(s.assignment, audit.KindStop, "thaw", "")
+			}
+			s.forTurn = false
 		}
 	}
 	if err != nil && !errors.Is(err, local.ErrStale) {
@@ -150,14 +164,14 @@ func (r *Reconciler) overdue() error {
 	return nil
 }
 
-// account charges running sessions for the time since it was last called. Past the lease's end the
+// account charges running and parked sessions for the time since it was last called. Past the lease's end the
 // watchdog had them frozen, even if this process was not there to see it, unless it spared them.
 func (r *Reconciler) account() {
 	now := host.Uptime()
 	passed, leased := now-r.accounted, max(0, min(now, r.leaseEnd)-r.accounted)
 	r.accounted = now
 	for _, s := range r.sessions {
-		if s.vm == nil || s.cancelBoot != nil || s.frozen {
+		if s.vm == nil || s.cancelBoot != nil || s.held || s.frozen && s.onItsCores() {
 			continue
 		}
 		ran := leased

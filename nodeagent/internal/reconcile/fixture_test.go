@@ -68,6 +68,8 @@ type node struct {
 	seen    *wire.Position
 	// listeners are those of the next restart.
 	listeners []Listener
+	// reserved are the CPUs that the node keeps for itself after the next restart.
+	reserved []int
 
 	// listed and position are the servers' state.
 	listed   map[string]*wire.Assignment
@@ -161,7 +163,7 @@ func (n *node) restart() {
 	must(n.t, err)
 	shape := placement.Node{
 		Name: "n", Partition: placement.Partition{Sensitivity: placement.Internal, Tenancy: placement.Shared}, Memory: []placement.Memory{{MiB: 4096}},
-		CPUs: []placement.CPU{{ID: n.cpus[0], Core: n.cpus[0]}, {ID: n.cpus[1], Core: n.cpus[1]}},
+		CPUs: []placement.CPU{{ID: n.cpus[0], Core: n.cpus[0]}, {ID: n.cpus[1], Core: n.cpus[1]}}, Reserved: n.reserved,
 	}
 	n.Reconciler, n.seen, err = New(n.t.Context(), Config{
 		Dir: filepath.Join(dir, "sessions"), Node: shape, Host: machines, Logs: logs, Watchdog: n.guard, Listeners: n.listeners,

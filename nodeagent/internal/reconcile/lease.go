@@ -64,7 +64,7 @@ func (r *Reconciler) leased() bool { return r.applied != nil && host.Uptime() < 
 // spared reports whether a VM is left as it is when there is no lease. It is not thawed without one.
 func (r *Reconciler) spared(s *session) bool {
 	return s.assignment.GetPool().GetOnDisconnect() == api.OnDisconnectKeepRunning &&
-		s.vm != nil && s.cancelBoot == nil && !s.doomed && !r.isHeld(s)
+		s.vm != nil && s.cancelBoot == nil && s.onItsCores() && !s.doomed && !r.isHeld(s)
 }
 
 func (r *Reconciler) sparedVMs() (ids []string) {

@@ -3,6 +3,9 @@
 // It has two speeds. Freezing and thawing happen in converge, under one lock, and wait for no disk,
 // guest or network. Everything slow (pulling, booting, following the command, destroying) happens in
 // one worker per session, which asks converge for permission and never thaws.
+//
+// A VM has cores for one turn at a time. Its worker ends a turn by parking it, and only the servers
+// begin one. A warm VM is kept as a session that has no command, until a real one claims it.
 package reconcile
 
 import (
@@ -111,6 +114,9 @@ type session struct {
 	// cancelBoot is set while the VM boots.
 	cancelBoot context.CancelFunc
 	frozen     bool
+	// confirmed is when the kernel last said so, and forTurn that it was frozen for want of cores.
+	confirmed time.Time
+	forTurn   bool
 	// loose means that the VM is out of converge's hands, not known to be frozen, and not yet destroyed.
 	loose bool
 	// dying is when its destruction began, for as long as that lasts.
@@ -118,6 +124,20 @@ type session struct {
 	// The guest's clock is behind until it has been set after the latest thaw.
 	thaws, clockSetAfter int
 	elapsed              time.Duration
+
+	turn turn
+	seat seat
+	// offer is set while a warm VM can be claimed.
+	offer *warmVM
+	// calls counts the clients' open calls, and lastCall is when one last ended.
+	calls    int
+	lastCall time.Time
+	writing  activity
+	// stirred means that the guest turned out to have something under way when it was parked.
+	stirred bool
+	// held is as of the last pass, and holds counts how often it has become true.
+	held  bool
+	holds int
 
 	audience audience
 
@@ -256,6 +276,20 @@ func (r *Reconciler) await(ctx context.Context, ready func() bool) error {
 	}
 }
 
+// awaitFor is await, but gives up without an error after a while.
+func (r *Reconciler) awaitFor(ctx context.Context, patience time.Duration, ready func() bool) (done bool, err error) {
+	limited, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	done = r.await(limited, ready) == nil
+	return done, context.Cause(ctx)
+}
+
+// notify has all who await look again. The caller holds the lock.
+func (r *Reconciler) notify() {
+	close(r.converged)
+	r.converged = make(chan struct{})
+}
+
 // Apply takes the servers' word, unless it is older than the last. When it returns, every held or
 // revoked VM is frozen or freezing.
 func (r *Reconciler) Apply(update *wire.FollowResponse) {
@@ -289,7 +323,7 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 	s := r.sessions[assignment.GetSession()]
 	if s == nil {
 		s = &session{assignment: assignment}
-		r.launch(s, &worker{})
+		r.launch(s, &worker{claimed: r.claim(s)})
 	}
 	// A restore may list a session again. It stays condemned, and its end is reported anew.
 	s.assignment, s.unlisted = assignment, false
@@ -298,7 +332,7 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 		s.condemn(errLost)
 	case order.GetRevoke():
 		s.condemn(errRevoked)
-	case order.GetWithoutThaw():
+	case order.GetWithoutThaw(), order != nil && assignment.GetWarm():
 		s.condemn(errStopped)
 	}
 	s.takeKeepOrder()

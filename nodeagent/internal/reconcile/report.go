@@ -29,14 +29,15 @@ func (r *Reconciler) Report() *wire.ReportRequest {
 	report := &wire.ReportRequest{Progress: &wire.Progress{Frozen: r.progress.frozen, Destroyed: r.progress.destroyed, Thawed: r.progress.thawed}}
 	var size int
 	for id, s := range r.sessions {
-		if s.outcome == nil && (!s.started || s.assignment.GetStarted()) {
+		parked := r.parkedStatus(s)
+		if s.outcome == nil && parked == nil && (!s.started || s.assignment.GetStarted()) {
 			continue
 		}
 		if size += proto.Size(s.outcome); len(report.Sessions) == maxStatuses || size > maxOutcomeBytes {
 			report.Progress.Destroyed = nil
 			break
 		}
-		report.Sessions = append(report.Sessions, &wire.SessionStatus{Session: id, Started: s.started, Isolation: s.isolation, Outcome: s.outcome})
+		report.Sessions = append(report.Sessions, &wire.SessionStatus{Session: id, Started: s.started, Isolation: s.isolation, Outcome: s.outcome, Parked: parked})
 	}
 	return report
 }

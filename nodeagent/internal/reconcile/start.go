@@ -23,8 +23,8 @@ var (
 	errStopped     = errors.New("it was stopped")
 )
 
-// start boots the session's VM and records it. Nothing of the tenant's has run when it returns.
-func (w *worker) start(ctx context.Context) error {
+// start gets the session a VM. Nothing of the tenant's has run when it returns, and nothing is recorded.
+func (w *worker) start(ctx context.Context) (err error) {
 	if w.assignment.GetStarted() {
 		return errors.New("its node has no record of it, and a session is never started twice")
 	}
@@ -37,24 +37,19 @@ func (w *worker) start(ctx context.Context) error {
 	ctx, stopWatching := w.untilStopped(ctx)
 	defer stopWatching()
 
-	// The cores of a condemned VM may be the very ones that this session was given.
-	if err := w.awaitPermission(ctx); err != nil {
-		return err
-	}
-	if err := w.admit(); err != nil {
-		return err
-	}
-	run, err := w.boot(ctx)
-	for errors.Is(err, errInterrupted) {
-		w.halt()
-		if err = cmp.Or(w.destroy(), w.awaitPermission(ctx)); err == nil {
-			run, err = w.boot(ctx)
-		}
+	if w.claimed != nil {
+		err = w.takeOver(ctx)
+	} else {
+		err = w.bootUninterrupted(ctx)
 	}
 	if err != nil {
 		return err
 	}
 	crashpoint.Reach("create: booted")
+	run, err := w.newRun()
+	if err != nil {
+		return err
+	}
 	if w.output, err = w.r.Logs.Append(w.assignment.GetSession()); err != nil {
 		return fmt.Errorf("its node cannot keep its log: %w", err)
 	}
@@ -62,7 +57,7 @@ func (w *worker) start(ctx context.Context) error {
 		return err
 	}
 	w.run = run
-	return w.save()
+	return nil
 }
 
 // untilStopped returns a context that also ends when the session is ordered to stop.
@@ -76,26 +71,45 @@ func (w *worker) untilStopped(ctx context.Context) (context.Context, func()) {
 	return ctx, func() { cancel(nil) }
 }
 
-func (w *worker) awaitPermission(ctx context.Context) error {
-	return w.r.await(ctx, func() bool {
-		return w.r.leased() && w.r.problem == nil && !w.r.isHeld(w.s) && !w.r.destroying() && !w.r.keepingUnlisted()
-	})
+// bootUninterrupted boots afresh until no freeze has come in between.
+func (w *worker) bootUninterrupted(ctx context.Context) error {
+	for {
+		if err := w.boot(ctx); !errors.Is(err, errInterrupted) {
+			return err
+		}
+		if err := w.discardVM(); err != nil {
+			return err
+		}
+	}
 }
 
-func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
-	image, err := w.r.Host.Unpack(ctx, w.pool.Tenant, w.pool.Spec.GetImage())
-	if err != nil {
-		return nil, cmp.Or(context.Cause(ctx), err)
+// discardVM leaves a session that has not started as it was before it had a VM or cores.
+func (w *worker) discardVM() error {
+	w.halt()
+	if err := w.destroy(); err != nil {
+		return err
 	}
-	spec := w.assignment.GetSpec()
-	argv, err := image.Config.Argv(spec.GetEntrypoint(), spec.GetCommand())
+	w.r.admission.release(w.assignment.GetSession())
+	w.r.update(func() { w.s.turn, w.s.seat, w.s.forTurn = turn{}, seated, false })
+	return nil
+}
+
+func (w *worker) boot(ctx context.Context) error {
+	first, err := w.takeFirstTurn(ctx)
 	if err != nil {
-		return nil, err
+		return err
+	}
+	if w.image, err = w.r.Host.Unpack(ctx, w.pool.Tenant, w.pool.Spec.GetImage()); err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	// A session that has no command is not worth a boot.
+	if _, err := w.argv(); err != nil && !w.assignment.GetWarm() {
+		return err
 	}
 	w.vmID = "vm-" + strings.ToLower(rand.Text()[:16])
-	machine, err := w.r.Host.Create(w.vmSpec(image))
+	machine, err := w.r.Host.Create(w.vmSpec(first))
 	if err != nil {
-		return nil, err
+		return err
 	}
 
 	booting, cancel := context.WithCancel(ctx)
@@ -104,7 +118,7 @@ func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
 	w.r.readLocalHolds()
 	// From here converge has the VM, and cancels the boot if a hold has come in the meantime.
 	w.r.update(func() { w.s.vm, w.s.cancelBoot = machine, cancel })
-	w.log.Info().Str("vm", w.vmID).Uints32("cpus", w.assignment.GetPlacement().GetCpus()).Msg("booting")
+	w.log.Info().Str("vm", w.vmID).Uints32("cpus", first.cpus).Msg("booting")
 	w.r.record(w.assignment, audit.KindSession, "boot", "in "+w.vmID)
 	err = machine.Boot(booting)
 	w.r.update(func() {
@@ -114,19 +128,26 @@ func (w *worker) boot(ctx context.Context) (*wire.Run, error) {
 			w.machine, w.s.cancelBoot, w.s.isolation = machine, nil, string(machine.Isolation())
 		}
 	})
-	if err != nil {
-		return nil, err
-	}
-	return &wire.Run{
-		Version: record.Version, Assignment: w.assignment, Vm: w.vmID, Isolation: string(machine.Isolation()),
-		Argv: argv, User: image.Config.User, Workdir: image.Config.Workdir,
-		Env: slices.Concat(image.Config.Env, guestproto.TrustEnv(), Environ(w.pool.Spec.GetEnv()), Environ(spec.GetEnv())),
-	}, nil
+	return err
 }
 
-func (w *worker) vmSpec(image *vm.Image) vm.Spec {
+func (w *worker) argv() ([]string, error) {
+	return w.image.Config.Argv(w.assignment.GetSpec().GetEntrypoint(), w.assignment.GetSpec().GetCommand())
+}
+
+func (w *worker) newRun() (*wire.Run, error) {
+	argv, err := w.argv()
+	config := w.image.Config
+	return &wire.Run{
+		Version: record.Version, Assignment: w.assignment, Vm: w.vmID, Isolation: string(w.machine.Isolation()),
+		Argv: argv, User: config.User, Workdir: config.Workdir,
+		Env: slices.Concat(config.Env, guestproto.TrustEnv(), Environ(w.pool.Spec.GetEnv()), Environ(w.assignment.GetSpec().GetEnv())),
+	}, err
+}
+
+func (w *worker) vmSpec(t turn) vm.Spec {
 	place := w.assignment.GetPlacement().Decode()
-	spec := vm.Spec{ID: w.vmID, Image: image, VCPUs: w.pool.VCPUs, MemoryMiB: w.pool.MemoryMiB, DiskMiB: w.pool.DiskMiB, CPUs: place.CPUs}
+	spec := vm.Spec{ID: w.vmID, Image: w.image, VCPUs: w.pool.VCPUs, MemoryMiB: w.pool.MemoryMiB, DiskMiB: w.pool.DiskMiB, CPUs: wire.Convert[int](t.cpus)}
 	for _, memory := range place.Memory {
 		spec.NUMANodes = append(spec.NUMANodes, memory.NUMA)
 	}

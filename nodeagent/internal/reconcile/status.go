@@ -11,8 +11,10 @@ import (
 type Status struct {
 	// Lease is what is left of the lease.
 	Lease time.Duration
-	// Sessions have not ended. Frozen are those of them whose VMs do not run.
-	Sessions, Frozen int
+	// Sessions have not ended. Of them, Parked have no cores, and Frozen have cores and do not run.
+	Sessions, Parked, Frozen int
+	// Warm are the VMs that are ready to be claimed.
+	Warm int
 	// Problem is why the node is unfit for new sessions.
 	Problem error
 }
@@ -26,8 +28,16 @@ func (r *Reconciler) Status() Status {
 		if s.outcome != nil {
 			continue
 		}
+		if s.assignment.GetWarm() {
+			if s.offer != nil && s.seat == parked {
+				status.Warm++
+			}
+			continue
+		}
 		status.Sessions++
-		if s.vm != nil && s.frozen {
+		if s.vm != nil && s.seat == parked {
+			status.Parked++
+		} else if s.vm != nil && s.seat == seated && s.frozen {
 			status.Frozen++
 		}
 	}

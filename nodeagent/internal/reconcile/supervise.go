@@ -21,26 +21,33 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
 )
 
-const (
-	confinePeriod = 2 * time.Second
-	// savePeriod is the most lifetime that a session gains from a crash of the node agent.
-	savePeriod = 30 * time.Second
-)
+// savePeriod is the most lifetime that a session gains from a crash of the node agent.
+const savePeriod = 30 * time.Second
 
 // supervise runs the command to its exit, unless something else ends the session first. No call to
 // the guest has a deadline, because a pause may last any time; the session's lifetime bounds them all.
-func (w *worker) supervise(ctx context.Context) (exitCode int, err error) {
+func (w *worker) supervise(ctx context.Context, adopted bool) (exitCode int, err error) {
 	ctx, end := context.WithCancelCause(ctx)
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
 	defer end(nil)
 
+	// A new session's first record is written while its guest is prepared.
+	recorded := make(chan error, 1)
+	helpers.Go(func() {
+		var err error
+		if !adopted {
+			err = w.save()
+		}
+		recorded <- err
+		w.keepRecord(ctx)
+	})
 	helpers.Go(func() { end(w.watchVM(ctx)) })
+	helpers.Go(func() { end(w.tendCores(ctx)) })
 	helpers.Go(func() { end(w.watchLifetime(ctx)) })
 	helpers.Go(func() { end(w.watchForStop(ctx, &helpers)) })
 	helpers.Go(func() { w.keepTime(ctx) })
-	helpers.Go(func() { w.keepRecord(ctx) })
-	if exitCode, err = w.runCommand(ctx); err != nil {
+	if exitCode, err = w.runCommand(ctx, recorded); err != nil {
 		return 0, cmp.Or(context.Cause(ctx), err)
 	}
 	w.copyArtifacts(ctx)
@@ -48,19 +55,19 @@ func (w *worker) supervise(ctx context.Context) (exitCode int, err error) {
 }
 
 // runCommand is the same for an adopted VM: the guest ignores a repeated Bind or Start.
-func (w *worker) runCommand(ctx context.Context) (exitCode int, err error) {
-	crashpoint.Reach("create: recorded")
+func (w *worker) runCommand(ctx context.Context, recorded <-chan error) (exitCode int, err error) {
 	guest := w.machine.Guest()
-	err = w.callGuest(ctx, "start the command", func(ctx context.Context) error {
-		if err := guest.SetClock(ctx, time.Now()); err != nil {
-			w.log.Debug().Err(err).Msg("cannot set the guest's clock")
-		}
-		if err := guest.Bind(ctx, w.binding()); err != nil {
-			return err
-		}
-		return guest.Start(ctx, w.mainProcess())
-	})
-	if err != nil {
+	if err := w.r.await(ctx, w.s.answers); err != nil {
+		return 0, err
+	}
+	if err := w.callGuest(ctx, "start the command", func(ctx context.Context) error { return guest.Bind(ctx, w.binding()) }); err != nil {
+		return 0, err
+	}
+	if err := <-recorded; err != nil {
+		return 0, err
+	}
+	crashpoint.Reach("create: recorded")
+	if err := w.callGuest(ctx, "start the command", func(ctx context.Context) error { return guest.Start(ctx, w.mainProcess()) }); err != nil {
 		return 0, err
 	}
 	crashpoint.Reach("create: started")
@@ -73,6 +80,8 @@ func (w *worker) runCommand(ctx context.Context) (exitCode int, err error) {
 
 	var warn sync.Once
 	keep := func(output guestclient.Output) error {
+		w.s.writing.begin()
+		defer w.s.writing.end()
 		if err := w.output.Write(ctx, spool.Chunk{Offset: output.Offset, Stderr: output.Stderr, Data: output.Data}); err != nil {
 			warn.Do(func() { w.note(err, "keep all of the output") })
 		}
@@ -118,37 +127,24 @@ func (w *worker) mainProcess() guestclient.Process {
 	return process
 }
 
-// watchVM returns when the VMM has died, or can no longer be held to its cores.
+// watchVM returns when the VMM has died.
 func (w *worker) watchVM(ctx context.Context) error {
-	confine := time.NewTicker(confinePeriod)
-	defer confine.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-w.machine.Done():
-			return w.machine.Err()
-		case <-confine.C:
-			repaired, err := w.machine.Confine()
-			if err != nil {
-				return fmt.Errorf("its VM could not be kept on its cores: %w", err)
-			}
-			if repaired {
-				w.log.Warn().Str("event", "affinity_repaired").Msg("the VM's CPUs were changed from outside, and have been restored")
-				w.r.record(w.assignment, audit.KindPlacement, "repair", "the VM's CPUs were changed from outside")
-			}
-		}
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-w.machine.Done():
+		return w.machine.Err()
 	}
 }
 
-// keepRecord saves the lifetime used now and then, and a change of on_disconnect or tripwires at once: an
-// agent that starts while the node is cut off has only the record to go by.
+// keepRecord saves the lifetime used now and then, and a wake or a change of on_disconnect or tripwires
+// at once: an agent that starts while the node is cut off has only the record to go by.
 func (w *worker) keepRecord(ctx context.Context) {
-	for {
-		saved, recorded := time.Now(), w.run.GetAssignment()
+	for saved := time.Now(); ; saved = time.Now() {
 		due := func() bool {
-			now := w.s.assignment
-			return time.Since(saved) >= savePeriod || now.GetPool().GetOnDisconnect() != recorded.GetPool().GetOnDisconnect() ||
+			now, recorded := w.s.assignment, w.run.GetAssignment()
+			return time.Since(saved) >= savePeriod || w.run.GetParked() && w.s.answers() ||
+				now.GetPool().GetOnDisconnect() != recorded.GetPool().GetOnDisconnect() ||
 				!proto.Equal(now.GetTripwires(), recorded.GetTripwires()) || !maps.Equal(now.GetTrips(), recorded.GetTrips())
 		}
 		if w.r.await(ctx, due) != nil {
@@ -165,13 +161,17 @@ func (w *worker) watchLifetime(ctx context.Context) error {
 	return fmt.Errorf("it reached its pool's ttl of %s", w.pool.TTL)
 }
 
-// watchForStop gives the command its grace, unless the session is frozen: it must not run again.
+// watchForStop gives the command its grace, unless the session is held: it must not run again.
+// A parked one spends its grace waiting for cores.
 func (w *worker) watchForStop(ctx context.Context, helpers *sync.WaitGroup) error {
 	if err := w.r.await(ctx, func() bool { return w.s.assignment.GetTermination() != nil }); err != nil {
 		return err
 	}
 	ordered := time.Now()
 	helpers.Go(func() {
+		if w.r.await(ctx, func() bool { return w.s.started && w.s.answers() }) != nil {
+			return
+		}
 		if err := w.machine.Guest().Signal(ctx, api.MainProcess, int(syscall.SIGTERM)); err != nil {
 			w.log.Debug().Err(err).Msg("cannot signal the command")
 		}
@@ -181,20 +181,25 @@ func (w *worker) watchForStop(ctx context.Context, helpers *sync.WaitGroup) erro
 	}), errStopped)
 }
 
-// keepTime sets the guest's clock after each thaw, and again if another came while it did so.
+// keepTime sets the guest's clock at the start and after each thaw, and again if another came while it did so.
 func (w *worker) keepTime(ctx context.Context) {
 	var thaws int
 	behind := func() bool {
 		thaws = w.s.thaws
 		return w.s.clockSetAfter < thaws && !w.s.frozen
 	}
+	set := func(ctx context.Context) error {
+		err := w.machine.Guest().SetClock(ctx, time.Now())
+		// Calls go ahead even if this has failed: the guest may refuse, and they show if it is unreachable.
+		w.r.mu.Lock()
+		defer w.r.mu.Unlock()
+		w.s.clockSetAfter = thaws
+		w.r.notify()
+		return err
+	}
 	for ctx.Err() == nil && w.r.await(ctx, behind) == nil {
-		err := w.callGuest(ctx, "set the guest's clock", func(ctx context.Context) error { return w.machine.Guest().SetClock(ctx, time.Now()) })
-		if ctx.Err() == nil {
+		if err := w.callGuest(ctx, "set the guest's clock", set); ctx.Err() == nil {
 			w.note(err, "keep the guest's time")
 		}
-		w.r.mu.Lock()
-		w.s.clockSetAfter = thaws
-		w.r.mu.Unlock()
 	}
 }

@@ -5,8 +5,11 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
-// record puts what became of a session's VM in the audit trail.
+// record puts what became of a session's VM in the audit trail. A warm VM is no session's yet.
 func (r *Reconciler) record(assignment *wire.Assignment, kind, action, reason string) {
+	if assignment.GetWarm() {
+		return
+	}
 	event := audit.About(assignment.GetSession(), assignment.GetSpec(), kind, action)
 	event.Node, event.Reason = assignment.GetPlacement().GetNode(), reason
 	r.Audit.Record(event)

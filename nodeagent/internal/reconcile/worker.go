@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -27,17 +28,22 @@ type worker struct {
 	s   *session
 	log zerolog.Logger
 
-	// assignment is the first one seen. Later ones differ only in their orders, grants and on_disconnect, which are read from s.
+	// assignment is the first one seen. Later ones differ only in their turn, orders, grants and on_disconnect, which are read from s.
 	assignment *wire.Assignment
 	pool       *fleet.Pool
 	// vmID names whatever must be destroyed, and machine is that VM once it has booted.
 	vmID    string
 	machine *vm.VM
+	image   *vm.Image
+	claimed *warmVM
 	// run is on disk before the command starts, so that no restart can start it again.
 	run       *wire.Run
+	saving    sync.Mutex
 	output    *spool.Writer
 	followers []Follower
 	exports   []*wire.ExportedPath
+	// quietSince is when a parked session was last known to do anything.
+	quietSince time.Time
 	// fault ends the session before it begins.
 	fault error
 }
@@ -47,7 +53,7 @@ func (r *Reconciler) launch(s *session, w *worker) {
 	w.r, w.s, w.assignment = r, s, s.assignment
 	w.log = r.Log.With().Str("session", s.assignment.GetSession()).Logger()
 	ctx, doom := context.WithCancelCause(r.lifetime)
-	s.doom = doom
+	s.doom, s.clockSetAfter = doom, -1
 	s.takeKeepOrder()
 	r.sessions[s.assignment.GetSession()] = s
 	r.workers.Go(func() {
@@ -59,39 +65,51 @@ func (r *Reconciler) launch(s *session, w *worker) {
 // adopt is called under the lock, and before anything is served, so that the first pass sees the VM.
 func (r *Reconciler) adopt(run *wire.Run) {
 	w := &worker{r: r, assignment: run.GetAssignment(), run: run, vmID: run.GetVm()}
-	if run.GetOutcome() == nil {
-		w.fault = w.readopt()
+	s := &session{
+		assignment: run.GetAssignment(), elapsed: run.GetElapsed().AsDuration(), isolation: run.GetIsolation(),
+		turn: turn{run.GetWakes(), run.GetCpus()}, audience: audience{awaited: true},
 	}
-	r.launch(&session{
-		assignment: run.GetAssignment(), vm: w.machine, elapsed: run.GetElapsed().AsDuration(),
-		started: w.machine == nil, loose: w.machine == nil, isolation: run.GetIsolation(),
-		audience: audience{awaited: true},
-	}, w)
+	if run.GetParked() {
+		s.seat = moving // It may have been woken since, or have yet to be moved.
+	}
+	if run.GetOutcome() == nil {
+		w.fault = w.readopt(s.turn)
+	}
+	s.vm, s.started, s.loose = w.machine, w.machine == nil || run.GetParked(), w.machine == nil
+	r.launch(s, w)
 }
 
-func (w *worker) readopt() (err error) {
-	if err := w.admit(); err != nil {
+func (w *worker) readopt(last turn) (err error) {
+	if w.pool, err = fleet.CompilePool(w.assignment.GetPool()); err != nil {
 		return err
+	}
+	if !w.run.GetParked() {
+		if err := w.admit(last); err != nil {
+			return err
+		}
 	}
 	if w.output, err = w.r.Logs.Append(w.assignment.GetSession()); err != nil {
 		return err
 	}
-	if w.machine, err = w.r.Host.Adopt(w.vmSpec(nil)); errors.Is(err, vm.ErrGone) {
+	if w.machine, err = w.r.Host.Adopt(w.vmSpec(last)); errors.Is(err, vm.ErrGone) {
 		return errors.New("its VM was gone when the node agent restarted")
 	}
 	return err
 }
 
-func (w *worker) admit() (err error) {
-	if w.pool, err = fleet.CompilePool(w.assignment.GetPool()); err != nil {
-		return err
-	}
-	return w.r.admission.admit(w.pool.Request(w.assignment.GetSession(), w.assignment.GetSpec()), w.assignment.GetPlacement().Decode())
-}
-
 func (w *worker) work(ctx context.Context) {
+	if w.claimed != nil {
+		<-w.claimed.released
+		w.vmID, w.machine, w.image = w.claimed.machine.ID(), w.claimed.machine, w.claimed.image
+	}
 	outcome := w.run.GetOutcome()
-	if outcome == nil {
+	if w.assignment.GetWarm() {
+		err := w.keepWarm(ctx)
+		if errors.Is(err, errClaimed) {
+			return
+		}
+		outcome = failure(err)
+	} else if outcome == nil {
 		outcome = w.live(ctx)
 		w.unbind()
 		w.keepEvidence(outcome)
@@ -106,19 +124,23 @@ func (w *worker) work(ctx context.Context) {
 	w.forget()
 }
 
+func failure(err error) *wire.Outcome {
+	return &wire.Outcome{Failure: transport.Clip(err.Error(), maxFailureBytes)}
+}
+
 func (w *worker) live(ctx context.Context) *wire.Outcome {
-	err := w.fault
-	if err == nil && w.run == nil {
+	err, adopted := w.fault, w.run != nil
+	if err == nil && !adopted {
 		err = w.start(ctx)
 	} else if err == nil {
 		err = w.bind(w.run, true)
 	}
 	var code int
 	if err == nil {
-		code, err = w.supervise(ctx)
+		code, err = w.supervise(ctx, adopted)
 	}
 	if err != nil {
-		return &wire.Outcome{Failure: transport.Clip(err.Error(), maxFailureBytes)}
+		return failure(err)
 	}
 	return &wire.Outcome{ExitCode: new(int32(code)), Artifacts: w.exports}
 }
@@ -153,7 +175,7 @@ func (w *worker) finish(ctx context.Context, outcome *wire.Outcome) error {
 	if w.output != nil {
 		w.note(w.output.Finish(), "finish the log")
 	}
-	w.note(w.r.spent.add(w.assignment.GetSession()), "record that the session has ended")
+	w.note(w.spend(), "record that the session has ended")
 	w.r.admission.release(w.assignment.GetSession())
 	w.log.Info().Any("exit_code", outcome.ExitCode).Str("failure", outcome.GetFailure()).Msg("ended")
 	w.r.record(w.assignment, audit.KindSession, "destroy", outcome.GetFailure())
@@ -201,13 +223,25 @@ func (w *worker) forget() {
 		}
 		return w.s.unlisted
 	}
-	if w.r.await(w.r.lifetime, dropped) == nil && w.r.spent.add(id) == nil && w.run != nil {
+	if w.r.await(w.r.lifetime, dropped) == nil && w.spend() == nil && w.run != nil {
 		w.note(w.r.records.removeRun(id), "remove the session's record")
 	}
 }
 
+// spend keeps a session from starting again. A warm VM has run nothing, so its id may.
+func (w *worker) spend() error {
+	if w.assignment.GetWarm() {
+		return nil
+	}
+	return w.r.spent.add(w.assignment.GetSession())
+}
+
+// save says parked even of a VM that may yet stay. That costs a wake after a crash, and no more.
 func (w *worker) save() error {
+	w.saving.Lock()
+	defer w.saving.Unlock()
 	w.r.mu.Lock()
+	w.run.Wakes, w.run.Cpus, w.run.Parked = w.s.turn.wakes, w.s.turn.cpus, w.s.seat != seated
 	w.run.Assignment, w.run.Elapsed = w.s.assignment, durationpb.New(w.s.elapsed)
 	if w.r.applied != nil {
 		w.run.Position = w.r.applied

@@ -78,3 +78,9 @@ type Monitor interface {
 	// Close releases the handle and leaves the process running.
 	Close() error
 }
+
+// A Pinner is a Monitor whose VMM has threads working for it outside the VM's cgroup.
+type Pinner interface {
+	// PinOutsiders holds those threads to the CPUs that the cgroup has been moved to.
+	PinOutsiders(cpus []int) error
+}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
@@ -35,6 +36,9 @@ type VM struct {
 	cancel   context.CancelCauseFunc
 	// booting is held throughout Boot, so that nothing is made once clean-up has begun.
 	booting sync.Mutex
+	// pinning guards cpus, and is held while the cgroup is made to match them.
+	pinning sync.Mutex
+	cpus    []int
 
 	mu        sync.Mutex
 	gate      *gate.Gate
@@ -44,7 +48,7 @@ type VM struct {
 }
 
 func newVM(host *Host, spec Spec, group *cgroup.Group) *VM {
-	v := &VM{host: host, spec: spec, group: group, done: make(chan struct{})}
+	v := &VM{host: host, spec: spec, group: group, cpus: spec.CPUs, done: make(chan struct{})}
 	v.lifetime, v.cancel = context.WithCancelCause(context.Background())
 	v.guest = guestclient.New(v.dial)
 	return v
@@ -82,7 +86,51 @@ func (v *VM) Thaw() error { return v.group.Thaw() }
 func (v *VM) Frozen() (bool, error) { return v.group.Frozen() }
 
 // Confine checks that every thread of the VM is held to its CPUs, and repairs any drift.
-func (v *VM) Confine() (repaired bool, err error) { return v.group.Confine(v.host.limits(v.spec)) }
+func (v *VM) Confine() (repaired bool, err error) {
+	v.pinning.Lock()
+	defer v.pinning.Unlock()
+	return v.confine()
+}
+
+func (v *VM) confine() (repaired bool, err error) {
+	limits := v.host.limits(v.spec)
+	limits.CPUs = v.cpus
+	return v.group.Confine(limits)
+}
+
+// Repin moves every host thread of the VM to other CPUs, and checks that they are there. After an
+// error it may be anywhere, and must not be thawed.
+func (v *VM) Repin(cpus []int) error {
+	v.pinning.Lock()
+	defer v.pinning.Unlock()
+	v.cpus = cpus
+	if _, err := v.confine(); err != nil {
+		return err
+	}
+	v.mu.Lock()
+	vmm, ok := v.vmm.(Pinner)
+	v.mu.Unlock()
+	if ok {
+		return vmm.PinOutsiders(cpus)
+	}
+	return nil
+}
+
+// CPUs returns those of the Spec, or of the last Repin.
+func (v *VM) CPUs() []int {
+	v.pinning.Lock()
+	defer v.pinning.Unlock()
+	return v.cpus
+}
+
+// CPUTime returns the processor time that the VM has cost the host.
+func (v *VM) CPUTime() (time.Duration, error) { return v.group.CPUTime() }
+
+// Resting reports whether no thread of the VM runs, or waits for a CPU or a disk, at this moment.
+func (v *VM) Resting() bool {
+	resting, err := v.group.Resting()
+	return resting && err == nil
+}
 
 // Isolation is what the host saw when the VM was booted or adopted. Before that it is empty.
 func (v *VM) Isolation() Isolation {
