@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"reflect"
+	"slices"
 	"text/tabwriter"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
@@ -15,11 +17,14 @@ func printTables(out io.Writer, outcomes []outcome, quick bool) error {
 	var ratios []measure.Ratio
 	for _, outcome := range outcomes {
 		fmt.Fprintf(table, "\n%s, in %.0f s\n", outcome.Suite, outcome.Seconds)
-		var figures []measure.Figure
+		figures := slices.Clone(outcome.Figures)
 		for _, ratio := range outcome.Ratios {
 			figures = append(figures, ratio.Over, ratio.Under)
 		}
-		for _, figure := range append(figures, outcome.Figures...) {
+		for i, figure := range figures {
+			if slices.ContainsFunc(figures[:i], func(shown measure.Figure) bool { return reflect.DeepEqual(shown, figure) }) {
+				continue
+			}
 			fmt.Fprintf(table, "  %s\t%s %s\t%s\n", figure.Name, number(figure.Median), figure.Unit, figure.Label)
 		}
 		ratios = append(ratios, outcome.Ratios...)
