@@ -84,6 +84,7 @@ func (a *app) attach(ctx context.Context, session, process string, s streams) (e
 
 // attachOptions sends a process's output to this one's, and what happens to it to stderr.
 func (a *app) attachOptions(session string) api.AttachOptions {
+	var wasPaused, hasParked bool
 	options := api.AttachOptions{
 		OnState: func(state string) {
 			// A frozen guest cannot act on Ctrl-C, so for as long as it is paused the key is ours again.
@@ -91,7 +92,14 @@ func (a *app) attachOptions(session string) api.AttachOptions {
 			if err := a.terminal.setRaw(!paused); err != nil {
 				a.report(err)
 			}
-			a.noteState(session, paused)
+			if paused != wasPaused {
+				wasPaused = paused
+				a.noteState(session, paused)
+			}
+			if state == api.SessionParked && !hasParked {
+				hasParked = true
+				a.notef("session %s was idle and is parked; input, an exec or `bulkhead session wake %[1]s` wakes it", session)
+			}
 		},
 		OnDropped: func(bytes uint64) { a.notef("%s of output dropped here", plural(bytes, "byte")) },
 		OnReconnect: func(cause error) {

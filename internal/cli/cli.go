@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -44,6 +45,7 @@ type app struct {
 	terminal *terminal
 	// startAwaitsApproval is set while an exec is known not to have begun.
 	startAwaitsApproval atomic.Bool
+	explainingWake      sync.Mutex
 }
 
 func newApp() *app {

@@ -88,6 +88,7 @@ func (a *app) download(ctx context.Context, from location, target string, option
 	if err := a.awaitStart(ctx, from.session); err != nil {
 		return err
 	}
+	defer a.explainWake(ctx, from.session)()
 	// An interrupt goes by way of an error, so that Unpack removes the file that it was writing.
 	ctx, release := interruptible(ctx)
 	defer release()
@@ -134,6 +135,7 @@ func (a *app) upload(ctx context.Context, source string, to location) error {
 	if err := a.awaitStart(ctx, to.session); err != nil {
 		return err
 	}
+	defer a.explainWake(ctx, to.session)()
 	// The client cannot repeat a stream that it has sent, but the files can be packed again.
 	var pauses transport.Backoff
 	for giveUp := time.Now().Add(api.DefaultRetryFor); ; {

@@ -119,7 +119,7 @@ func (a *app) drainProgress(ctx context.Context, node *pb.Node) ([]string, error
 		lines = append(lines, fmt.Sprintf("node %s cannot report its sessions: %s; if its host is gone, run `bulkhead node revoke %[1]s`, then `bulkhead node remove %[1]s`", node.Name, node.Problem))
 	}
 	// Held sessions have a list of their own, since they are the ones that need somebody to act.
-	for _, states := range [][]string{{api.SessionPaused}, {api.SessionStarting, api.SessionRunning, api.SessionStopping}} {
+	for _, states := range [][]string{{api.SessionPaused}, {api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionStopping}} {
 		page, err := a.client.Sessions.ListSessions(ctx, &pb.ListSessionsRequest{Filter: &pb.SessionFilter{Node: node.Name, States: states}, PageSize: maxAwaited})
 		if err != nil {
 			return nil, err

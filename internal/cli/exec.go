@@ -92,7 +92,10 @@ func (a *app) exec(ctx context.Context, request *pb.StartProcessRequest, f strea
 		}
 	})()
 
-	if _, err := a.client.Guest.StartProcess(ctx, request); err != nil {
+	woken := a.explainWake(ctx, request.Session)
+	_, err := a.client.Guest.StartProcess(ctx, request)
+	woken()
+	if err != nil {
 		return causeOr(ctx, err)
 	}
 	close(started)

@@ -72,6 +72,7 @@ func newFakeFleet(t *testing.T) *fakeFleet {
 	mux.Handle(rpc.NewIdentityServiceHandler(f, record))
 	mux.Handle(rpc.NewArtifactServiceHandler(&f.artifact, record))
 	mux.Handle(rpc.NewArtifactContentServiceHandler(&f.artifact))
+	mux.Handle(rpc.NewUsageServiceHandler(fakeUsage{}, record))
 	f.server = httptest.NewUnstartedServer(mux)
 	f.server.EnableHTTP2 = true
 	f.server.Config.ErrorLog = log.New(io.Discard, "", 0)
@@ -325,6 +326,10 @@ func (f *fakeFleet) WriteStdin(_ context.Context, request *pb.WriteStdinRequest)
 
 func (f *fakeFleet) needRunning(ctx context.Context, id string) error {
 	session, err := f.GetSession(ctx, &pb.GetSessionRequest{Id: id})
+	if session.GetState() == api.SessionParked {
+		f.setState(id, api.SessionParked, func(s *pb.Session) { s.Waking = true })
+		err = f.until(ctx, func() bool { session = f.sessions[f.indexOf(id)]; return session.State != api.SessionParked })
+	}
 	if err == nil && session.State != api.SessionRunning {
 		return transport.Errorf(connect.CodeFailedPrecondition, "session %s is %s", id, session.State)
 	}

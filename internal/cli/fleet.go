@@ -18,7 +18,7 @@ func (a *app) fleetCommand() *cobra.Command {
 
 func (a *app) poolCommand() *cobra.Command {
 	return noun("pool", "List, delete and stop pools",
-		append([]*cobra.Command{a.poolListCommand(), a.poolDeleteCommand(), a.poolConfirmCommand(), a.superviseCommand(), a.unsuperviseCommand()}, a.holdVerbs(api.ScopePool, "TENANT/POOL", "acme/triage")...)...)
+		append([]*cobra.Command{a.poolListCommand(), a.poolWarmCommand(), a.poolDeleteCommand(), a.poolConfirmCommand(), a.superviseCommand(), a.unsuperviseCommand()}, a.holdVerbs(api.ScopePool, "TENANT/POOL", "acme/triage")...)...)
 }
 
 func (a *app) tenantCommand() *cobra.Command {
@@ -142,10 +142,14 @@ func renderTenants(p *page, tenants []*pb.Tenant) {
 }
 
 func renderPools(p *page, pools []*pb.Pool) {
-	p.row("POOL", "SENSITIVITY", "VCPUS", "MEMORY", "CPU ISOLATION", "TTL", "TOOLS", "IMAGE")
+	p.row("POOL", "SENSITIVITY", "VCPUS", "MEMORY", "CPU ISOLATION", "TTL", "WARM", "PARK AFTER", "TOOLS", "IMAGE")
 	for _, pool := range pools {
+		parkAfter := ""
+		if pool.ParkAfter != nil {
+			parkAfter = pool.ParkAfter.AsDuration().String()
+		}
 		p.row(pool.Tenant+"/"+pool.Name, pool.Sensitivity, pool.Vcpus, pool.Memory, pool.CpuIsolation,
-			pool.Ttl.AsDuration(), len(pool.Tools), shortenDigest(pool.Image))
+			pool.Ttl.AsDuration(), pool.Warm, parkAfter, len(pool.Tools), shortenDigest(pool.Image))
 	}
 }
 

@@ -114,6 +114,7 @@ func (a *app) relay(ctx context.Context, conn *net.TCPConn, target *pb.ForwardRe
 	_ = conn.SetLinger(0)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	defer a.explainWake(ctx, target.Session)()
 	stream, err := a.client.Guest.Forward(ctx)
 	if err != nil {
 		return err

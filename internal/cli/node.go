@@ -54,9 +54,10 @@ func (a *app) nodeListCommand() *cobra.Command {
 }
 
 func nodeTable(p *page, nodes []*pb.Node) {
-	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "DRAIN", "PROBLEM")
+	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PARKED", "WARM", "DRAIN", "PROBLEM")
 	for _, node := range nodes {
-		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node), node.Sessions, formatDrainDeadline(node.Drain), node.Problem)
+		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node),
+			node.Sessions, node.ParkedSessions, node.WarmVms, formatDrainDeadline(node.Drain), node.Problem)
 	}
 }
 
@@ -83,6 +84,8 @@ func (a *app) nodeShowCommand() *cobra.Command {
 				p.field("Free cores", freeCores(node))
 				p.field("Free memory", freeMemory(node))
 				p.field("Sessions", node.Sessions)
+				p.field("Parked sessions", node.ParkedSessions)
+				p.field("Warm VMs", node.WarmVms)
 				p.field("Joined", formatTime(node.JoinedAt))
 			})
 		}),

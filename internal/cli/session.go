@@ -17,7 +17,7 @@ const exampleID = `"$ID"`
 
 func (a *app) sessionCommand() *cobra.Command {
 	return noun("session", "Inspect, enter and stop sessions", slices.Concat([]*cobra.Command{
-		a.sessionListCommand(), a.sessionShowCommand(), a.explainCommand(), a.timelineCommand(), a.waitCommand(),
+		a.sessionListCommand(), a.sessionShowCommand(), a.explainCommand(), a.timelineCommand(), a.waitCommand(), a.wakeCommand(),
 		a.execCommand(), a.logsCommand(), a.copyCommand(), a.forwardCommand(), a.captureCommand(), a.stopCommand(),
 	}, a.holdVerbs(api.ScopeSession, "ID", exampleID))...)
 }
@@ -104,7 +104,7 @@ var sessionColumns = []any{"ID", "POOL", "STATE", "EXIT", "NODE", "CPUS", "AGE",
 
 func sessionRow(session *pb.Session) []any {
 	return []any{
-		session.Id, session.Pool, session.State, formatOptional(session.ExitCode, ""), session.Node,
+		session.Id, session.Pool, formatState(session), formatOptional(session.ExitCode, ""), session.Node,
 		formatCPUs(session.Cpus), formatAge(session.CreatedAt), session.Reason,
 	}
 }
@@ -132,6 +132,7 @@ func (a *app) getSession(ctx context.Context, id string) (*pb.Session, error) {
 func renderSession(p *page, session *pb.Session) {
 	p.field("ID", session.Id)
 	p.field("State", session.State)
+	p.field("Parked", formatParked(session))
 	p.field("Exit code", formatOptional(session.ExitCode, ""))
 	p.field("Reason", session.Reason)
 	p.field("Evidence", session.Evidence)
@@ -151,6 +152,9 @@ func renderSession(p *page, session *pb.Session) {
 	p.field("Nomad", formatNomadTask(session.Nomad))
 	p.field("Created", formatTime(session.CreatedAt))
 	p.field("Started", formatTime(session.StartedAt))
+	if session.WarmStart {
+		p.field("Warm start", "yes")
+	}
 	p.field("Ended", formatTime(session.EndedAt))
 	renderHoldsInForce(p, "Held by:", session.Holds)
 	renderHoldsInForce(p, "Supervised by:", session.Supervisions)
@@ -186,7 +190,7 @@ func formatOutcome(session *pb.Session) string {
 func (a *app) explainCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "explain ID",
-		Short:   "Say what keeps a session from being placed",
+		Short:   "Say what keeps a session from being placed, or from waking",
 		Example: "  bulkhead session explain " + exampleID,
 		Args:    takes("ID"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
@@ -204,6 +208,8 @@ func renderExplanation(p *page, explanation *pb.Explanation) {
 	p.field("Summary", explanation.Summary)
 	if explanation.State == api.SessionPending {
 		p.field("Nodes considered", explanation.NodesConsidered)
+	}
+	if explanation.State == api.SessionPending || explanation.QueuedAhead > 0 {
 		p.field("Queued ahead", explanation.QueuedAhead)
 	}
 	if len(explanation.Obstacles) > 0 {

@@ -37,11 +37,14 @@ func (a *app) waitCommand() *cobra.Command {
 				ctx, cancel = context.WithTimeoutCause(ctx, timeout, fmt.Errorf("session %s is not %s after %s", session.Id, goal, timeout))
 				defer cancel()
 			}
-			session, err = a.await(ctx, session, func(s *pb.Session) bool { return s.State == goal })
+			// A parked session takes commands as one that runs does.
+			session, err = a.await(ctx, session, func(s *pb.Session) bool {
+				return goal == api.SessionRunning && (s.State == api.SessionRunning || s.State == api.SessionParked)
+			})
 			if err != nil {
 				return err
 			}
-			if goal == api.SessionRunning && session.State != goal {
+			if goal == api.SessionRunning && api.Ended(session.State) {
 				return fmt.Errorf("session %s will not run again: it is %s", session.Id, formatOutcome(session))
 			}
 			return a.print(session, func(p *page) { p.linef("%s %s", session.Id, formatOutcome(session)) })
@@ -153,6 +156,13 @@ func (a *app) await(ctx context.Context, session *pb.Session, done func(*pb.Sess
 
 // explainWait says why a session does not start, and again whenever the reason changes, until it is placed.
 func (a *app) explainWait(ctx context.Context, id string) {
+	a.explainWhile(ctx, id, func(explanation *pb.Explanation) (waits, over bool) {
+		waits = explanation.State == api.SessionPending || explanation.State == api.SessionPaused
+		return waits, !waits
+	})
+}
+
+func (a *app) explainWhile(ctx context.Context, id string, judge func(*pb.Explanation) (waits, over bool)) {
 	for said := ""; ; {
 		select {
 		case <-time.After(a.explainEvery):
@@ -163,10 +173,11 @@ func (a *app) explainWait(ctx context.Context, id string) {
 		if err != nil {
 			continue // If this lasts, the wait itself fails and says why.
 		}
-		if explanation.State != api.SessionPending && explanation.State != api.SessionPaused {
+		waits, over := judge(explanation)
+		if over {
 			return
 		}
-		if explanation.Summary != said {
+		if waits && explanation.Summary != said {
 			said = explanation.Summary
 			a.notef("session %s is waiting: %s", id, said)
 		}

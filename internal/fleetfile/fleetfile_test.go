@@ -141,6 +141,15 @@ func TestFilesAsPeopleSaveThemGiveTheSameFleet(t *testing.T) {
 	}
 }
 
+func TestAPoolMayBeWarmAndPark(t *testing.T) {
+	f := parsed(t, edit("cpu_isolation: cache", "warm: 3\n    park_after: 90s"))
+	if pool := f.Pools[0]; pool.Warm != 3 || pool.ParkAfter.AsDuration().Seconds() != 90 {
+		t.Errorf("got %v", pool)
+	}
+	assertJSONLoadsBack(t, f)
+	assertEqual(t, parsed(t, plain), parsed(t, plain+"    warm: 0\n"))
+}
+
 func TestEnvValuesKeepTheirText(t *testing.T) {
 	f := parsed(t, plain+`    env:
       NO: NO

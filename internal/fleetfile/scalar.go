@@ -48,8 +48,8 @@ func parseScalar(n *yaml.Node, blank protoreflect.Value, field protoreflect.Fiel
 		return protoreflect.ValueOfString(n.Value), nil
 	case uint32:
 		count, err := parseCount(text)
-		if err == nil && count == 0 && !field.HasPresence() {
-			// The message cannot tell 0 from unset, so it would silently become the default.
+		if err == nil && count == 0 && !field.HasPresence() && field.Name() != "warm" {
+			// The message cannot tell 0 from unset, so it would silently become the default. That of warm is 0.
 			err = errors.New("0 is out of range; write at least 1, or remove the key to get the default")
 		}
 		return protoreflect.ValueOfUint32(count), err

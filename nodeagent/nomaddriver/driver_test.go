@@ -245,6 +245,24 @@ func TestAPauseIsAnEventAndARevokeIsFinal(t *testing.T) {
 	r.wantCalls("admit")
 }
 
+func TestATaskRunsOnWhileItsSessionIsParked(t *testing.T) {
+	r := newRig(t)
+	r.start()
+	r.wantEvent("admitted session s-1")
+	r.servers.become(api.SessionParked)
+	r.wantEvent("runs session s-1")
+	r.servers.become(api.SessionRunning)
+	r.servers.become(api.SessionPaused)
+	r.wantEvent("paused session s-1")
+	r.servers.become(api.SessionParked)
+	r.wantEvent("resumed session s-1")
+	_, err := r.driver.destroy(t.Context(), &plugpb.DestroyRequest{Id: r.GetId()})
+	wantError(t, err, "still running")
+	r.servers.become(api.SessionRevoked)
+	r.wantEvent("revoked session s-1")
+	r.destroy()
+}
+
 func TestAnErrorFromAGuestCannotDriveATerminal(t *testing.T) {
 	method := unary("ExecTask", func(context.Context, *plugpb.Empty) (*plugpb.Empty, error) {
 		return nil, transport.Errorf(connect.CodeNotFound, "no \x1b[2J")

@@ -24,7 +24,7 @@ func printable(message string) string { return audit.Printable(message, maxMessa
 
 // announce tells of a change of state, unless Nomad's own events do. Nomad keeps only a task's last few.
 func (d *driver) announce(t *task, was string, session *pb.Session) {
-	switch now := session.GetState(); {
+	switch was, now := unparked(was), unparked(session.GetState()); {
 	case now == was:
 	case now == api.SessionPaused:
 		d.emit(t.handle, "Bulkhead paused session %s: %s", t.session, describeHolds(session.GetHolds()))
@@ -35,6 +35,14 @@ func (d *driver) announce(t *task, was string, session *pb.Session) {
 	case now == api.SessionRevoked:
 		d.emit(t.handle, "Bulkhead revoked session %s", t.session)
 	}
+}
+
+// unparked is a state as Nomad is to see it: a task runs on while its session parks and wakes.
+func unparked(state string) string {
+	if state == api.SessionParked {
+		return api.SessionRunning
+	}
+	return state
 }
 
 // describeHolds leaves out who placed them and why, which not every reader of a job may know.
