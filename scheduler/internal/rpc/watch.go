@@ -21,7 +21,14 @@ func (v sessionService) WatchSessions(ctx context.Context, request *pb.WatchSess
 	var cursor state.Cursor
 	for first := true; ; first = false {
 		var ids []string
-		changed := v.State.ReadSince(&cursor, func(s *state.State, touched []string, all bool) { ids = w.stale(s, touched, all) })
+		var everything bool
+		changed := v.State.ReadSince(&cursor, func(s *state.State, touched []string, all bool) {
+			everything = all && len(filter.ids) == 0
+			ids = w.stale(s, touched, all && !everything)
+		})
+		if everything { // As after any wide pause, which must not wait for this.
+			ids = w.staleInAll(v.State)
+		}
 		// A page at a time, so that neither the lock nor a message grows with the fleet.
 		for len(ids) > 0 || first {
 			page := &pb.WatchSessionsResponse{}
@@ -61,6 +68,16 @@ func (w *watcher) stale(s *state.State, touched []string, all bool) (ids []strin
 	for _, id := range touched {
 		if session, err := s.Session(id); err == nil && w.isStale(s, session) {
 			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
+// staleInAll is stale for every session, and lets writes through as it goes.
+func (w *watcher) staleInAll(store *state.Store) (ids []string) {
+	for s, session := range store.WalkSessions() {
+		if w.isStale(s, session) {
+			ids = append(ids, session.ID)
 		}
 	}
 	return ids

@@ -33,7 +33,7 @@ func (st *Store) Census() Census {
 			}
 		}
 	})
-	for s, session := range st.walk(func(s *State) *sessionList { return &s.all }) {
+	for s, session := range st.WalkSessions() {
 		c.Sessions[s.StateOf(session)]++
 		if session.Pending() && !s.Held(session) {
 			if c.Waiting++; c.Waiting == 1 {

@@ -28,6 +28,9 @@ func (s *State) announceOnDisconnect(was *fleet.Compiled) {
 			if spared[session.Pool] == nil {
 				spared[session.Pool] = session.Pool.WithKeepRunning(true)
 			}
+			if !session.Pool.KeepRunning {
+				count(node.keepRunning, session.Spec.GetPool(), +1)
+			}
 			session.Pool = spared[session.Pool]
 			s.touchSession(session)
 		}

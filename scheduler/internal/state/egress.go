@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -116,14 +115,12 @@ func (s *State) EgressSince(cursor *EgressCursor) *EgressNews {
 }
 
 func (s *State) wideHolds() (held []*pb.Scope) {
-	for scope, records := range s.holds {
-		if scope.Kind != api.ScopeSession && slices.ContainsFunc(records, func(record *wire.HoldRecord) bool { return !isRamp(record) }) {
+	for scope := range s.holds {
+		if scope.Kind != api.ScopeSession && s.stopped(scope) {
 			held = append(held, scope.Proto())
 		}
 	}
-	slices.SortFunc(held, func(a, b *pb.Scope) int {
-		return cmp.Or(cmp.Compare(a.GetKind(), b.GetKind()), cmp.Compare(a.GetName(), b.GetName()))
-	})
+	slices.SortFunc(held, func(a, b *pb.Scope) int { return byKindAndName(fleet.ScopeOf(a), fleet.ScopeOf(b)) })
 	return held
 }
 
@@ -163,11 +160,5 @@ func (s *State) hasEgress(session *Session) bool {
 
 func (s *State) sessionEgress(session *Session) EgressEntry {
 	owner := Owner{Session: session.ID}
-	entry := EgressEntry{Owner: owner, Secrets: s.Secrets(owner), Spec: session.Spec, Node: session.Placement.Node, Trips: session.trips}
-	if len(s.holds) > 0 {
-		for scope := range s.heldScopes(session) {
-			entry.Held = entry.Held || scope.Kind == api.ScopeSession
-		}
-	}
-	return entry
+	return EgressEntry{Owner: owner, Secrets: s.Secrets(owner), Spec: session.Spec, Node: session.Placement.Node, Held: s.heldAlone(session), Trips: session.trips}
 }

@@ -65,20 +65,23 @@ func (s *State) covering(session *Session) iter.Seq[*wire.HoldRecord] {
 	}
 }
 
-// heldScopes yields what a node must be told so that it freezes a session. It knows nothing of ramps:
-// to a node, one is a hold on each session that it has yet to let go.
-func (s *State) heldScopes(session *Session) iter.Seq[fleet.Scope] {
-	return func(yield func(fleet.Scope) bool) {
-		for record := range s.covering(session) {
-			scope := fleet.ScopeOf(record.GetHold().GetScope())
-			if isRamp(record) {
-				scope = fleet.Scope{Kind: api.ScopeSession, Name: session.ID}
-			}
-			if !yield(scope) {
-				return
-			}
+// heldAlone reports whether nodes and gateways must be told of a session by name so that they stop it.
+// They know nothing of ramps: to them, one is a hold on each session that it has yet to let go.
+func (s *State) heldAlone(session *Session) bool {
+	if len(s.ramping) == 0 {
+		return len(s.holds[fleet.Scope{Kind: api.ScopeSession, Name: session.ID}]) > 0 && !session.Ended()
+	}
+	for record := range s.covering(session) {
+		if isRamp(record) || record.GetHold().GetScope().GetKind() == api.ScopeSession {
+			return true
 		}
 	}
+	return false
+}
+
+// stopped reports whether a scope has a hold that covers all of it.
+func (s *State) stopped(scope fleet.Scope) bool {
+	return slices.ContainsFunc(s.holds[scope], coversAll)
 }
 
 // NodeHeld reports whether a hold names this node.
@@ -252,7 +255,11 @@ func (s *State) survey(scope fleet.Scope) *Stop {
 // announce has every node in scope confirm, even if the holds turn out not to change.
 func (s *State) announce(scope fleet.Scope, stop *Stop) {
 	for name := range stop.Nodes {
-		s.touchNode(s.nodes[name])
+		if scope.Kind == api.ScopeSession || s.ramping[scope] || stop.Rate > 0 {
+			s.touchNode(s.nodes[name])
+		} else {
+			s.alertNode(s.nodes[name])
+		}
 	}
 	if scope.Kind == api.ScopeSession {
 		s.changes.sessions = append(s.changes.sessions, scope.Name)

@@ -34,9 +34,18 @@ func (s *State) addSession(session *Session) {
 func (s *State) enterNode(session *Session) {
 	node := s.nodes[session.Placement.Node]
 	node.sessions[session.ID] = session
-	count(node.perPool, session.Spec.GetPool(), +1)
+	node.count(session, +1)
+	if session.Termination != nil {
+		s.ordered[session] = true
+	}
 	if session.Waking() {
 		s.waking[session.ID] = session
+	}
+}
+
+func (n *Node) count(session *Session, change int) {
+	if count(n.perPool, session.Spec.GetPool(), change); session.Pool.KeepRunning {
+		count(n.keepRunning, session.Spec.GetPool(), change)
 	}
 }
 
@@ -185,7 +194,7 @@ func (s *State) terminate(session *Session, order *wire.Termination, reason stri
 	case session.Pending():
 		s.endSession(session, wire.Phase_PHASE_EXITED, reason+" before it was placed")
 	case !session.Ended() && outranks(order, session.Termination):
-		session.Termination, session.Reason = order, reason
+		session.Termination, session.Reason, s.ordered[session] = order, reason, true
 		s.wakeToStop(session)
 		s.touchSession(session)
 	}
@@ -209,7 +218,8 @@ func (s *State) vacate(session *Session) {
 	session.settleEvidence(nil)
 	if node := s.nodes[session.Placement.Node]; node != nil {
 		delete(node.sessions, session.ID)
-		count(node.perPool, session.Spec.GetPool(), -1)
+		delete(s.ordered, session)
+		node.count(session, -1)
 		s.placer.Release(session.ID)
 	}
 	count(s.livePerPool, session.Spec.GetPool(), -1)

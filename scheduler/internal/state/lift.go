@@ -110,28 +110,6 @@ func narrowness(hold *pb.Hold) int {
 	return slices.IndexFunc(scopes[:], func(scope fleet.Scope) bool { return scope.Kind == hold.GetScope().GetKind() })
 }
 
-// countFreed counts the sessions that the lifted holds cover, and that nothing else but a ramp will.
-func (s *State) countFreed(scope fleet.Scope, nodes map[string]int, lifted []*wire.HoldRecord, local []*pb.Hold) (freed int) {
-	if len(lifted) == 0 {
-		return 0
-	}
-	localScopes := map[string][]fleet.Scope{}
-	for _, hold := range local {
-		localScopes[hold.GetNode()] = append(localScopes[hold.GetNode()], fleet.ScopeOf(hold.GetScope()))
-	}
-	for session := range s.sessionsIn(scope, nodes) {
-		var was, stays bool
-		for record := range s.covering(session) {
-			goes := slices.Contains(lifted, record)
-			was, stays = was || goes, stays || !goes && record.GetRamp() == nil
-		}
-		if was && !stays && session.Termination == nil && !slices.ContainsFunc(localScopes[session.Placement.Node], session.in) {
-			freed++
-		}
-	}
-	return freed
-}
-
 // sessionsIn yields, in no order, the sessions of a scope that are pending or on one of these nodes.
 func (s *State) sessionsIn(scope fleet.Scope, nodes map[string]int) iter.Seq[*Session] {
 	return func(yield func(*Session) bool) {

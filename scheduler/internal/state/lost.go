@@ -49,4 +49,5 @@ func (s *State) lose(session *Session, reason string) {
 	}
 	s.closeSession(session, wire.Phase_PHASE_LOST, reason)
 	session.Termination = &wire.Termination{Revoke: true, Lost: true, KeepEvidence: session.Termination.GetKeepEvidence()}
+	s.ordered[session] = true
 }

@@ -68,10 +68,8 @@ func (c *holdClock) read(now int64) int64 {
 }
 
 func (s *State) setHoldClock(key poolOnNode, c *holdClock) {
-	c.total, c.since, c.running = c.read(s.ledger.now), s.ledger.now, false
-	for _, scope := range fleet.ScopesOver("", key.pool, key.node) {
-		c.running = c.running || slices.ContainsFunc(s.holds[scope], func(record *wire.HoldRecord) bool { return !isRamp(record) })
-	}
+	scopes := wideScopes(key.pool, key.node)
+	c.total, c.since, c.running = c.read(s.ledger.now), s.ledger.now, slices.ContainsFunc(scopes[:], s.stopped)
 }
 
 // at returns the meter with its totals brought up to a time.
@@ -144,13 +142,8 @@ func (s *State) setMeter(session *Session) {
 		s.startMeter(session)
 	}
 	*m = m.at(s.ledger.now)
-	if m.parked, m.heldAlone = session.Parked(), false; m.parked {
+	if m.parked, m.heldAlone = session.Parked(), s.heldAlone(session); m.parked {
 		m.millicores = 0
-	}
-	if len(s.holds) > 0 {
-		for scope := range s.heldScopes(session) {
-			m.heldAlone = m.heldAlone || scope.Kind == api.ScopeSession
-		}
 	}
 }
 

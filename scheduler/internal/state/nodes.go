@@ -1,9 +1,7 @@
 package state
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -33,9 +31,12 @@ type Node struct {
 	// changedIndex and changedAt are of the entry that last changed what the node must enforce.
 	changedIndex uint64
 	changedAt    int64
-	sessions     map[string]*Session
-	perPool      map[string]int
-	warm         map[string]*WarmVM
+	// sessionsIndex is of the last such entry that did more than add or lift wide holds.
+	sessionsIndex uint64
+	sessions      map[string]*Session
+	// perPool counts the sessions, and keepRunning those of them that the end of a lease may not freeze.
+	perPool, keepRunning map[string]int
+	warm                 map[string]*WarmVM
 	// warmFailures is by pool. It is replaced, never modified.
 	warmFailures map[string]*wire.WarmFailure
 }
@@ -62,11 +63,18 @@ func (s *State) Nodes() []*Node {
 }
 
 func (s *State) addNode(node *Node) {
-	node.sessions, node.perPool, node.warm = map[string]*Session{}, map[string]int{}, map[string]*WarmVM{}
+	node.sessions, node.warm = map[string]*Session{}, map[string]*WarmVM{}
+	node.perPool, node.keepRunning = map[string]int{}, map[string]int{}
 	s.nodes[node.Name] = node
 }
 
 func (s *State) touchNode(node *Node) {
+	node.sessionsIndex = s.index
+	s.alertNode(node)
+}
+
+// alertNode is touchNode for a change that is only to holds which cover whole pools there.
+func (s *State) alertNode(node *Node) {
 	if node.changedIndex != s.index {
 		node.changedIndex, node.changedAt = s.index, s.now
 		s.changes.nodes = append(s.changes.nodes, node.Name)
@@ -165,69 +173,6 @@ func (n *Node) sortedSessions() []*Session {
 
 // LeasePosition is what a node must have applied for a lease to count: it covers every hold so far.
 func (s *State) LeasePosition(node *Node) *wire.Position { return s.positionAt(node.changedIndex) }
-
-// View remembers what one stream has told its node. The zero View has told it nothing.
-type View struct {
-	index    uint64
-	sessions map[string]bool
-	// resumes is the mark of what the node has from an earlier stream.
-	resumes []byte
-}
-
-// ResumeView is the View of a node that has been told everything up to a mark. If nothing has changed
-// for it since, it is spared the snapshot, which after a failover every node would want at once.
-func ResumeView(mark []byte) View { return View{resumes: mark} }
-
-// mark has the time as well as the index, which another history has too after a restore.
-func (n *Node) mark() []byte {
-	return binary.AppendVarint(binary.AppendUvarint(nil, n.changedIndex), n.changedAt)
-}
-
-// Next returns what the node has yet to be told, or nil.
-func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
-	first := v.sessions == nil
-	if !first && node.changedIndex <= v.index {
-		return nil
-	}
-	update := &wire.FollowResponse{Position: s.Position(), Snapshot: first, Released: s.DrainOf(node).GetReleasing(), Mark: node.mark()}
-	if first && bytes.Equal(v.resumes, update.Mark) {
-		update.Snapshot, v.index = false, s.index
-	}
-	present := make(map[string]bool, len(node.sessions))
-	held := map[fleet.Scope]bool{}
-	hold := func(scope fleet.Scope) {
-		if !held[scope] {
-			held[scope] = true
-			update.Held = append(update.Held, scope.Proto())
-		}
-	}
-	for _, session := range node.sortedSessions() {
-		present[session.ID] = true
-		if update.Snapshot || session.changedIndex > v.index {
-			update.Assignments = append(update.Assignments, s.assignmentOf(session))
-		}
-		for scope := range s.heldScopes(session) {
-			hold(scope)
-		}
-	}
-	for _, vm := range oldestFirst(maps.Values(node.warm)) {
-		present[vm.ID] = true
-		if update.Snapshot || vm.changedIndex > v.index {
-			update.Assignments = append(update.Assignments, vm.assignment())
-		}
-		for _, stop := range s.holdsOn(vm.scopes()) {
-			hold(fleet.ScopeOf(stop.GetScope()))
-		}
-	}
-	for id := range v.sessions {
-		if !present[id] {
-			update.RemovedSessions = append(update.RemovedSessions, id)
-		}
-	}
-	slices.Sort(update.RemovedSessions)
-	v.index, v.sessions = s.index, present
-	return update
-}
 
 // DescribeNode returns what the log knows of a node. Its state and problem are left for the caller,
 // which also knows whether the node is in touch.

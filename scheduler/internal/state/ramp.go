@@ -28,6 +28,8 @@ func (s *State) Ramps() iter.Seq[*wire.HoldRecord] {
 
 func isRamp(record *wire.HoldRecord) bool { return record.GetRamp() != nil }
 
+func coversAll(record *wire.HoldRecord) bool { return !isRamp(record) }
+
 // covers reports whether a hold on one of the session's scopes applies to it. Only a ramp may not.
 func covers(record *wire.HoldRecord, session *Session) bool {
 	ramp := record.GetRamp()

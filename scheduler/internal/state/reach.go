@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -57,13 +58,29 @@ func (s *State) reach(scope fleet.Scope) map[string]int {
 }
 
 // sessionsIn counts the node's sessions in a scope that is wider than one session.
-func (n *Node) sessionsIn(scope fleet.Scope) (total int) {
-	for pool, sessions := range n.perPool {
-		if scopes := fleet.ScopesOver("", pool, n.Name); slices.Contains(scopes[:], scope) {
+func (n *Node) sessionsIn(scope fleet.Scope) int { return n.sumIn(scope, n.perPool) }
+
+// sumIn adds up the counts of the pools that such a scope covers on the node.
+func (n *Node) sumIn(scope fleet.Scope, perPool map[string]int) (total int) {
+	if scope.Kind == api.ScopePool {
+		return perPool[scope.Name]
+	}
+	for pool, sessions := range perPool {
+		if scopes := wideScopes(pool, n.Name); slices.Contains(scopes[:], scope) {
 			total += sessions
 		}
 	}
 	return total
+}
+
+// wideScopes are those that cover all of a pool's sessions on a node.
+func wideScopes(pool, node string) [4]fleet.Scope {
+	scopes := fleet.ScopesOver("", pool, node)
+	return [4]fleet.Scope(scopes[:4])
+}
+
+func byKindAndName(a, b fleet.Scope) int {
+	return cmp.Or(cmp.Compare(a.Kind, b.Kind), cmp.Compare(a.Name, b.Name))
 }
 
 // overlap reports whether a hold on one scope covers all or part of the other.

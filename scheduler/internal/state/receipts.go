@@ -106,13 +106,14 @@ func (s *State) newReceipt(ticket *wire.Ticket, action string, scope fleet.Scope
 }
 
 // keptRunning counts the node's sessions in a scope that the end of its lease may not freeze.
-func (n *Node) keptRunning(scope fleet.Scope) (sessions uint32) {
-	for _, session := range n.sessions {
-		if session.Pool.KeepRunning && session.in(scope) {
-			sessions++
-		}
+func (n *Node) keptRunning(scope fleet.Scope) uint32 {
+	if scope.Kind != api.ScopeSession {
+		return uint32(n.sumIn(scope, n.keepRunning))
 	}
-	return sessions
+	if session := n.sessions[scope.Name]; session != nil && session.Pool.KeepRunning {
+		return 1
+	}
+	return 0
 }
 
 // confirmReceipts takes the leader's word even for a node that is removed: it confirmed before that.

@@ -164,7 +164,7 @@ func (d *decoder) addNode(r *wire.NodeRecord) error {
 	node := &Node{
 		Name: r.GetName(), KeyHash: r.GetKeyHash(), Grant: r.GetGrant(), Joined: r.GetJoinedUnixNano(),
 		Offer: r.GetOffer(), Problem: r.GetProblem(), Revoked: r.GetRevoked(), changedIndex: r.GetChangedIndex(), changedAt: r.GetChangedUnixNano(),
-		warmFailures: r.GetWarmFailures(),
+		sessionsIndex: r.GetChangedIndex(), warmFailures: r.GetWarmFailures(),
 	}
 	d.state.addNode(node)
 	if node.Offer.GetCapacity() == nil {

@@ -69,8 +69,9 @@ type State struct {
 	feed          *egressFeed
 	holdClocks    map[poolOnNode]*holdClock
 	waking        map[string]*Session
-	warmPools     []*fleet.Pool  // those that want warm VMs, by name
-	warmPerPool   map[string]int // without those that are retired
+	ordered       map[*Session]bool // those on a node that have an order to end
+	warmPools     []*fleet.Pool     // those that want warm VMs, by name
+	warmPerPool   map[string]int    // without those that are retired
 
 	// now is the time of the batch being applied, and changes is what it has touched.
 	now     int64
@@ -110,6 +111,7 @@ func newState() *State {
 		ledger:        ledger{accounts: map[string]*account{}},
 		holdClocks:    map[poolOnNode]*holdClock{},
 		waking:        map[string]*Session{},
+		ordered:       map[*Session]bool{},
 		warm:          map[string]*WarmVM{},
 		warmPerPool:   map[string]int{},
 	}

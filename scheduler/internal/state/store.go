@@ -37,8 +37,11 @@ type Store struct {
 	witness audit.Recorder
 
 	changed       chan struct{}
-	nodeChanged   map[string]chan struct{}
 	tokensChanged chan struct{}
+	// Whoever holds mu only for reading needs nodeChangedMu too. Were mu taken whole for this, each of the
+	// streams that a pause wakes would hold up all the others.
+	nodeChanged   map[string]chan struct{}
+	nodeChangedMu sync.Mutex
 	// recent holds the ids of changed sessions; the first is change number recentFrom.
 	recent     []string
 	recentFrom Cursor
@@ -152,8 +155,10 @@ func (st *Store) Exclusive(view func(*State)) <-chan struct{} {
 
 // NodeChanged returns a channel that closes when what this node must enforce next changes.
 func (st *Store) NodeChanged(name string) <-chan struct{} {
-	st.mu.Lock()
-	defer st.mu.Unlock()
+	st.mu.RLock()
+	defer st.mu.RUnlock()
+	st.nodeChangedMu.Lock()
+	defer st.nodeChangedMu.Unlock()
 	if st.nodeChanged[name] == nil {
 		st.nodeChanged[name] = make(chan struct{})
 	}

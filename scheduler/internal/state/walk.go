@@ -11,6 +11,11 @@ func (st *Store) WalkPending() iter.Seq2[*State, *Session] {
 	return st.walk(func(s *State) *sessionList { return &s.pending })
 }
 
+// WalkSessions is the same for every session.
+func (st *Store) WalkSessions() iter.Seq2[*State, *Session] {
+	return st.walk(func(s *State) *sessionList { return &s.all })
+}
+
 // walk yields no session twice, and ends however fast new ones come.
 func (st *Store) walk(list func(*State) *sessionList) iter.Seq2[*State, *Session] {
 	return func(yield func(*State, *Session) bool) {
