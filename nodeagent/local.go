@@ -43,11 +43,12 @@ type LocalPause struct {
 	Frozen []FrozenVM
 }
 
-// FrozenVM is a VM that was seen frozen. One that was still booting has no session or pool.
+// FrozenVM is a VM that was seen frozen. One that is warm, or was still booting, has no session or pool.
 type FrozenVM struct {
 	VM      string `json:"vm"`
 	Session string `json:"session"`
 	Pool    string `json:"pool"`
+	Parked  bool   `json:"parked"`
 }
 
 // existingLayout creates nothing, so that a mistyped directory is an error and not a hold on no node.
@@ -95,19 +96,19 @@ func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, r
 	placing, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
 	placed, placeErr := l.localHolds().Place(placing, scope, clip(who, maxWhoBytes), clip(reason, maxReasonBytes), func() {
-		var sessions map[string]*wire.Assignment
+		var runs map[string]*wire.Run
 		if scope != WholeHost {
-			sessions = reconcile.SessionsByVM(l.sessions())
+			runs = reconcile.RunsByVM(l.sessions())
 		}
 		// This pass only begins the freezes. The one below sees them through, and reports what fails.
 		begun, stop := context.WithCancel(ctx)
 		stop()
-		_, _ = freezeScope(begun, tree, scope, sessions)
+		_, _ = freezeScope(begun, tree, scope, runs)
 	})
 
 	freezing, cancel := context.WithTimeout(ctx, localTimeout)
 	defer cancel()
-	frozen, err := freezeScope(freezing, tree, scope, reconcile.SessionsByVM(l.sessions()))
+	frozen, err := freezeScope(freezing, tree, scope, reconcile.RunsByVM(l.sessions()))
 	for _, machine := range frozen {
 		// The agent would within a second, unless it hangs. A VM that is booting may have no gate yet.
 		_ = vm.CutEgress(l.vmConfig(nil, zerolog.Nop()), machine.VM)
@@ -121,15 +122,15 @@ func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, r
 	return &LocalPause{placed, frozen}, nil
 }
 
-// freezeScope also freezes any VM whose session it does not know. Such a one is still booting, and
-// unless it is held the agent boots it again.
-func freezeScope(ctx context.Context, tree *cgroup.Tree, scope fleet.Scope, sessions map[string]*wire.Assignment) (frozen []FrozenVM, err error) {
+// freezeScope also freezes any VM whose session it does not know. Such a one is warm, and frozen
+// anyway, or still booting, and unless it is held the agent boots it again.
+func freezeScope(ctx context.Context, tree *cgroup.Tree, scope fleet.Scope, runs map[string]*wire.Run) (frozen []FrozenVM, err error) {
 	ids, err := tree.List()
 	var mu sync.Mutex
 	var freezes sync.WaitGroup
 	for _, id := range ids {
-		assignment := sessions[id]
-		machine := FrozenVM{id, assignment.GetSession(), assignment.GetSpec().GetPool()}
+		assignment := runs[id].GetAssignment()
+		machine := FrozenVM{id, assignment.GetSession(), assignment.GetSpec().GetPool(), runs[id].GetParked()}
 		if assignment != nil && !local.Covers(scope, machine.Session, machine.Pool) {
 			continue
 		}

@@ -69,7 +69,11 @@ func (a *app) localPauseCommand() *cobra.Command {
 			p.gap()
 			p.row("FROZEN", "POOL", "VM")
 			for _, frozen := range pause.Frozen {
-				p.row(cmp.Or(frozen.Session, "(booting)"), frozen.Pool, frozen.VM)
+				name := cmp.Or(frozen.Session, "(warm or booting)")
+				if frozen.Parked {
+					name += " (parked)"
+				}
+				p.row(name, frozen.Pool, frozen.VM)
 			}
 		})
 	})

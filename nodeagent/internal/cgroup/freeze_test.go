@@ -131,6 +131,9 @@ func TestKillDoesNotLetAFrozenGroupRunAgain(t *testing.T) {
 		if after := w.count.Load(); after != count {
 			t.Errorf("the workload counted on from %d to %d", count, after)
 		}
+		if frozen, err := g.Frozen(); !frozen {
+			t.Errorf("the kill has thawed the group (%v)", err)
+		}
 		bystander.progress(t)
 	})
 }

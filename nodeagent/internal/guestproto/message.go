@@ -12,6 +12,7 @@ type Op string
 const (
 	OpPing       Op = "ping"
 	OpSetClock   Op = "set_clock"
+	OpRehearse   Op = "rehearse"
 	OpBind       Op = "bind"
 	OpStart      Op = "start"
 	OpAttach     Op = "attach"

@@ -46,8 +46,11 @@ func (w *worker) stay(ctx context.Context) error {
 		if done, err := w.r.awaitFor(ctx, min(idle.untilSample(), confinePeriod), displaced); done || err != nil {
 			return err
 		}
-		if idle.sample() && w.tryToPark(ctx, idle.since) {
-			return w.vacate()
+		if idle.sample() {
+			if w.tryToPark(ctx, idle.since) {
+				return w.vacate()
+			}
+			idle.since = time.Now()
 		}
 		if time.Since(confined) >= confinePeriod {
 			if err := w.confine(); err != nil {

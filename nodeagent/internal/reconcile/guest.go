@@ -33,18 +33,22 @@ func (r *Reconciler) call(ctx context.Context, id string, unlessHeld bool, opera
 		r.mu.Unlock()
 		return ErrNoGuest
 	}
-	guest, holds := s.vm.Guest(), s.holds
+	holds := s.holds
 	defer r.openCall(s)()
 	r.mu.Unlock()
 
+	var guest *guestclient.Client
 	var refusal error
 	err := r.await(ctx, func() bool {
-		if s.vm == nil {
+		switch {
+		case s.vm == nil:
 			refusal = ErrNoGuest
-		} else if unlessHeld && s.holds != holds {
+		case unlessHeld && s.holds != holds:
 			refusal = ErrHeld
+		case s.started && s.answers():
+			guest = s.vm.Guest()
 		}
-		return refusal != nil || s.started && s.answers()
+		return refusal != nil || guest != nil
 	})
 	if err := errors.Join(err, refusal); err != nil {
 		return err

@@ -7,7 +7,8 @@ import (
 )
 
 const (
-	// idlePercent is the most of one CPU that an idle VM's host processes use between two samples.
+	// idlePercent is the most of one CPU that an idle VM's host processes use between two samples. An
+	// emulated guest that only sleeps uses about 0.5.
 	idlePercent = 5
 	// A quarter of park_after lies between two samples, within these bounds.
 	minSamplePeriod, maxSamplePeriod = 250 * time.Millisecond, 5 * time.Second

@@ -51,14 +51,23 @@ func (r records) loadRuns() ([]*wire.Run, error) {
 // so a Reconciler may be using dir.
 func SessionsByVM(dir string) map[string]*wire.Assignment {
 	sessions := map[string]*wire.Assignment{}
+	for machine, run := range RunsByVM(dir) {
+		sessions[machine] = run.GetAssignment()
+	}
+	return sessions
+}
+
+// RunsByVM is SessionsByVM for the whole records.
+func RunsByVM(dir string) map[string]*wire.Run {
+	runs := map[string]*wire.Run{}
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
 		run := &wire.Run{}
 		if strings.HasSuffix(entry.Name(), runSuffix) && record.Load(filepath.Join(dir, entry.Name()), run) == nil {
-			sessions[run.GetVm()] = run.GetAssignment()
+			runs[run.GetVm()] = run
 		}
 	}
-	return sessions
+	return runs
 }
 
 func (r records) spentDir() string     { return filepath.Join(r.dir, "spent.v1") }

@@ -120,7 +120,9 @@ func (w *worker) boot(ctx context.Context) error {
 	w.r.update(func() { w.s.vm, w.s.cancelBoot = machine, cancel })
 	w.log.Info().Str("vm", w.vmID).Uints32("cpus", first.cpus).Msg("booting")
 	w.r.record(w.assignment, audit.KindSession, "boot", "in "+w.vmID)
-	err = machine.Boot(booting)
+	if err = machine.Boot(booting); err == nil && w.assignment.GetWarm() {
+		w.rehearse(booting, machine)
+	}
 	w.r.update(func() {
 		if booting.Err() != nil {
 			err = cmp.Or(context.Cause(ctx), errInterrupted)

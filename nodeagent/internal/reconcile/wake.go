@@ -42,6 +42,7 @@ func (w *worker) awaitWake(ctx context.Context) error {
 			continue
 		}
 		if err = w.admit(next); err == nil {
+			w.log.Info().Uints32("cpus", next.cpus).Msg("waking")
 			return w.sit(next)
 		}
 		warn.Do(func() { w.note(err, "wake the session yet") })
@@ -61,6 +62,5 @@ func (w *worker) sit(next turn) error {
 	crashpoint.Reach("wake: moved")
 	w.r.update(func() { w.s.turn, w.s.seat, w.s.stirred = next, seated, false })
 	crashpoint.Reach("wake: thawed")
-	w.log.Info().Uints32("cpus", next.cpus).Msg("woken")
 	return nil
 }

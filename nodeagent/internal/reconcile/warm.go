@@ -4,12 +4,16 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
+
+// rehearsalTimeout bounds how much longer a warm VM keeps its cores once it has booted.
+const rehearsalTimeout = time.Minute
 
 var (
 	errNotWarm = errors.New("its node no longer has it: a warm VM does not outlast the node agent")
@@ -48,6 +52,15 @@ func (w *worker) keepWarm(ctx context.Context) error {
 	}
 	w.s.offer = nil
 	return context.Cause(ctx)
+}
+
+// rehearse is the last step of a warm VM's boot. Without it a claim is only slower.
+func (w *worker) rehearse(booting context.Context, machine *vm.VM) {
+	ctx, cancel := context.WithTimeout(booting, rehearsalTimeout)
+	defer cancel()
+	if err := machine.Guest().Rehearse(ctx); booting.Err() == nil {
+		w.note(err, "rehearse a start")
+	}
 }
 
 // claim gives a new session the warm VM that it names, if that is there and fits. It is called under
@@ -90,7 +103,7 @@ func (w *worker) takeOver(ctx context.Context) error {
 		}
 		return w.bootUninterrupted(ctx)
 	}
-	w.log.Info().Str("vm", w.vmID).Msg("claimed a warm VM")
+	w.log.Info().Str("vm", w.vmID).Uints32("cpus", first.cpus).Msg("claimed a warm VM")
 	w.r.record(w.assignment, audit.KindSession, "boot", "in "+w.vmID+", which was warm")
 	return nil
 }

@@ -51,7 +51,7 @@ func TestAWarmVMIsClaimedOnce(t *testing.T) {
 	}
 	d.want("bound, adopted false")
 	n.wantOn("first", n.cpus[1])
-	result, _ := n.exec("first", "echo $WHO; touch /tmp/used")
+	result, _ := n.exec("first", "echo $WHO; find /etc -name '.bulkhead-*'; grep -rls rehearsal /etc; touch /tmp/used")
 	n.wantOutput(result, "first\n")
 
 	n.placeClaim("second", "w")

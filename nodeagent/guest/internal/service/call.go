@@ -60,6 +60,8 @@ func (s *service) dispatch(c *call) error {
 		return nil
 	case guestproto.OpSetClock:
 		return s.setClock(c.Time)
+	case guestproto.OpRehearse:
+		return s.rehearse(c.Binding)
 	case guestproto.OpBind:
 		return s.bind(c.Binding)
 	case guestproto.OpStart:
