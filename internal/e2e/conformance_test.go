@@ -24,11 +24,13 @@ pools:
 // untilGo is an exec that lasts until a file appears in the guest.
 const untilGo = "echo waiting >&2; until rm /tmp/go 2>/dev/null; do sleep 0.5; done; echo done"
 
-// TestConformance is what every runtime must do. A boot is slow in the lab, so three VMs serve all steps.
+// TestConformance is what every runtime must do. A boot is slow in the lab, so few VMs serve all steps.
 func TestConformance(t *testing.T) {
+	t.Parallel() // With the tests of parking, which mostly wait.
 	needScanner(t)
 	onEachRuntime(t, func(_ *testing.T, f *fleet) {
 		f.ok("apply", "-f", f.write("fleet.yaml", conformanceFleet))
+		f.run("a warm VM is claimed once, parks, and wakes on other cores", func(t *testing.T, f *fleet) { f.checkDensity(t) })
 		subject, stranger := f.startPair()
 		f.run("isolation and size", func(t *testing.T, f *fleet) { f.checkMachine(t, subject) })
 		f.run("every host thread is inside the session's own whole core", func(t *testing.T, f *fleet) { f.checkCores(t, subject, stranger) })
@@ -118,13 +120,18 @@ func (f *fleet) checkCores(t *testing.T, subject, stranger *pb.Session) {
 	if inLab() {
 		equal(t, "threads of a session with one vCPU", len(core), 2)
 	}
+	f.wantHelpers(subject)
+}
+
+func (f *fleet) wantHelpers(session *pb.Session) {
+	f.t.Helper()
 	var names []string
-	for _, pid := range f.processesOf(subject) {
+	for _, pid := range f.processesOf(session) {
 		names = append(names, procFile(pid, "comm"))
 	}
 	for _, helper := range f.helpers {
 		if !slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, helper) }) {
-			t.Errorf("%s is not among the processes that were checked: %v", helper, names)
+			f.t.Errorf("%s is not among the processes that were checked: %v", helper, names)
 		}
 	}
 }

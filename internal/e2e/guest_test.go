@@ -66,17 +66,8 @@ func (f *fleet) workInGuest(id string) {
 
 	f.run("port forwarding", func(t *testing.T, f *fleet) {
 		f.exec(id, "httpd -p 127.0.0.1:8080 -h /work/in")
-		forward, address := f.start("", "session", "forward", id, "0:8080"), ""
-		f.until("it listens", func() bool {
-			address = regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(forward.stdout.String() + forward.stderr.String())
-			return address != ""
-		})
-		response, err := http.Get("http://" + address + "/note")
-		check(t, err)
-		defer response.Body.Close()
-		body, err := io.ReadAll(response.Body)
-		check(t, err)
-		equal(t, "body", string(body), "from the host")
+		forward := f.start("", "session", "forward", id, "0:8080")
+		equal(t, "body", forward.fetch("/note"), "from the host")
 		check(t, forward.cmd.Process.Signal(os.Interrupt))
 		forward.exits(0)
 	})
@@ -87,6 +78,22 @@ func (f *fleet) workInGuest(id string) {
 			f.start("", "session", "exec", id, "--", "nc", address, "443").exits(1).says("refused")
 		}
 	})
+}
+
+// fetch gets a page through a `session forward`.
+func (c *call) fetch(path string) (body string) {
+	c.f.t.Helper()
+	var address string
+	c.f.until("it listens", func() bool {
+		address = regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(c.stdout.String() + c.stderr.String())
+		return address != ""
+	})
+	response, err := http.Get("http://" + address + path)
+	check(c.f.t, err)
+	defer response.Body.Close()
+	content, err := io.ReadAll(response.Body)
+	check(c.f.t, err)
+	return string(content)
 }
 
 func randomBytes(size int) string {

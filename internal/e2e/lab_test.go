@@ -12,6 +12,10 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
+func TestLabAParkedVMLeavesItsCores(t *testing.T) {
+	onEachRuntime(t, func(t *testing.T, f *fleet) { f.checkReservedCore(t) })
+}
+
 func TestLabCPUGoesOffline(t *testing.T) {
 	if !inLab() {
 		t.Fatal("it takes a CPU offline, so it runs only in the lab: `make test-lab`")
