@@ -118,7 +118,9 @@ func run(ctx context.Context, config Config) error {
 // serve goes on following and renewing while it drains, so that stops reach the connections that are left.
 func (g *gateway) serve(ctx context.Context) error {
 	group, running := errgroup.WithContext(context.WithoutCancel(ctx))
-	port := newPort(g.Listener)
+	port, traffic := newPort(g.Listener), g.newTrafficReporter()
+	defer traffic.finish(ctx)
+	group.Go(func() error { return traffic.keepReporting(running) })
 	group.Go(func() error { return g.proxy.Serve(running, port, g.uplink.Own) })
 	group.Go(func() error { return port.serveBeckons(running, g.uplink, g.Log) })
 	group.Go(func() error { return g.uplink.Run(running) })

@@ -86,6 +86,21 @@ groups:
           summary: A pause or revocation is past its deadline, and a node or gateway has not confirmed it.
           runbook: docs/operations.md#a-stop-is-unconfirmed
 
+      - alert: BulkheadUsageDropping
+        expr: time() - (max by (fleet) (bulkhead_fleet_usage_dropped_timestamp_seconds) > 0) < 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "Usage records that are only {{ $value | humanizeDuration }} old have been dropped."
+          runbook: docs/operations.md#usage-may-go-unbilled
+
+      - alert: BulkheadUsageClockStopped
+        expr: max by (fleet) (bulkhead_fleet_usage_clock_ahead_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The leader's clock is {{ $value | humanizeDuration }} behind the log, and no time is billed until it has caught up."
+          runbook: docs/operations.md#usage-may-go-unbilled
+
       - alert: BulkheadNodesUnreachable
         expr: max by (fleet) (bulkhead_fleet_nodes{state="unreachable"}) > 0
         for: 1m

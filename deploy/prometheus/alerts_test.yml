@@ -201,6 +201,23 @@ tests:
         exp_samples:
           - {labels: '{alertname="BulkheadUpgradeUnfinished"}', value: 1}
 
+  - name: one fleet drops young usage records, one has a clock that is behind, and one is well
+    interval: 1m
+    input_series:
+      - {series: 'bulkhead_fleet_usage_dropped_timestamp_seconds{fleet="x"}', values: 60x1500}
+      - {series: 'bulkhead_fleet_usage_clock_ahead_seconds{fleet="y"}', values: 3600x10}
+      - {series: 'bulkhead_fleet_usage_dropped_timestamp_seconds{fleet="z"}', values: 0x10}
+      - {series: 'bulkhead_fleet_usage_clock_ahead_seconds{fleet="z"}', values: 2x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="BulkheadUsageDropping", fleet="x"}', value: 1}
+          - {labels: '{alertname="BulkheadUsageClockStopped", fleet="y"}', value: 1}
+      - expr: *firing
+        eval_time: 25h
+        exp_samples: []
+
   - name: one fleet has lost its gateway, one is draining one of two, and one has none
     interval: 1m
     input_series:

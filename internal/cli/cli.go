@@ -105,7 +105,7 @@ func (a *app) rootCommand() *cobra.Command {
 		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
 		a.holdCommand(), a.approvalCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
 		a.drillCommand(), a.devCommand(), a.doctorCommand(), a.serverCommand(), a.gatewayCommand(), a.secretCommand(), a.artifactCommand(),
-		a.auditCommand(), a.evidenceCommand(), a.exceptionsCommand(),
+		a.auditCommand(), a.evidenceCommand(), a.exceptionsCommand(), a.usageCommand(),
 	)
 	root.InitDefaultCompletionCmd()
 	refuseUnknownCommands(root)

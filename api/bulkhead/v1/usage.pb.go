@@ -25,7 +25,7 @@ const (
 // UsageRecord is what one session has used. Its "final" and "traffic" records add up to its whole usage.
 type UsageRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Unique in the fleet, and the same at every reading. A live record has none.
+	// Unique in the fleet. That of a final record is its session's, and a live record has none.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// "final": written once, when a session that was placed ends.
 	// "traffic": bytes that the final record does not have, as they were reported after it. It has no times but its end_time.

@@ -22,6 +22,7 @@ type link struct {
 	grant  atomic.Pointer[grant]
 	origin *origin
 	tokens *tokens
+	tally  *tally
 	// prepared is the credential that was last made from a secret.
 	prepared atomic.Pointer[preparedSecret]
 
@@ -48,6 +49,7 @@ func (p *Proxy) linkFor(session *session, g *grant, who payer) *link {
 	l := &link{proxy: p, session: session, payer: who, tokens: session.tokens[name], sockets: map[*socket]struct{}{}, uses: map[*use]struct{}{}}
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
 	l.grant.Store(g)
+	l.tally = &tally{due: &p.dueTallies, session: session.spec.GetId(), pool: session.spec.GetPool(), destination: name}
 	l.origin = newOrigin(l)
 	session.links[name] = l
 	return l

@@ -14,6 +14,9 @@ type meter struct {
 	// withhold, if set, is shown each piece, and says whether the stream must end before it.
 	withhold func(time.Time, []byte) bool
 
+	// till is where the bytes are billed.
+	till till
+
 	count    atomic.Int64
 	exceeded atomic.Pointer[refusal]
 }
@@ -36,6 +39,7 @@ func (m *meter) read(src io.Reader, p []byte) (int, error) {
 		n, err = int(m.most-before), m.tooMuch
 	}
 	m.count.Add(int64(n))
+	m.till.add(n)
 	return n, err
 }
 

@@ -68,6 +68,8 @@ type Proxy struct {
 	// unused counts the tunnels whose first request has yet to come.
 	unused atomic.Int64
 
+	dueTallies dueTallies
+
 	guests  *http.Server
 	handoff *handoff
 }

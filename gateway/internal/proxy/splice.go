@@ -21,6 +21,7 @@ func (v *visit) splice() {
 	defer origin.Close()
 
 	sent, received := meter{withhold: v.scanner()}, meter{}
+	sent.till, received.till = v.link.tally.tills()
 	err := v.conn.Admit()
 	if err == nil {
 		guest := &guestConn{Conn: v.conn, visit: v}

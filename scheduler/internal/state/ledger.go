@@ -40,7 +40,7 @@ type account struct {
 	unfreed int
 }
 
-// entry has its record encoded, which takes about a quarter of the memory.
+// entry has its record encoded, which takes far less memory than a message and its maps.
 type entry struct {
 	sequence uint64
 	record   []byte

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
@@ -28,6 +29,9 @@ func busyFleet(t *testing.T) *rig {
 	r.must(create("", "b/x", "lost"))
 	r.must(r.planFor(func(_ *state.State, session *state.Session) bool { return session.ID == "lost" }), lose("gone", "gone"))
 	r.must(pause("tenant b"), gradually(resume("tenant b"), api.HoldOperator))
+	r.must(r.admitGateway("g")...)
+	r.now = r.now.Add(time.Second)
+	r.must(r.countTraffic(1, 1, &wire.SessionTraffic{Session: "held", Destinations: []*pb.DestinationUsage{{Destination: "d", BytesSent: 1, BytesReceived: 2}}}))
 	return r
 }
 
