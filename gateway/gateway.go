@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"path/filepath"
+	"runtime"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -29,6 +30,10 @@ const callTimeout = 10 * time.Second
 
 // lastWords is how long a gateway that is stopping ships its audit trail. Its next start ships the rest.
 const lastWords = time.Second
+
+// ballastBytes are allocated and never touched. A gateway's live heap can be so small that, without them,
+// the collector would run every few hundred requests.
+const ballastBytes = 16 << 20
 
 // Config describes a gateway.
 type Config struct {
@@ -72,6 +77,7 @@ type gateway struct {
 // closes every connection at once and returns an error.
 func Run(ctx context.Context, config Config) error {
 	defer config.Listener.Close()
+	defer runtime.KeepAlive(make([]byte, ballastBytes))
 	if err := run(ctx, config); ctx.Err() == nil {
 		return err
 	}

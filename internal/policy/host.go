@@ -39,6 +39,27 @@ var (
 // NormalizeHost returns the one spelling of a host that has no port: a name in lower case and
 // punycode without a trailing dot, or an address without brackets. It refuses a wildcard.
 func NormalizeHost(host string) (string, error) {
+	if isPlainName(host) {
+		return host, nil
+	}
+	return respell(host)
+}
+
+// isPlainName spares most hosts the cost of respell, which would return them as they are.
+func isPlainName(host string) bool {
+	const maxNameBytes, maxLabelBytes = 253, 63
+	var label string
+	for label = range strings.SplitSeq(host, ".") {
+		if label == "" || len(label) > maxLabelBytes || label[0] == '-' || label[len(label)-1] == '-' {
+			return false
+		}
+	}
+	unusual := func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') && r != '-' && r != '.' }
+	// Two hyphens may mark punycode, and a last label that begins with a digit may be a number.
+	return len(host) <= maxNameBytes && !strings.ContainsFunc(host, unusual) && !strings.Contains(host, "--") && label[0] >= 'a'
+}
+
+func respell(host string) (string, error) {
 	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
 		return addr.Unmap().String(), nil
 	}

@@ -82,6 +82,21 @@ func FuzzParseOrigin(f *testing.F) {
 	})
 }
 
+func FuzzAPlainNameIsItsOwnSpelling(f *testing.F) {
+	long := strings.Repeat("a", 63)
+	for _, host := range []string{
+		"", "a", "a.test", "a-1.b2.test", "1.a", "a.1", "a.0x7f", "127.0.0.1", "A.test", "a.test.", ".a", "a..b", "-a.b", "a-.b", "a_b.c", "ab--c.d", "xn--a.test",
+		long + ".b", long + "a.b", strings.Repeat(long+".", 3) + long[:61], strings.Repeat(long+".", 3) + long[:62],
+	} {
+		f.Add(host)
+	}
+	f.Fuzz(func(t *testing.T, host string) {
+		if spelled, err := respell(host); isPlainName(host) && (err != nil || spelled != host) {
+			t.Errorf("%q is taken for plain, and is spelled %q (%v)", host, spelled, err)
+		}
+	})
+}
+
 func FuzzAuthority(f *testing.F) {
 	for _, s := range []string{"x.a.test", "X.a.test.:443", "xa.test", "x。a。test", "[::1]:1", "x.a.test:", "xn--.a.test"} {
 		f.Add(s)

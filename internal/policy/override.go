@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"unicode"
 )
 
 // Frameworks and proxies take these headers in place of the request's own method, path or host.
@@ -18,12 +19,13 @@ var overridingHeaders = []string{
 
 // squash keeps only letters and digits, since CGI gives X-A-B, X_A_B and X.A.B one name.
 func squash(name string) string {
-	return strings.Map(func(r rune) rune {
-		if !isAlphanumeric(r) {
-			return -1
+	kept := make([]byte, 0, 64)
+	for _, r := range name {
+		if r = unicode.ToLower(r); isAlphanumeric(r) {
+			kept = append(kept, byte(r))
 		}
-		return r
-	}, strings.ToLower(name))
+	}
+	return string(kept)
 }
 
 func overridingHeader(header http.Header) (name string, found bool) {

@@ -47,8 +47,8 @@ type load struct {
 
 func loads(b *measure.Bench) []load {
 	return []load{
-		{name: "HTTP/1.1", requests: measure.Size(b, 8000, 40), warmUp: measure.Size(b, 400, 8)},
-		{name: "HTTP/2", requests: measure.Size(b, 3000, 40), warmUp: measure.Size(b, 400, 8), http2: true},
+		{name: "HTTP/1.1", requests: measure.Size(b, 6000, 40), warmUp: measure.Size(b, 400, 8)},
+		{name: "HTTP/2", requests: measure.Size(b, 2000, 40), warmUp: measure.Size(b, 400, 8), http2: true},
 		{name: "a connection for each", requests: measure.Size(b, 400, 16), warmUp: 8, reconnect: true},
 	}
 }

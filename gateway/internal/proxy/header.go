@@ -16,6 +16,7 @@ var (
 	}
 	// An origin could take these for the gateway's own word on who is calling.
 	forwarding = []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Proto", "X-Forwarded-Port", "X-Forwarded-Client-Cert", "X-Real-Ip"}
+	unsent     = append([]string{"Content-Length", "Expect", "Host"}, forwarding...)
 	// With these a guest could have a secret sent back in pieces, or in a form that is not searched.
 	disguising = []string{
 		"Range", "If-Range", "Request-Range", "X-Ms-Range", "Accept-Charset", "Accept-Encoding", "A-Im", "Available-Dictionary",
@@ -33,13 +34,26 @@ func dropHeaders(header http.Header, names ...string) {
 }
 
 func sameField(a, b string) bool {
-	fold := func(r rune) rune {
-		if r == '_' || r == '.' {
-			return '-'
-		}
-		return r
+	if len(a) != len(b) {
+		return false
 	}
-	return len(a) == len(b) && strings.EqualFold(strings.Map(fold, a), strings.Map(fold, b))
+	for i := range len(a) {
+		if foldField(a[i]) != foldField(b[i]) {
+			return false
+		}
+	}
+	return true
+}
+
+// foldField knows only ASCII, as do the names of fields.
+func foldField(c byte) byte {
+	switch {
+	case c == '_' || c == '.':
+		return '-'
+	case 'A' <= c && c <= 'Z':
+		return c - 'A' + 'a'
+	}
+	return c
 }
 
 func dropHopByHop(header http.Header) {
@@ -55,8 +69,7 @@ func dropHopByHop(header http.Header) {
 func outboundHeader(sent http.Header) http.Header {
 	header := sent.Clone()
 	dropHopByHop(header)
-	dropHeaders(header, forwarding...)
-	dropHeaders(header, "Content-Length", "Expect", "Host")
+	dropHeaders(header, unsent...)
 	if httpguts.HeaderValuesContainsToken(sent["Te"], "trailers") {
 		header.Set("Te", "trailers") // gRPC servers insist on it.
 	}

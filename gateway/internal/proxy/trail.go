@@ -23,10 +23,15 @@ func RecordTo(trail audit.Recorder) func(Event) {
 		event := &pb.AuditEvent{
 			Time: timestamppb.New(time.Now().Add(-e.Duration)), Kind: audit.KindConnection, Action: "tunnel",
 			Session: e.Session, Pool: e.Pool, Node: e.Node, Traceparent: e.Traceparent, Rule: e.Rule, Reason: e.Message,
-			Details: map[string]string{
-				"destination": e.Destination, "tool": e.Tool, "approval": e.Approval, "user": e.User, "status": unlessZero(int64(e.Status)),
-				"bytes_sent": unlessZero(e.BytesSent), "bytes_received": unlessZero(e.BytesReceived), "duration_ms": unlessZero(e.Duration.Milliseconds()),
-			},
+			Details: map[string]string{},
+		}
+		for _, detail := range [...][2]string{
+			{"destination", e.Destination}, {"tool", e.Tool}, {"approval", e.Approval}, {"user", e.User}, {"status", unlessZero(int64(e.Status))},
+			{"bytes_sent", unlessZero(e.BytesSent)}, {"bytes_received", unlessZero(e.BytesReceived)}, {"duration_ms", unlessZero(e.Duration.Milliseconds())},
+		} {
+			if detail[1] != "" { // Or the trail would copy the map to be rid of it.
+				event.Details[detail[0]] = detail[1]
+			}
 		}
 		if e.Host != "" {
 			event.Subject = net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port))) + withoutOrigin(e.Path)

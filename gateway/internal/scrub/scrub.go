@@ -9,6 +9,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"html"
+	"math"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -26,8 +27,8 @@ var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
 
 // Secret is a value in each of the spellings that an origin is likely to echo it in.
 type Secret struct {
-	forms   [][]byte
-	longest int
+	forms             [][]byte
+	shortest, longest int
 	// alphabet holds the bytes of the forms.
 	alphabet [256]bool
 }
@@ -48,14 +49,14 @@ func NewSecret(value string) *Secret {
 		}
 	}
 
-	secret := &Secret{}
+	secret := &Secret{shortest: math.MaxInt}
 	slices.Sort(forms)
 	for _, form := range slices.Compact(forms) {
 		if form == "" {
 			continue
 		}
 		secret.forms = append(secret.forms, []byte(form))
-		secret.longest = max(secret.longest, len(form))
+		secret.shortest, secret.longest = min(secret.shortest, len(form)), max(secret.longest, len(form))
 		for _, b := range []byte(form) {
 			secret.alphabet[b] = true
 		}
@@ -93,14 +94,16 @@ type Scrubber struct {
 	secrets []*Secret
 	// reach is how many bytes of a secret can have come without all of it having come.
 	reach int
-	found bool
+	// shortest is the length of the shortest spelling of any secret.
+	shortest int
+	found    bool
 }
 
 // New returns a scrubber for the secrets.
 func New(secrets ...*Secret) *Scrubber {
-	s := &Scrubber{secrets: secrets}
+	s := &Scrubber{secrets: secrets, shortest: math.MaxInt}
 	for _, secret := range secrets {
-		s.reach = max(s.reach, secret.longest-1)
+		s.reach, s.shortest = max(s.reach, secret.longest-1), min(s.shortest, secret.shortest)
 	}
 	return s
 }
@@ -110,6 +113,9 @@ func (s *Scrubber) Found() bool { return s.found }
 
 // String returns text without the secrets.
 func (s *Scrubber) String(text string) string {
+	if len(text) < s.shortest {
+		return text
+	}
 	out := []byte(text)
 	s.mask([]byte(text), out)
 	return string(out)
@@ -131,6 +137,9 @@ func (s *Scrubber) Header(header http.Header) {
 
 // inName ignores case, which a field's name does not keep.
 func (s *Scrubber) inName(name string) bool {
+	if len(name) < s.shortest {
+		return false
+	}
 	text := []byte(name)
 	for _, secret := range s.secrets {
 		for _, form := range secret.forms {

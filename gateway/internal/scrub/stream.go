@@ -9,9 +9,13 @@ import (
 	"time"
 )
 
-const chunkBytes = 32 << 10
+const chunkBytes, smallReplyBytes = 32 << 10, 4 << 10
 
-var chunks = sync.Pool{New: func() any { return new([chunkBytes]byte) }}
+var (
+	chunks = sync.Pool{New: func() any { return new([chunkBytes]byte) }}
+	// windowRoom lets a small reply pass through a window with no allocation.
+	windowRoom = sync.Pool{New: func() any { return new([2][smallReplyBytes]byte) }}
+)
 
 // A window finds secrets in a stream, however it is cut up.
 //
@@ -65,7 +69,9 @@ func (w *window) inWord(b byte) bool {
 // Copy passes on each piece of src as it comes, but for an unfinished last word. A piece that ends
 // a line has none. That word waits for the next piece, or, if quiet is not zero, for that long.
 func (s *Scrubber) Copy(dst io.Writer, src io.Reader, quiet time.Duration) error {
-	w := &window{Scrubber: s}
+	room := windowRoom.Get().(*[2][smallReplyBytes]byte)
+	defer windowRoom.Put(room)
+	w := &window{Scrubber: s, seen: room[0][:0], held: room[1][:0]}
 	// Whoever has mu may use w and dst. It is free only while src is being read.
 	var mu sync.Mutex
 	var pieces int
