@@ -14,13 +14,16 @@ import (
 type model struct {
 	nodes    map[string]placement.Node // ClaimedBy is kept current
 	quotas   map[string]placement.Quota
-	sessions []placed
+	sessions []placed // and warm VMs
+	retired  map[string]bool
 }
 
 type placed struct {
 	placement.Request
 	at placement.Placement
 }
+
+func (s placed) parked() bool { return len(s.at.CPUs) == 0 }
 
 // cpuMask is a set of CPUs. The fleets in these tests have none above 63.
 type cpuMask uint64
@@ -90,7 +93,7 @@ func threadsIn(n placement.Node, m cpuMask) (threads int) {
 }
 
 func related(a, b placement.Request) bool {
-	return a.Group != "" && a.Group == b.Group && a.Pool == b.Pool && a.Isolation == b.Isolation && a.Overcommit == b.Overcommit
+	return a.Group != "" && a.Group == b.Group && a.Pool == b.Pool && a.Isolation == b.Isolation && a.Overcommit == b.Overcommit && a.Parks == b.Parks
 }
 
 func (m *model) on(node string) []placed {
@@ -128,7 +131,10 @@ func (m *model) usage(tenant string) (u placement.Usage) {
 	ours := func(s placed) bool { return s.Tenant == tenant }
 	for _, s := range m.sessions {
 		if ours(s) {
-			u.Sessions, u.VCPUs, u.MemoryMiB = u.Sessions+1, u.VCPUs+s.VCPUs, u.MemoryMiB+s.MemoryMiB
+			u.MemoryMiB += s.MemoryMiB
+		}
+		if ours(s) && !s.Warm {
+			u.Sessions, u.VCPUs = u.Sessions+1, u.VCPUs+s.VCPUs
 		}
 	}
 	for _, n := range m.nodes {
@@ -144,7 +150,8 @@ func (m *model) usage(tenant string) (u placement.Usage) {
 
 // with returns the model after s has been placed.
 func (m *model) with(s placed) *model {
-	next := &model{nodes: maps.Clone(m.nodes), quotas: m.quotas, sessions: append(slices.Clip(m.sessions), s)}
+	next := m.without(s.Session, s.at.WarmVM)
+	next.sessions = append(next.sessions, s)
 	if n := m.nodes[s.at.Node]; n.Partition.Tenancy == "claimable" && n.ClaimedBy == "" {
 		n.ClaimedBy = s.Tenant
 		next.nodes[n.Name] = n
@@ -152,9 +159,14 @@ func (m *model) with(s placed) *model {
 	return next
 }
 
+func (m *model) without(ids ...string) *model {
+	sessions := slices.DeleteFunc(slices.Clone(m.sessions), func(s placed) bool { return slices.Contains(ids, s.Session) })
+	return &model{nodes: maps.Clone(m.nodes), quotas: m.quotas, sessions: sessions, retired: m.retired}
+}
+
 // check says which promise adding s would break.
 func (m *model) check(s placed) error {
-	for _, check := range []func(placed) error{m.checkPartition, m.checkCores, m.checkMemory, m.checkQuota} {
+	for _, check := range []func(placed) error{m.checkPartition, m.checkCores, m.checkMemory, m.checkTurns, m.checkQuota} {
 		if err := check(s); err != nil {
 			return err
 		}
@@ -186,6 +198,9 @@ func (m *model) checkCores(s placed) error {
 	family, all := []placed{s}, ours
 	for _, other := range m.on(n.Name) {
 		theirs := maskOf(other.at.CPUs)
+		if other.parked() {
+			continue
+		}
 		if related(s.Request, other.Request) {
 			family, all = append(family, other), all|theirs
 		} else if widen(n, ours, s.Isolation)&theirs != 0 || widen(n, theirs, other.Isolation)&ours != 0 {
@@ -208,6 +223,9 @@ func (m *model) checkCores(s placed) error {
 }
 
 func (m *model) checkMemory(s placed) error {
+	if s.at.WarmVM != "" {
+		return m.checkClaim(s)
+	}
 	n := m.nodes[s.at.Node]
 	free, total := m.freeMiB(n)
 	sum := 0

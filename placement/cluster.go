@@ -10,7 +10,7 @@ import (
 // Cluster is the nodes, quotas and placed sessions of a fleet.
 //
 // It does no locking. SetNode, RemoveNode, SetQuota, DeleteQuota, Assign, Restore, Park, Wake,
-// Retire, Release and Trial need it to themselves; the other methods change nothing and may run side by side.
+// Retire, Release, Trial and Displace need it to themselves; the other methods change nothing and may run side by side.
 type Cluster struct {
 	nodes    map[string]*node
 	sessions map[string]*session

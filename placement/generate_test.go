@@ -52,7 +52,7 @@ func drawNode(t *rapid.T, name string, partition placement.Partition) placement.
 	for range oneOf(t, "reserved", 0, 0, 1, 2) {
 		n.Reserved = append(n.Reserved, oneOf(t, "thread", n.CPUs...).ID)
 	}
-	n.Memory = drawMemory(t)
+	n.Memory, n.ParkedPerCore = drawMemory(t), oneOf(t, "parked per core", 1, 0, 2)
 	return n
 }
 
@@ -78,7 +78,7 @@ func drawQuota(t *rapid.T) placement.Quota {
 
 func drawRequest(t *rapid.T, session string) placement.Request {
 	tenant := oneOf(t, "tenant", tenants...)
-	return placement.Request{
+	r := placement.Request{
 		Session: session, Tenant: tenant, Pool: tenant + oneOf(t, "pool", "/a", "/b"),
 		Group:       oneOf(t, "group", "g", "", "h"),
 		Sensitivity: drawSensitivity(t),
@@ -87,4 +87,6 @@ func drawRequest(t *rapid.T, session string) placement.Request {
 		MemoryMiB:   oneOf(t, "mib", 1, 2, 1, 5, 14),
 		Overcommit:  between(t, "overcommit", 1, 3),
 	}
+	r.Parks = r.Isolation == placement.IsolateCore && rapid.Bool().Draw(t, "parks")
+	return r
 }

@@ -31,11 +31,18 @@ func (m *model) rank(r placement.Request, n placement.Node) []int {
 		}
 		return []int{0, fresh}
 	}
-	tier := 1
+	if vm, ok := m.warmFor(r, n.Name); ok {
+		rank := []int{1}
+		for _, letter := range vm.Session {
+			rank = append(rank, int(letter))
+		}
+		return rank
+	}
+	tier := 2
 	if n.Partition.Tenancy == "shared" {
-		tier = 2
-	} else if n.Partition.Tenancy == "claimable" && n.ClaimedBy == "" {
 		tier = 3
+	} else if n.Partition.Tenancy == "claimable" && n.ClaimedBy == "" {
+		tier = 4
 	}
 	_, mib := m.freeMiB(n)
 	return []int{tier, threadsIn(n, ^m.held(n, anyone)), mib - n.OverheadMiB}
@@ -44,7 +51,7 @@ func (m *model) rank(r placement.Request, n placement.Node) []int {
 // family returns the CPUs of r's relatives on n, and how many more vCPUs those can carry.
 func (m *model) family(r placement.Request, n placement.Node) (cpus cpuMask, spare int) {
 	for _, s := range m.on(n.Name) {
-		if related(r, s.Request) {
+		if related(r, s.Request) && !s.parked() {
 			cpus, spare = cpus|maskOf(s.at.CPUs), spare-s.VCPUs
 		}
 	}
@@ -54,16 +61,26 @@ func (m *model) family(r placement.Request, n placement.Node) (cpus cpuMask, spa
 // fitsWithin tries every set of n's cores among allowed.
 func (m *model) fitsWithin(r placement.Request, n placement.Node, allowed cpuMask) bool {
 	s := placed{r, placement.Placement{Node: n.Name}}
-	if _, mib := m.freeMiB(n); mib < r.MemoryMiB+n.OverheadMiB || m.checkPartition(s) != nil {
+	// A node that has shrunk below a warm VM's size gets no session for it.
+	_, size := (&model{}).freeMiB(n)
+	if vm, ok := m.warmFor(r, n.Name); ok && size >= r.MemoryMiB+n.OverheadMiB {
+		s.at.WarmVM = vm.Session
+	} else if _, mib := m.freeMiB(n); mib < r.MemoryMiB+n.OverheadMiB {
 		return false
 	}
+	return m.checkPartition(s) == nil && m.seats(s, allowed, func(s placed) bool { return m.checkTurns(s) == nil && m.checkQuota(s) == nil })
+}
+
+// seats reports whether some set of cores among allowed keeps to P2, and passes.
+func (m *model) seats(s placed, allowed cpuMask, passes func(placed) bool) bool {
+	r, n := s.Request, m.nodes[s.at.Node]
 	if family, spare := m.family(r, n); spare == 0 {
 		allowed &^= family // nobody joins a group that is full
 	}
 	allowed &^= m.held(n, func(s placed) bool { return !related(r, s.Request) })
 	return slices.ContainsFunc(unions(coresIn(n, allowed)), func(cpus cpuMask) bool {
 		s.at.CPUs = cpus.list()
-		return cpus.size() >= r.VCPUs && m.checkCores(s) == nil && m.checkQuota(s) == nil
+		return cpus.size() >= r.VCPUs && m.checkCores(s) == nil && passes(s)
 	})
 }
 

@@ -63,11 +63,27 @@ func (c *Cluster) PlaceWake(session string) ([]int, Rule) {
 	case open < p.fresh:
 		return nil, RuleCPUIsolation
 	}
-	cores := p.pick(c.coresToWake(r.Tenant))
+	cores := p.pick(c.CoresLeft(r.Tenant)) // It has kept the rest of its quota.
 	if cores == nil {
 		return nil, RuleQuotaCores
 	}
 	return n.cpusOf(cores), ""
+}
+
+// WakesInTurn reports whether a parked session would have cores if every session on its node that can
+// park did. If not, it waits for one to end, which may take any time.
+func (c *Cluster) WakesInTurn(session string) bool {
+	s := c.sessions[session]
+	if s == nil {
+		return false
+	}
+	n, threads := s.group.node, 0
+	for i := range n.cores {
+		if core := &n.cores[i]; n.isOpen(core, nil, IsolateCore) || core.owner != nil && (core.owner.parks || core.owner.warm) {
+			threads += len(core.cpus)
+		}
+	}
+	return threads >= s.vcpus
 }
 
 // Wake gives a parked session cores again. The CPUs are as untrusted as in Assign.
@@ -92,15 +108,10 @@ func (c *Cluster) checkWake(s *session, cpus []int) ([]int, error) {
 		return nil, err
 	case len(cores) == 0:
 		return nil, errors.New("it is given no cores")
-	case n.coreCost(n.groupOf(&r), r.Isolation, cores) > c.coresToWake(r.Tenant):
+	case n.coreCost(n.groupOf(&r), r.Isolation, cores) > c.CoresLeft(r.Tenant):
 		return nil, errors.New(RuleQuotaCores.Describe())
 	}
 	return cores, nil
-}
-
-// coresToWake is all of a quota that matters to a wake: a parked session has kept the rest.
-func (c *Cluster) coresToWake(tenant string) int {
-	return max(remaining(c.quota(tenant).Cores, c.usage[tenant].Cores), 0)
 }
 
 func (c *Cluster) reseat(s *session, cores []int) {

@@ -85,7 +85,7 @@ func (c *Cluster) find(s *search) (*node, []int) {
 		}
 	}
 	for _, vm := range s.warm {
-		if n := vm.group.node; n.warmFor(&s.Request) == vm {
+		if n := vm.group.node; s.VCPUs <= n.own.freeThreads.at(s.Isolation) && n.warmFor(&s.Request) == vm {
 			if n, cores := s.try(n); n != nil {
 				return n, cores
 			}

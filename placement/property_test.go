@@ -19,11 +19,14 @@ type world struct {
 	paused  map[string]bool
 	names   []string // of every node there has been
 	created int
+	seen    map[string]int // how often each interesting thing happened
+	// parking means that most sessions park, and often do.
+	parking bool
 }
 
 func newWorld(t *rapid.T, nodes int) *world {
-	w := &world{cluster: placement.NewCluster(), paused: map[string]bool{}}
-	w.nodes, w.quotas = map[string]placement.Node{}, map[string]placement.Quota{}
+	w := &world{cluster: placement.NewCluster(), paused: map[string]bool{}, seen: map[string]int{}}
+	w.nodes, w.quotas, w.retired = map[string]placement.Node{}, map[string]placement.Quota{}, map[string]bool{}
 	for range nodes {
 		w.join(t)
 	}
@@ -32,9 +35,22 @@ func newWorld(t *rapid.T, nodes int) *world {
 
 // explore runs probe at random points of random histories. Whatever the probe, every placement is
 // checked against the promises and the cluster's accounts against the model's.
-func explore(t *testing.T, probe func(*rapid.T, *world)) {
+// Some history must reach each of the events.
+func explore(t *testing.T, probe func(*rapid.T, *world), events ...string) {
+	seen := map[string]int{}
+	defer func() {
+		for _, event := range events {
+			if seen[event] == 0 && !t.Failed() {
+				t.Errorf("no history reached %q, so the generator has become too tame", event)
+			}
+		}
+		if len(events) > 0 {
+			t.Log(seen)
+		}
+	}()
 	rapid.Check(t, func(t *rapid.T) {
 		w := newWorld(t, between(t, "nodes", 1, 4))
+		w.seen, w.parking = seen, rapid.Bool().Draw(t, "parking")
 		for range 60 {
 			w.step(t)
 			w.checkAccounts(t)
@@ -46,7 +62,9 @@ func explore(t *testing.T, probe func(*rapid.T, *world)) {
 }
 
 func (w *world) step(t *rapid.T) {
-	switch n := between(t, "step", 0, 19); {
+	switch n := between(t, "step", 0, 23); {
+	case n%8 == 1 || w.parking && n%2 == 1 && n != 7:
+		w.idle(t)
 	case n%4 == 3:
 		w.stop(t)
 	case n == 10:
@@ -106,6 +124,9 @@ func (w *world) resizeMemory(t *rapid.T) {
 	n := w.liveNode(t)
 	n.Memory, n.OverheadMiB = drawMemory(t), between(t, "overhead", 0, 1)
 	w.nodes[n.Name] = n
+	if slices.ContainsFunc(w.on(n.Name), placed.parked) {
+		w.seen["node changed under a parked session"]++
+	}
 	n.ClaimedBy = "" // a node's report does not know its claim
 	must(t, w.cluster.SetNode(n))
 }
@@ -125,9 +146,15 @@ func (w *world) changeQuota(t *rapid.T) {
 func (w *world) request(t *rapid.T) placement.Request {
 	w.created++
 	r := drawRequest(t, fmt.Sprint("s", w.created))
+	if w.parking && between(t, "keeps its cores", 0, 3) != 3 {
+		r.Isolation, r.Parks, r.VCPUs = placement.IsolateCore, true, min(r.VCPUs, 3)
+	}
 	if len(w.sessions) > 0 && rapid.Bool().Draw(t, "relative") {
 		s := oneOf(t, "of", w.sessions...)
 		r.Tenant, r.Pool, r.Group, r.Sensitivity, r.Isolation, r.Overcommit = s.Tenant, s.Pool, s.Group, s.Sensitivity, s.Isolation, s.Overcommit
+		if r.Parks = s.Parks; s.Warm {
+			r.VCPUs, r.MemoryMiB = s.VCPUs, s.MemoryMiB
+		}
 	}
 	if between(t, "pinned", 0, 9) == 7 {
 		r.Node = oneOf(t, "node", w.names...)
@@ -137,6 +164,9 @@ func (w *world) request(t *rapid.T) placement.Request {
 
 func (w *world) create(t *rapid.T) {
 	r := w.request(t)
+	if between(t, "warm", 0, 3) == 1 {
+		r.Warm, r.Group = true, ""
+	}
 	p, ok := w.cluster.Place(r, w.exclude)
 	if !ok {
 		return
@@ -150,8 +180,12 @@ func (w *world) create(t *rapid.T) {
 	w.model = *w.with(placed{r, p})
 	after := w.usage(r.Tenant)
 	same(t, "cost", cost, placement.Usage{
-		Sessions: 1, VCPUs: r.VCPUs, MemoryMiB: r.MemoryMiB, Cores: after.Cores - before.Cores, ClaimedNodes: after.ClaimedNodes - before.ClaimedNodes,
+		Sessions: after.Sessions - before.Sessions, VCPUs: after.VCPUs - before.VCPUs, MemoryMiB: after.MemoryMiB - before.MemoryMiB,
+		Cores: after.Cores - before.Cores, ClaimedNodes: after.ClaimedNodes - before.ClaimedNodes,
 	})
+	if p.WarmVM != "" {
+		w.seen["claimed"]++
+	}
 }
 
 func (w *world) stop(t *rapid.T) {
@@ -184,7 +218,11 @@ func (w *world) checkAccounts(t *rapid.T) {
 func (w *world) answers(c *placement.Cluster, r placement.Request) []any {
 	p, _ := c.Place(r, w.exclude)
 	prospect, _ := c.Closest(r, w.exclude)
-	all := []any{p, prospect, c.Explain(r, w.exclude), c.Usage(r.Tenant), c.CanJoin(r)}
+	all := []any{p, prospect, c.Explain(r, w.exclude), c.Usage(r.Tenant), c.CanJoin(r), c.WarmFor(r)}
+	for _, s := range w.sessions {
+		cpus, rule := c.PlaceWake(s.Session)
+		all = append(all, cpus, rule, c.WarmFor(s.claimant()))
+	}
 	for _, name := range w.names {
 		capacity, _ := c.Capacity(name)
 		all = append(all, capacity)
@@ -195,9 +233,13 @@ func (w *world) answers(c *placement.Cluster, r placement.Request) []any {
 func TestPlaceKeepsThePromisesAndMatchesBruteForce(t *testing.T) {
 	explore(t, func(t *rapid.T, w *world) {
 		r := w.request(t)
+		w.wake(t, w.cluster.Wake, "woken")
 		p, _ := w.cluster.Place(r, w.exclude)
 		same(t, fmt.Sprintf("node for %+v", r), p.Node, w.choose(r, func(n placement.Node) bool { return !w.paused[n.Name] && w.fits(r, n) }))
-	})
+		if slices.ContainsFunc(w.cluster.Explain(r, nil).Obstacles, func(o placement.Obstacle) bool { return o.Rule == placement.RuleParked }) {
+			w.seen["bound reached"]++
+		}
+	}, "parked", "woken", "wake refused", "claimed", "retired", "bound reached", "node changed under a parked session")
 }
 
 // Brute force limits the fleet to a few nodes, and their index to a few levels.
@@ -226,7 +268,7 @@ func TestPlaceStaysOnOneNUMANodeWhenItCan(t *testing.T) {
 		r := w.request(t)
 		r.Group = "" // relatives' cores come before locality
 		p, ok := w.cluster.Place(r, w.exclude)
-		if n := w.nodes[p.Node]; ok && w.cluster.Affords(r.Tenant, placement.Usage{Cores: len(n.CPUs)}) && w.fitsOneNUMANode(r, n) {
+		if n := w.nodes[p.Node]; ok && p.WarmVM == "" && w.cluster.Affords(r.Tenant, placement.Usage{Cores: len(n.CPUs)}) && w.fitsOneNUMANode(r, n) {
 			if len(p.Memory) != 1 || maskOf(p.CPUs)&^cpusOn(n, p.Memory[0].NUMA) != 0 {
 				t.Fatalf("%+v spans NUMA nodes", p)
 			}
@@ -292,7 +334,7 @@ func TestAssignRefusesExactlyTheCorruptPlacements(t *testing.T) {
 }
 
 func corrupt(t *rapid.T, w *world, r *placement.Request, p *placement.Placement, otherCores bool) {
-	switch how := between(t, "corruption", 0, 10); {
+	switch how := between(t, "corruption", 0, 12); {
 	case how < 2 || otherCores:
 		if cores := offeredCores(w.nodes[p.Node]); len(cores) > 0 {
 			p.CPUs = oneOf(t, "cores", unions(cores)...).list()
@@ -311,8 +353,14 @@ func corrupt(t *rapid.T, w *world, r *placement.Request, p *placement.Placement,
 		r.VCPUs++
 	case how == 8:
 		r.Isolation = oneOf(t, "isolation", placement.IsolateCore, placement.IsolateCache, placement.IsolateNode)
+		r.Parks = r.Parks && r.Isolation == placement.IsolateCore
 	case how == 9:
 		r.Tenant, r.Pool = "bolt", "bolt/a"
+	case how == 10 && len(w.sessions) > 0:
+		other := oneOf(t, "claims", w.sessions...)
+		p.WarmVM, p.Memory = other.Session, other.at.Memory
+	case how == 11:
+		p.CPUs = nil
 	default:
 		r.Sensitivity = placement.Public
 	}
@@ -323,19 +371,13 @@ func TestTrialLeavesNoTrace(t *testing.T) {
 		witness := w.request(t)
 		before, actual := w.answers(w.cluster, witness), w.model
 		w.cluster.Trial(func(trial *placement.Trial) {
-			for range 3 {
-				r := w.request(t)
-				if p, ok := w.cluster.Place(r, nil); ok {
-					must(t, w.check(placed{r, p}))
-					must(t, trial.Assign(r, p))
-					w.model = *w.with(placed{r, p})
-				}
-			}
+			w.try(t, trial)
 			w.checkAccounts(t)
 		})
 		w.model = actual
 		same(t, "after the trial", w.answers(w.cluster, witness), before)
-	})
+		w.checkAccounts(t)
+	}, "claimed in a trial", "woken in a trial")
 }
 
 func TestRestoreInAnyOrderEqualsHistory(t *testing.T) {
@@ -348,7 +390,9 @@ func TestRestoreInAnyOrderEqualsHistory(t *testing.T) {
 			restored.SetQuota(tenant, q)
 		}
 		for _, s := range rapid.Permutation(w.sessions).Draw(t, "sessions") {
-			must(t, restored.Restore(s.Request, s.at))
+			if must(t, restored.Restore(s.Request, s.at)); w.retired[s.Session] {
+				restored.Retire(s.Session)
+			}
 		}
 		for range 3 {
 			r := w.request(t)

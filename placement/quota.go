@@ -78,6 +78,11 @@ func (c *Cluster) DeleteQuota(tenant string) { delete(c.quotas, tenant) }
 // Usage returns what a tenant holds.
 func (c *Cluster) Usage(tenant string) Usage { return c.usage[tenant] }
 
+// CoresLeft returns how many more cores a tenant's quota allows it.
+func (c *Cluster) CoresLeft(tenant string) int {
+	return max(remaining(c.quota(tenant).Cores, c.usage[tenant].Cores), 0)
+}
+
 // Affords reports whether a tenant's quota has room for all of costs on top of what it holds.
 func (c *Cluster) Affords(tenant string, costs ...Usage) bool {
 	var sum Usage

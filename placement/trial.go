@@ -48,6 +48,12 @@ func (t *Trial) Wake(session string, cpus []int) error {
 	return err
 }
 
+// Keep counts memory against a tenant's quota until the trial ends.
+func (t *Trial) Keep(tenant string, mib int) {
+	t.cluster.charge(tenant, Usage{MemoryMiB: mib})
+	t.undo = append(t.undo, func() { t.cluster.charge(tenant, Usage{MemoryMiB: -mib}) })
+}
+
 // putBack undoes the release of s, which may be nil.
 func (c *Cluster) putBack(s *session) {
 	if s == nil {

@@ -3,7 +3,6 @@ package placement
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 )
 
@@ -15,47 +14,6 @@ func (c *Cluster) WarmFor(r Request) string {
 		}
 	}
 	return ""
-}
-
-// Displace calls fn as if there were no warm VMs, and returns those that have no room left once fn
-// has made its assignments. It keeps a ready one before one that boots, and leaves out those that are
-// retired. If there are no warm VMs, it does not call fn.
-func (t *Trial) Displace(fn func()) (displaced []string) {
-	c := t.cluster
-	if len(c.warm) == 0 {
-		return nil
-	}
-	vms := slices.SortedFunc(maps.Values(c.warm), func(a, b *session) int {
-		return cmp.Or(len(a.cores)-len(b.cores), cmp.Compare(a.id, b.id))
-	})
-	for _, vm := range vms {
-		c.Release(vm.id)
-		t.undo = append(t.undo, func() { c.putBack(vm) })
-	}
-	before := len(t.undo)
-	if fn(); len(t.undo) == before {
-		return nil
-	}
-	for _, vm := range vms {
-		switch {
-		case vm.retired:
-		case c.hasRoomFor(vm):
-			c.putBack(vm)
-			t.undo = append(t.undo, func() { c.Release(vm.id) })
-		default:
-			displaced = append(displaced, vm.id)
-		}
-	}
-	return displaced
-}
-
-// hasRoomFor reports whether a warm VM that was released could have its place again.
-func (c *Cluster) hasRoomFor(vm *session) bool {
-	n, r, p := vm.group.node, vm.request(), vm.placement()
-	if _, err := n.checkCPUs(&r, p.CPUs); err != nil || slices.ContainsFunc(vm.memory, func(m Memory) bool { return m.MiB > n.freeMiBOn(m.NUMA) }) {
-		return false
-	}
-	return c.Affords(r.Tenant, c.Cost(r, p))
 }
 
 // Retire keeps a warm VM from being claimed. It holds what it did until it is released.

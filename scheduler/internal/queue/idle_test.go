@@ -26,7 +26,7 @@ func (s *scheduler) wake(decisions []queue.Decision) {
 		if err := s.cluster.Wake(d.Session, d.Placement.CPUs); err != nil {
 			s.t.Fatal(err)
 		}
-		s.wakes = slices.DeleteFunc(s.wakes, func(w queue.Wake) bool { return w.Request.Session == d.Session })
+		s.dropWake(d.Session)
 		s.others = append(s.others, "wake:"+d.Session)
 	}
 }
@@ -36,18 +36,22 @@ func (s *scheduler) tendWarm(plan queue.Plan) {
 	for _, vm := range plan.Retire {
 		s.cluster.Retire(vm)
 		s.dropWarm(vm)
-		s.others = append(s.others, "retire:"+vm)
+		s.retired, s.others = append(s.retired, vm), append(s.others, "retire:"+vm)
 	}
 	for _, d := range plan.Warm {
 		vm := s.wanted[slices.IndexFunc(s.wanted, func(f queue.Shortfall) bool { return f.Request.Pool == d.Pool })].Request
 		s.booted++
 		vm.Session = fmt.Sprint("w", s.booted)
-		if err := s.cluster.Assign(vm, d.Placement); err != nil {
-			s.t.Fatal(err)
+		if err := s.cluster.Assign(vm, d.Placement); err != nil || s.held[d.Placement.Node] {
+			s.t.Fatalf("%+v is on a held node, or is refused: %v", d, err)
 		}
 		s.warm = append(s.warm, vm)
 		s.others = append(s.others, "boot:"+vm.Session+"@"+d.Placement.Node)
 	}
+}
+
+func (s *scheduler) dropWake(id string) {
+	s.wakes = slices.DeleteFunc(s.wakes, func(w queue.Wake) bool { return w.Request.Session == id })
 }
 
 func (s *scheduler) dropWarm(id string) {

@@ -77,8 +77,9 @@ type Planner struct {
 	// overtaken counts by session, for those that have headed a lane.
 	overtaken    map[string]int
 	reservations reservations
-	// forWakes is kept from new sessions, and forSessions from new warm VMs.
-	forWakes, forSessions kept
+	forWakes     wakeLine
+	// forSessions is kept from new warm VMs.
+	forSessions kept
 }
 
 // kept is the nodes, and the tenants' quotas, that something waits for.
@@ -86,27 +87,9 @@ type kept struct{ nodes, tenants map[string]bool }
 
 func newKept() kept { return kept{map[string]bool{}, map[string]bool{}} }
 
-// excluding adds the nodes to exclude, under a rule.
-func (k kept) excluding(rule placement.Rule, exclude placement.Exclude) placement.Exclude {
-	if len(k.nodes) == 0 {
-		return exclude
-	}
-	return func(node string) placement.Rule {
-		if exclude != nil {
-			if rule := exclude(node); rule != "" {
-				return rule
-			}
-		}
-		if k.nodes[node] {
-			return rule
-		}
-		return ""
-	}
-}
-
 // NewPlanner returns a planner that has served nobody.
 func NewPlanner() *Planner {
-	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations(), forWakes: newKept(), forSessions: newKept()}
+	return &Planner{served: map[string]uint64{}, overtaken: map[string]int{}, reservations: newReservations(), forSessions: newKept()}
 }
 
 // Round is the queue as Gather found it. It is good for one Plan, before the next Gather.
@@ -165,11 +148,11 @@ func (p *Planner) Place(c *placement.Cluster, e Entry, exclude placement.Exclude
 }
 
 func (p *Planner) excluding(e *Entry, exclude placement.Exclude) placement.Exclude {
-	return p.reservations.excluding(e, p.forWakes.excluding(placement.RuleNodeWaking, exclude))
+	return p.reservations.excluding(e, p.forWakes.excluding(exclude))
 }
 
 func (p *Planner) leavesQuota(c *placement.Cluster, e *Entry, cost placement.Usage) bool {
-	return (cost.Cores == 0 || !p.forWakes.tenants[e.Request.Tenant]) && p.reservations.leaveRoom(c, e, cost)
+	return p.forWakes.leavesCores(c, e.Request.Tenant, cost.Cores) && p.reservations.leaveRoom(c, e, cost)
 }
 
 // Explain is [placement.Cluster.Explain], with the nodes and quota that the last pass kept for other

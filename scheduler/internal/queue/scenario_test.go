@@ -36,6 +36,7 @@ func arg[T any](c command, key string, value T) T {
 func (c command) request() placement.Request {
 	r := request(arg(c, "tenant", "acme"), arg(c, "vcpus", 1))
 	r.Node, r.Sensitivity = arg(c, "node", ""), placement.Sensitivity(arg(c, "sensitivity", "internal"))
+	r.Pool = r.Tenant + "/" + arg(c, "pool", "default")
 	r.Group, r.MemoryMiB, r.Parks, r.Overcommit = arg(c, "group", ""), arg(c, "mib", r.MemoryMiB), arg(c, "parks", false), arg(c, "overcommit", 1)
 	return r
 }

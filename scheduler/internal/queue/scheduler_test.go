@@ -29,6 +29,8 @@ type scheduler struct {
 	wanted []queue.Shortfall
 	warm   []placement.Request
 	booted int
+	// retired are the warm VMs that their nodes have yet to confirm gone.
+	retired []string
 	// nodeOf has the node of each session and warm VM, and others what the last pass did besides placing sessions.
 	nodeOf map[string]string
 	others []string
@@ -97,6 +99,7 @@ func (s *scheduler) plan(limit int) []queue.Decision {
 	}
 	s.others = nil
 	s.wake(plan.Wakes)
+	s.checkWakesComeFirst(plan, plan.Len() >= limit)
 	for _, d := range decisions {
 		s.nodeOf[d.Session] = d.Placement.Node
 		s.dropWarm(d.Placement.WarmVM)
@@ -126,6 +129,7 @@ func (s *scheduler) stop(session string) {
 	s.cluster.Release(session)
 	s.running = slices.DeleteFunc(s.running, named(session))
 	s.waiting = slices.DeleteFunc(s.waiting, named(session))
+	s.dropWake(session)
 }
 
 func (s *scheduler) stopOldest() {

@@ -8,13 +8,23 @@ type Wake struct {
 	Node    string
 }
 
-// wake serves each node's wakes in order, and returns those that must wait. What they wait for is
-// then kept from new sessions.
+// wakeLine is what the wakes that must wait keep from those who come after them.
+type wakeLine struct {
+	// nodes take no new session, and a new session must leave its tenant this many cores of its quota.
+	// A wake needs both at once, so it could lose each in turn for ever if only one were kept.
+	nodes map[string]bool
+	cores map[string]int
+	// turns is the nodes and tenants whose later wakes must wait too.
+	turns kept
+}
+
+func newWakeLine() wakeLine { return wakeLine{map[string]bool{}, map[string]int{}, newKept()} }
+
+// wake serves each node's wakes in order, and returns those that must wait.
 func (p *pass) wake(trial *placement.Trial, wakes []Wake) (unwoken []Wake) {
-	clear(p.forWakes.nodes)
-	clear(p.forWakes.tenants)
+	p.forWakes = newWakeLine()
 	for _, w := range wakes {
-		where, rule := p.placeWake(w, p.forWakes)
+		where, rule := p.forWakes.place(p.cluster, w)
 		if rule == "" && !p.full() && trial.Wake(w.Request.Session, where.CPUs) == nil {
 			p.plan.Wakes = append(p.plan.Wakes, Decision{w.Request.Session, where})
 			continue
@@ -25,27 +35,60 @@ func (p *pass) wake(trial *placement.Trial, wakes []Wake) (unwoken []Wake) {
 	return unwoken
 }
 
-// placeWake lets a session pass those ahead only to join cores that its group has anyway. Its
-// relatives may be waiting for it, and would otherwise never give those up.
-func (p *pass) placeWake(w Wake, ahead kept) (placement.Placement, placement.Rule) {
-	cpus, rule := p.cluster.PlaceWake(w.Request.Session)
+// place lets a session pass those ahead only to join cores that its group has anyway. Its relatives
+// may be waiting for it, and would otherwise never give those up.
+func (l wakeLine) place(c *placement.Cluster, w Wake) (placement.Placement, placement.Rule) {
+	cpus, rule := c.PlaceWake(w.Request.Session)
 	where := placement.Placement{Node: w.Node, CPUs: cpus}
 	switch {
-	case rule != "" || p.cluster.Cost(w.Request, where).Cores == 0:
-	case ahead.nodes[w.Node]:
+	case rule != "" || c.Cost(w.Request, where).Cores == 0:
+	case l.turns.nodes[w.Node]:
 		rule = placement.RuleNodeWaking
-	case ahead.tenants[w.Request.Tenant]:
+	case l.turns.tenants[w.Request.Tenant]:
 		rule = placement.RuleQuotaReserved
 	}
 	return where, rule
 }
 
-// add keeps nothing for a wake that no session's end could help.
-func (k kept) add(c *placement.Cluster, w Wake, refusal placement.Rule) {
-	switch tenant := w.Request.Tenant; {
-	case refusal == placement.RuleQuotaCores && c.Usage(tenant).Cores > 0:
-		k.tenants[tenant] = true
-	case (refusal == placement.RuleCores || refusal == placement.RuleCPUIsolation) && c.Affords(tenant, placement.Usage{}):
-		k.nodes[w.Node] = true
+// add keeps nothing for a wake that no session's end could help. One that waits for a session that
+// never parks holds up no other wake, which would idle the cores that they take turns on.
+func (l wakeLine) add(c *placement.Cluster, w Wake, refusal placement.Rule) {
+	tenant, there := w.Request.Tenant, w.Request
+	there.Node = w.Node
+	switch refusal {
+	case placement.RuleCores, placement.RuleCPUIsolation:
+		if l.turns.nodes[w.Node] {
+			return
+		}
+		l.nodes[w.Node], l.turns.nodes[w.Node] = true, c.WakesInTurn(w.Request.Session)
+	case placement.RuleQuotaCores:
+	default:
+		return
+	}
+	if prospect, ok := c.Closest(there, nil); ok {
+		l.cores[tenant] = max(l.cores[tenant], prospect.Cost.Cores)
+		l.turns.tenants[tenant] = l.turns.tenants[tenant] || refusal == placement.RuleQuotaCores && c.Usage(tenant).Cores > 0
+	}
+}
+
+func (l wakeLine) leavesCores(c *placement.Cluster, tenant string, cores int) bool {
+	return cores == 0 || l.cores[tenant] == 0 || cores+l.cores[tenant] <= c.CoresLeft(tenant)
+}
+
+// excluding adds the nodes to exclude.
+func (l wakeLine) excluding(exclude placement.Exclude) placement.Exclude {
+	if len(l.nodes) == 0 {
+		return exclude
+	}
+	return func(node string) placement.Rule {
+		if exclude != nil {
+			if rule := exclude(node); rule != "" {
+				return rule
+			}
+		}
+		if l.nodes[node] {
+			return placement.RuleNodeWaking
+		}
+		return ""
 	}
 }

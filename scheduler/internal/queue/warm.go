@@ -8,8 +8,12 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-// maxDisplacing is for how many waiting sessions one pass has warm VMs give way.
-const maxDisplacing = 64
+const (
+	// maxDisplacing is for how many waiting sessions one pass has warm VMs give way.
+	maxDisplacing = 64
+	// ruleNoBoot keeps a new warm VM off a node. No explanation shows it.
+	ruleNoBoot placement.Rule = "no_boot"
+)
 
 // Shortfall is a pool that lacks warm VMs.
 type Shortfall struct {
@@ -33,31 +37,37 @@ func (p *pass) giveWay(unwoken []Wake) {
 	if len(unwoken) == 0 && !slices.ContainsFunc(p.backlogs, (*backlog).waits) {
 		return
 	}
-	p.cluster.Trial(func(trial *placement.Trial) {
-		displaced := trial.Displace(func() {
-			p.tryWakes(trial, unwoken)
-			p.tryWaiting(trial)
-		})
-		for _, vm := range displaced {
-			p.retire(vm)
+	displaced := p.cluster.Displace(p.exclude, func(trial *placement.Trial) {
+		p.tryWakes(trial, unwoken)
+		fitted := p.tryWaiting(trial)
+		// A reservation gets a node only once the quota has room for it, so warm VMs must make that first.
+		for _, r := range p.reservations.granted {
+			if !fitted[r.Request.Session] {
+				trial.Keep(r.Request.Tenant, r.cost.MemoryMiB)
+			}
 		}
 	})
+	for _, vm := range displaced {
+		if !p.full() {
+			p.retire(vm)
+		}
+	}
 }
 
 func (p *pass) tryWakes(trial *placement.Trial, wakes []Wake) {
-	ahead := newKept()
+	ahead := newWakeLine()
 	for _, w := range wakes {
-		if where, rule := p.placeWake(w, ahead); rule != "" || trial.Wake(w.Request.Session, where.CPUs) != nil {
+		if where, rule := ahead.place(p.cluster, w); rule != "" || trial.Wake(w.Request.Session, where.CPUs) != nil {
 			ahead.add(p.cluster, w, rule)
 		}
 	}
 }
 
-func (p *pass) tryWaiting(trial *placement.Trial) {
-	refused, left := map[placement.Request]bool{}, maxDisplacing
+func (p *pass) tryWaiting(trial *placement.Trial) (fitted map[string]bool) {
+	fitted, refused := map[string]bool{}, map[placement.Request]bool{}
 	for _, b := range p.backlogs {
 		b.next = 0
-		for e, ok := b.advance(); ok && left > 0; e, ok = b.advance() {
+		for e, ok := b.advance(); ok && len(fitted) < maxDisplacing; e, ok = b.advance() {
 			kind := p.kind(e.Request)
 			if refused[kind] && p.reservations.of(&e) == nil {
 				b.skipAlike(p.reservations.byTenant[b.tenant])
@@ -69,9 +79,10 @@ func (p *pass) tryWaiting(trial *placement.Trial) {
 				continue
 			}
 			p.forSessions.nodes[where.Node], p.forSessions.tenants[b.tenant] = true, true
-			left--
+			fitted[e.Request.Session] = true
 		}
 	}
+	return fitted
 }
 
 // moveStranded retires a warm VM that a session had to pass over for want of cores on its node, so that
@@ -107,7 +118,7 @@ func (p *pass) refill(trial *placement.Trial, shortfalls []Shortfall) {
 				}
 			}
 			if p.forSessions.nodes[node] || booting[node] >= pool.Boots(node) {
-				return placement.RuleNodeReserved
+				return ruleNoBoot
 			}
 			return ""
 		})
