@@ -5,12 +5,16 @@ import "time"
 // Kind says what an Event is.
 type Kind string
 
-// A session is Started, then Frozen and Thawed any number of times, then Ended. One that never
-// starts has no events. Leased is about the whole node.
+// A session is Started, then Frozen and Thawed or Parked and Woken any number of times, then Ended.
+// One that never starts has no events. A warm VM is Booted in place of Started, and is never Woken.
+// Leased is about the whole node.
 const (
 	Started Kind = "started"
 	Frozen  Kind = "frozen"
 	Thawed  Kind = "thawed"
+	Booted  Kind = "booted"
+	Parked  Kind = "parked"
+	Woken   Kind = "woken"
 	Ended   Kind = "ended"
 	Leased  Kind = "leased"
 )
@@ -28,6 +32,8 @@ const (
 	Revoked  Cause = "revoked"
 	Lost     Cause = "lost"
 	Unlisted Cause = "unlisted"
+	// Restarted ends a warm VM, which does not outlast the agent.
+	Restarted Cause = "restarted"
 )
 
 // Event is something that a simulated node did.
@@ -47,4 +53,6 @@ type Event struct {
 	Group       string
 	Sensitivity string
 	CPUs        []int
+	// WarmVM is the one that the servers gave the session, whether or not the node still had it.
+	WarmVM string
 }

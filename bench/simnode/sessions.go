@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"time"
+	"unique"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -28,12 +29,18 @@ type sessions struct {
 	leaseEnd time.Duration
 	watchdog *time.Timer
 	claim    string
+	// slowBoots leaves it to Fidget to finish the boots of warm VMs.
+	slowBoots bool
 }
 
 type session struct {
 	assignment      *wire.Assignment
 	started, frozen bool
 	outcome         *wire.Outcome
+	// parked is nil unless it has left its cores. It is then frozen too.
+	parked *wire.Parked
+	// about is what all its events say.
+	about Event
 }
 
 func (s *session) alive() bool { return s.started && s.outcome == nil }
@@ -89,7 +96,7 @@ func (ss *sessions) assign(assignment *wire.Assignment) {
 		s = &session{}
 		ss.byID[assignment.GetSession()] = s
 	}
-	s.assignment = assignment
+	s.assignment, s.about = assignment, ss.about(assignment)
 	switch order := assignment.GetTermination(); {
 	case order.GetLost():
 		ss.end(s, Lost, nil)
@@ -146,25 +153,32 @@ func (ss *sessions) Extend(_ context.Context, until time.Duration) error {
 func (ss *sessions) converge() {
 	now, waiting := host.Uptime(), false
 	for id, s := range ss.byID {
-		scopes := fleet.ScopesOver(id, s.assignment.GetSpec().GetPool(), ss.config.Name)
+		scopes := fleet.ScopesOver(id, s.about.Pool, ss.config.Name)
 		switch {
 		case s.outcome != nil:
-		case slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return ss.held[scope] }):
+		case len(ss.held) > 0 && slices.ContainsFunc(scopes[:], func(scope fleet.Scope) bool { return ss.held[scope] }):
 			if s.started && !s.frozen {
 				s.frozen = true
 				ss.observe(s, Frozen, Held, now)
 			}
 		case !ss.leased:
-			waiting = waiting || s.frozen
+			waiting = waiting || s.frozen && s.parked == nil
+		case s.parked != nil:
+			ss.takeTurn(s, now)
 		case !s.started:
 			s.started = true
 			if ss.claimable && ss.claim == "" {
 				ss.claim = fleet.TenantOf(s.assignment.GetSpec().GetPool())
 			}
-			ss.observe(s, Started, "", now)
+			if s.assignment.GetWarm() {
+				ss.bootWarm(s, now)
+			} else {
+				ss.observe(s, Started, "", now)
+			}
 		case s.frozen:
 			s.frozen = false
 			ss.observe(s, Thawed, "", now)
+			ss.finishBoot(s)
 		}
 	}
 	if !waiting {
@@ -177,12 +191,19 @@ func (ss *sessions) observe(s *session, kind Kind, cause Cause, at time.Duration
 	if ss.config.Observe == nil {
 		return
 	}
-	spec := s.assignment.GetSpec()
-	ss.config.Observe(Event{
-		Kind: kind, Cause: cause, Node: ss.config.Name, At: at,
-		Session: s.assignment.GetSession(), Pool: spec.GetPool(), Group: spec.GetGroup(),
-		Sensitivity: s.assignment.GetPool().GetSensitivity(), CPUs: wire.Convert[int](s.assignment.GetPlacement().GetCpus()),
-	})
+	event := s.about
+	event.Kind, event.Cause, event.At = kind, cause, at
+	ss.config.Observe(event)
+}
+
+// about interns the pool's name. One process has all the nodes' sessions, and would otherwise spend a pause on
+// cache misses that no real node has.
+func (ss *sessions) about(assignment *wire.Assignment) Event {
+	spec, placement := assignment.GetSpec(), assignment.GetPlacement()
+	return Event{
+		Node: ss.config.Name, Session: assignment.GetSession(), Pool: unique.Make(spec.GetPool()).Value(), Group: spec.GetGroup(),
+		Sensitivity: assignment.GetPool().GetSensitivity(), CPUs: wire.Convert[int](placement.GetCpus()), WarmVM: placement.GetWarmVm(),
+	}
 }
 
 func (ss *sessions) announce() {
@@ -198,8 +219,10 @@ func (ss *sessions) report() *wire.ReportRequest {
 	defer ss.mu.Unlock()
 	report := &wire.ReportRequest{Progress: &wire.Progress{Frozen: ss.applied, Destroyed: ss.applied, Thawed: ss.thawed}}
 	for id, s := range ss.byID {
-		if s.outcome != nil || s.started && !s.assignment.GetStarted() {
-			report.Sessions = append(report.Sessions, &wire.SessionStatus{Session: id, Started: s.started, Isolation: ss.config.Isolation, Outcome: s.outcome})
+		if parked := s.parkingNews(); s.outcome != nil || parked != nil || s.started && !s.assignment.GetStarted() && !s.assignment.GetWarm() {
+			report.Sessions = append(report.Sessions, &wire.SessionStatus{
+				Session: id, Started: s.started, Isolation: ss.config.Isolation, Outcome: s.outcome, Parked: parked,
+			})
 		}
 	}
 	return report
@@ -241,9 +264,11 @@ func (ss *sessions) count() (running, frozen int) {
 	ss.lock()
 	defer ss.mu.Unlock()
 	for _, s := range ss.byID {
-		if s.alive() && s.frozen {
+		switch {
+		case !s.alive() || s.assignment.GetWarm():
+		case s.frozen:
 			frozen++
-		} else if s.alive() {
+		default:
 			running++
 		}
 	}

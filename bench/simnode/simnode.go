@@ -49,7 +49,9 @@ type Config struct {
 	Isolation string
 	// Observe, if set, is told of each event in order. It must not block for long, or call the node.
 	Observe func(Event)
-	Log     zerolog.Logger
+	// BootWarm, if set, may fail the boot of a pool's warm VM. The same rules apply to it.
+	BootWarm func(pool string) error
+	Log      zerolog.Logger
 }
 
 // Node has joined a fleet.
@@ -93,12 +95,13 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 }
 
 // Run is the node's agent. It returns nil when ctx ends, or why the servers refuse the node.
-// The sessions outlive it, and freeze when the lease ends; a later Run takes them up again.
+// The sessions outlive it, and freeze when the lease ends; a later Run takes them up again, but no warm VM.
 // That one may be given other servers, in place of those in the Config.
 func (n *Node) Run(ctx context.Context, servers ...string) error {
 	if len(servers) == 0 {
 		servers = n.config.Servers
 	}
+	n.sessions.loseWarm()
 	link := transport.NewClient(servers, pki.NodeToServer(n.config.Root, &n.own))
 	defer link.Close()
 	err := n.run(ctx, wireconnect.NewSyncServiceClient(link, transport.BaseURL))
@@ -168,5 +171,5 @@ func (n *Node) retry(ctx context.Context, action string, attempt func(context.Co
 // It reports whether the session was running.
 func (n *Node) Exit(session string, code int32) bool { return n.sessions.exit(session, code) }
 
-// Count returns how many sessions run on the node, and how many more are frozen.
+// Count returns how many sessions run on the node, and how many more are frozen or parked.
 func (n *Node) Count() (running, frozen int) { return n.sessions.count() }

@@ -100,25 +100,59 @@ func TestTheChecksOfPlacements(t *testing.T) {
 	then := func(kind simnode.Kind, node string) simnode.Event {
 		return simnode.Event{Kind: kind, Session: "x", Node: node}
 	}
+	as := func(kind simnode.Kind, event simnode.Event) simnode.Event {
+		event.Kind = kind
+		return event
+	}
+	x, y := start("x", "own", "a/p", "", 0), start("y", "own", "a/p", "", 0)
 	for name, c := range map[string]struct {
 		broken string
 		events []simnode.Event
 	}{
-		"tenants on a shared node":   {"", []simnode.Event{start("x", "shared", "a/p", "", 0), start("y", "shared", "b/p", "", 1)}},
-		"a group on one core":        {"", []simnode.Event{start("x", "own", "a/p", "g", 0), start("y", "own", "a/p", "g", 2)}},
-		"a core that is used again":  {"", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Ended, "own"), start("y", "own", "a/p", "", 0)}},
-		"a second start":             {"once", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Ended, "own"), start("x", "shared", "a/p", "", 0)}},
-		"another sensitivity":        {"P1", []simnode.Event{start("x", "own", "a/secret", "", 0)}},
-		"another's node":             {"P1", []simnode.Event{start("x", "own", "b/p", "", 0)}},
-		"another's claim":            {"P1", []simnode.Event{start("x", "claimable", "a/p", "", 0), then(simnode.Ended, "claimable"), start("y", "claimable", "b/p", "", 1)}},
-		"strangers on SMT siblings":  {"P2", []simnode.Event{start("x", "own", "a/p", "", 0), start("y", "own", "a/p", "", 2)}},
-		"one group name in 2 pools":  {"P2", []simnode.Event{start("x", "own", "a/p", "g", 0), start("y", "own", "a/q", "g", 0)}},
-		"a frozen session's core":    {"P2", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Frozen, "own"), start("y", "own", "a/p", "", 0)}},
-		"a session that is unpinned": {"P2", []simnode.Event{start("x", "own", "a/p", "")}},
+		"tenants on a shared node":    {"", []simnode.Event{start("x", "shared", "a/p", "", 0), start("y", "shared", "b/p", "", 1)}},
+		"a group on one core":         {"", []simnode.Event{start("x", "own", "a/p", "g", 0), start("y", "own", "a/p", "g", 2)}},
+		"a core that is used again":   {"", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Ended, "own"), start("y", "own", "a/p", "", 0)}},
+		"a second start":              {"once", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Ended, "own"), start("x", "shared", "a/p", "", 0)}},
+		"another sensitivity":         {"P1", []simnode.Event{start("x", "own", "a/secret", "", 0)}},
+		"another's node":              {"P1", []simnode.Event{start("x", "own", "b/p", "", 0)}},
+		"another's claim":             {"P1", []simnode.Event{start("x", "claimable", "a/p", "", 0), then(simnode.Ended, "claimable"), start("y", "claimable", "b/p", "", 1)}},
+		"strangers on SMT siblings":   {"P2", []simnode.Event{start("x", "own", "a/p", "", 0), start("y", "own", "a/p", "", 2)}},
+		"one group name in 2 pools":   {"P2", []simnode.Event{start("x", "own", "a/p", "g", 0), start("y", "own", "a/q", "g", 0)}},
+		"a frozen session's core":     {"P2", []simnode.Event{start("x", "own", "a/p", "", 0), then(simnode.Frozen, "own"), start("y", "own", "a/p", "", 0)}},
+		"a parked session's core":     {"", []simnode.Event{x, as(simnode.Parked, x), y}},
+		"a wake on a stranger's core": {"P2", []simnode.Event{x, as(simnode.Parked, x), y, as(simnode.Woken, x)}},
+		"a booting VM's core":         {"P2", []simnode.Event{as(simnode.Booted, x), y}},
+		"a warm VM on another's node": {"P1", []simnode.Event{as(simnode.Booted, start("x", "own", "b/p", "", 0))}},
+		"a session that is unpinned":  {"P2", []simnode.Event{start("x", "own", "a/p", "")}},
 	} {
 		judge(t, name+", once", c.broken != "once", checkRunsOnce(c.events))
 		judge(t, name+", P1", c.broken != "P1", checkPartitions(c.events, nodes, func(pool string) string { return sensitivities[pool] }))
 		judge(t, name+", P2", c.broken != "P2", checkCores(c.events, nodes))
+	}
+}
+
+func TestTheCheckOfClaims(t *testing.T) {
+	vm := func(kind simnode.Kind, cause simnode.Cause) simnode.Event {
+		return simnode.Event{Kind: kind, Cause: cause, Session: "w", Node: "n", Pool: "a/p"}
+	}
+	claim := func(node, pool string) simnode.Event {
+		return simnode.Event{Kind: simnode.Started, Session: "x", Node: node, Pool: pool, WarmVM: "w"}
+	}
+	booted, ready, own := vm(simnode.Booted, ""), vm(simnode.Parked, ""), claim("n", "a/p")
+	for name, c := range map[string]struct {
+		sound  bool
+		events []simnode.Event
+	}{
+		"once":             {true, []simnode.Event{booted, ready, vm(simnode.Ended, simnode.Unlisted), own}},
+		"twice":            {false, []simnode.Event{booted, ready, own, own}},
+		"while it boots":   {false, []simnode.Event{booted, own}},
+		"a retired one":    {false, []simnode.Event{booted, ready, vm(simnode.Ended, simnode.Revoked), own}},
+		"a parked session": {false, []simnode.Event{vm(simnode.Started, ""), ready, own}},
+		"another pool's":   {false, []simnode.Event{booted, ready, claim("n", "a/q")}},
+		"another node's":   {false, []simnode.Event{booted, ready, claim("m", "a/p")}},
+	} {
+		_, err := checkClaims(c.events)
+		judge(t, name, c.sound, err)
 	}
 }
 
@@ -139,5 +173,7 @@ func TestTheCheckOfStops(t *testing.T) {
 		}
 		_, err := checkStopsHold(history, []simnode.Event{event(simnode.Started, 0), event(simnode.Frozen, c.frozen), event(simnode.Thawed, c.thawed)})
 		judge(t, name, c.sound, err)
+		_, err = checkStopsHold(history, []simnode.Event{event(simnode.Booted, 0), event(simnode.Parked, c.frozen), event(simnode.Woken, c.thawed)})
+		judge(t, name+", by parking", c.sound, err)
 	}
 }

@@ -42,6 +42,12 @@ func (f *fleet) cast(leader *server, random *rand.Rand, alone bool) scene {
 
 var faults = []fault{
 	{name: "the leader is killed", inject: func(s scene) { s.leader.kill() }},
+	{name: "the leader is killed, and every node agent restarts", inject: func(s scene) {
+		s.leader.kill()
+		for _, n := range s.nodes {
+			n.signal(restartSignal)
+		}
+	}},
 	{name: "every server is killed", fatal: true, inject: func(s scene) {
 		for _, server := range s.servers {
 			server.kill()

@@ -13,10 +13,17 @@ import (
 
 // These checks judge what the simulated nodes did. They share no code with the placer.
 
+// begins is true of the first event of a session or a warm VM.
+func begins(event simnode.Event) bool {
+	return event.Kind == simnode.Started || event.Kind == simnode.Booted
+}
+
+func takesCores(event simnode.Event) bool { return begins(event) || event.Kind == simnode.Woken }
+
 func checkRunsOnce(events []simnode.Event) error {
 	started := map[string]simnode.Event{}
 	for _, event := range events {
-		if event.Kind != simnode.Started {
+		if !begins(event) {
 			continue
 		}
 		if first, again := started[event.Session]; again {
@@ -27,12 +34,35 @@ func checkRunsOnce(events []simnode.Event) error {
 	return nil
 }
 
+// checkClaims demands that a session's warm VM was ready on its node, for its pool, and is nobody else's.
+func checkClaims(events []simnode.Event) (claims int, err error) {
+	ready := map[string]simnode.Event{}
+	for _, event := range events {
+		switch {
+		case event.Kind == simnode.Parked:
+			ready[event.Session] = event
+		case event.Kind == simnode.Ended && event.Cause == simnode.Revoked:
+			delete(ready, event.Session)
+		}
+		if event.Kind != simnode.Started || event.WarmVM == "" {
+			continue
+		}
+		booted := slices.ContainsFunc(events, func(e simnode.Event) bool { return e.Kind == simnode.Booted && e.Session == event.WarmVM })
+		if vm := ready[event.WarmVM]; !booted || vm.Node != event.Node || vm.Pool != event.Pool {
+			return claims, fmt.Errorf("a session was given a VM that is used, retired or not its pool's: %+v", event)
+		}
+		delete(ready, event.WarmVM)
+		claims++
+	}
+	return claims, nil
+}
+
 // checkPartitions is P1. A claimable node keeps its first tenant, since no test releases one.
 func checkPartitions(events []simnode.Event, nodes []nodeSpec, sensitivityOf func(pool string) string) error {
 	for _, node := range nodes {
 		owner := node.Tenancy
 		for _, event := range events {
-			if event.Kind != simnode.Started || event.Node != node.Name {
+			if !begins(event) || event.Node != node.Name {
 				continue
 			}
 			tenant, _, _ := strings.Cut(event.Pool, "/")
@@ -47,18 +77,18 @@ func checkPartitions(events []simnode.Event, nodes []nodeSpec, sensitivityOf fun
 	return nil
 }
 
-// checkCores is P2. A frozen session still has its cores.
+// checkCores is P2. A frozen session still has its cores, and a parked one has none.
 func checkCores(events []simnode.Event, nodes []nodeSpec) error {
 	for _, node := range nodes {
 		alive := map[string]simnode.Event{}
 		for _, event := range events {
 			switch {
 			case event.Node != node.Name:
-			case event.Kind == simnode.Ended:
+			case event.Kind == simnode.Ended || event.Kind == simnode.Parked:
 				delete(alive, event.Session)
-			case event.Kind == simnode.Started && len(event.CPUs) == 0:
+			case takesCores(event) && len(event.CPUs) == 0:
 				return fmt.Errorf("P2 is broken by a session with no CPUs of its own: %+v", event)
-			case event.Kind == simnode.Started:
+			case takesCores(event):
 				for _, other := range alive {
 					related := event.Pool == other.Pool && event.Group == other.Group && event.Group != ""
 					if !related && shareACore(node.Topology, event.CPUs, other.CPUs) {
@@ -78,7 +108,7 @@ func shareACore(topology simnode.Topology, these, those []int) bool {
 	})
 }
 
-// stint is a time during which a session ran.
+// stint is a time during which a session or a warm VM ran.
 type stint struct {
 	session  string
 	from, to time.Duration
@@ -88,10 +118,10 @@ func stintsByPool(events []simnode.Event) map[string][]*stint {
 	pools, open := map[string][]*stint{}, map[string]*stint{}
 	for _, event := range events {
 		switch event.Kind {
-		case simnode.Started, simnode.Thawed:
+		case simnode.Started, simnode.Booted, simnode.Thawed, simnode.Woken:
 			open[event.Session] = &stint{event.Session, event.At, never}
 			pools[event.Pool] = append(pools[event.Pool], open[event.Session])
-		case simnode.Frozen, simnode.Ended:
+		case simnode.Frozen, simnode.Parked, simnode.Ended:
 			if running := open[event.Session]; running != nil {
 				running.to = event.At
 				delete(open, event.Session)

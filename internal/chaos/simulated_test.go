@@ -6,9 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -21,6 +23,12 @@ import (
 // simulatedNodeEnv holds a launch, and makes this binary a simulated node. Each is a process so that
 // it can have a network namespace, and be cut off alone.
 const simulatedNodeEnv = "BULKHEAD_CHAOS_NODE"
+
+const (
+	fidgetPeriod = 50 * time.Millisecond
+	// restartSignal restarts a simulated node's agent, and calmSignal ends its parking and waking.
+	restartSignal, calmSignal = syscall.SIGHUP, syscall.SIGUSR1
+)
 
 // nodeSpec is the test's own record of a node, which the checks use in place of the servers' word.
 type nodeSpec struct {
@@ -60,7 +68,20 @@ func runSimulatedNode(encoded string) error {
 	if err != nil {
 		return err
 	}
-	return node.Run(ctx)
+	fidgeting, calm := signal.NotifyContext(ctx, calmSignal)
+	defer calm()
+	go node.Fidget(fidgeting, fidgetPeriod)
+	restarts := make(chan os.Signal, 1)
+	signal.Notify(restarts, restartSignal)
+	for err == nil {
+		agent, restart := context.WithCancel(ctx)
+		go func() {
+			<-restarts
+			restart()
+		}()
+		err = node.Run(agent)
+	}
+	return err
 }
 
 // addNodes spreads the nodes over the servers, and waits until all are ready.

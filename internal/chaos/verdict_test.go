@@ -20,6 +20,7 @@ func (w *workload) conclude() {
 	w.finish()
 	w.awaitServers()
 	for _, n := range w.nodes {
+		n.signal(calmSignal)
 		w.awaitNode(n.name)
 	}
 	w.poll(w.compareWithNodes)
@@ -30,7 +31,7 @@ func (w *workload) conclude() {
 // compareWithNodes demands that the nodes do just what the servers say that they do.
 func (w *workload) compareWithNodes(ctx context.Context) error {
 	page, err := w.Sessions.ListSessions(ctx, &pb.ListSessionsRequest{PageSize: 1000, Filter: &pb.SessionFilter{
-		States: []string{api.SessionStarting, api.SessionRunning, api.SessionPaused, api.SessionStopping},
+		States: []string{api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionPaused, api.SessionStopping},
 	}})
 	if err != nil {
 		return err
@@ -41,9 +42,18 @@ func (w *workload) compareWithNodes(ctx context.Context) error {
 			said[session.GetId()] = session.GetState() + " on " + session.GetNode()
 		}
 	}
+	warm := map[string]bool{}
 	for _, event := range w.events.all() {
+		if warm[event.Session] = warm[event.Session] || event.Kind == simnode.Booted; warm[event.Session] {
+			continue
+		}
 		switch event.Kind {
-		case simnode.Started, simnode.Thawed:
+		case simnode.Parked:
+			// A node has nothing to do for a hold on a parked session.
+			if seen[event.Session] = api.SessionParked + " on " + event.Node; said[event.Session] == api.SessionPaused+" on "+event.Node {
+				seen[event.Session] = said[event.Session]
+			}
+		case simnode.Started, simnode.Thawed, simnode.Woken:
 			seen[event.Session] = api.SessionRunning + " on " + event.Node
 		case simnode.Frozen:
 			seen[event.Session] = api.SessionPaused + " on " + event.Node
@@ -83,7 +93,7 @@ func (w *workload) runOnEveryNode() {
 		w.poll(func(ctx context.Context) (err error) {
 			// A create and a resume that were in doubt may have landed after a pool's revoke.
 			page, err := w.Sessions.ListSessions(ctx, &pb.ListSessionsRequest{Filter: &pb.SessionFilter{
-				Node: n.name, States: []string{api.SessionRunning, api.SessionPaused},
+				Node: n.name, States: []string{api.SessionRunning, api.SessionParked, api.SessionPaused},
 			}})
 			for _, session := range page.GetSessions() {
 				_, _ = w.Sessions.StopSession(ctx, &pb.StopSessionRequest{Id: session.GetId()}) // The next poll tries again.
@@ -110,7 +120,8 @@ func (w *workload) judge() {
 	w.finish()
 	events := w.events.all()
 	stops, stopsErr := checkStopsHold(w.history, events)
-	err := errors.Join(stopsErr, checkRunsOnce(events), checkPartitions(events, laneNodes, sensitivityOf), checkCores(events, laneNodes),
+	claims, claimsErr := checkClaims(events)
+	err := errors.Join(stopsErr, claimsErr, checkRunsOnce(events), checkPartitions(events, laneNodes, sensitivityOf), checkCores(events, laneNodes),
 		checkLinearizable(w.history, func(search porcupine.LinearizationInfo) {
 			check(w.t, porcupine.VisualizePath(poolModel, search, filepath.Join(os.Getenv(logDirEnv), "history.html")))
 		}))
@@ -125,8 +136,8 @@ func (w *workload) judge() {
 	for _, event := range events {
 		kinds[event.Kind]++
 	}
-	w.t.Logf("judged the calls %v in %d pools, %d lasting stops, and the simulated nodes' events %v", outcomes, len(w.pools), stops, kinds)
-	if !w.t.Failed() && (stops == 0 || kinds[simnode.Started] == 0 || kinds[simnode.Frozen] == 0) {
+	w.t.Logf("judged the calls %v in %d pools, %d lasting stops, %d claims, and the simulated nodes' events %v", outcomes, len(w.pools), stops, claims, kinds)
+	if !w.t.Failed() && (stops == 0 || kinds[simnode.Started] == 0 || kinds[simnode.Frozen] == 0 || !w.strict && (claims == 0 || kinds[simnode.Woken] == 0)) {
 		w.t.Error("too little happened for the checks to mean anything")
 	}
 }

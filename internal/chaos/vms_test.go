@@ -66,7 +66,7 @@ func (f *fleet) addRealNode() *daemon {
 	m, dir := f.addMachine(realNodeName), filepath.Join(f.dir, realNodeName)
 	newDaemon(f.t, m, "watchdog", bulkheadBinary(), "node", "watchdog", "--data-dir", dir).start()
 	agent := newDaemon(f.t, m, m.name, bulkheadBinary(), "node", "run", "--data-dir", dir, "--name", m.name, "--listen", m.addr(),
-		"--addr", strings.Join(addrsOf(f.servers), ","), "--runtime", "microvm", "--accel", "tcg", "--reserved-cpus", "none", "--memory", "1GiB")
+		"--addr", strings.Join(addrsOf(f.servers), ","), "--runtime", "microvm", "--accel", "tcg", "--reserved-cpus", "none", "--memory", "2GiB")
 	agent.command = append(agent.command, f.joinFlags(m.name, f.joinToken(&pb.Partition{Sensitivity: "internal", Tenancy: "acme"}))...)
 	agent.start()
 	f.awaitNode(m.name)
@@ -84,15 +84,22 @@ func (f *fleet) boot(pools ...string) (vms []vm) {
 	return vms
 }
 
-// vmmOn finds the real node's QEMU process that is pinned to a CPU.
-func (f *fleet) vmmOn(cpu int) int {
+// vmms finds the real node's QEMU processes.
+func (f *fleet) vmms() (pids []int) {
 	// A node's cgroup is named after its data directory.
 	sum := sha256.Sum256([]byte(must(filepath.EvalSymlinks(filepath.Join(f.dir, realNodeName)))))
 	for _, entry := range must(os.ReadDir("/proc")) {
-		pid, _ := strconv.Atoi(entry.Name())
-		if !strings.HasPrefix(procFile(pid, "comm"), "qemu") || !strings.Contains(procFile(pid, "cgroup"), fmt.Sprintf("/bulkhead-%x/", sum[:6])) {
-			continue
+		pid, err := strconv.Atoi(entry.Name())
+		if err == nil && strings.HasPrefix(procFile(pid, "comm"), "qemu") && strings.Contains(procFile(pid, "cgroup"), fmt.Sprintf("/bulkhead-%x/", sum[:6])) && (vm{vmm: pid}).exists() {
+			pids = append(pids, pid)
 		}
+	}
+	return pids
+}
+
+// vmmOn finds the one that is pinned to a CPU.
+func (f *fleet) vmmOn(cpu int) int {
+	for _, pid := range f.vmms() {
 		if slices.Contains(must(host.ThreadCPUs(pid)), cpu) {
 			return pid
 		}
@@ -160,6 +167,9 @@ func TestRealVMsThroughFaults(t *testing.T) {
 			t.Error("the revoke is confirmed, and the VMM is still there")
 		}
 		other.awaitRunning(t)
+
+		t.Log("warm VMs are claimed, and sessions park and wake, across a leader's death, a hold and an agent's restart")
+		f.takeTurnsThroughFaults(agent, other)
 
 		t.Log("a node that stays away has its sessions lost, and destroys them when it returns")
 		f.cutOff(agent.machine)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
@@ -36,12 +37,13 @@ const (
 // lane is a succession of pools that are alike.
 type lane struct {
 	tenant, sensitivity string
-	vcpus               uint32
+	vcpus, warm         uint32
+	parks               bool
 }
 
 // The lanes compete for too few cores. Two tenants want the one claimable node.
 var (
-	lanes = []lane{{"acme", "internal", 1}, {"globex", "internal", 3}, {"acme", "restricted", 2}, {"globex", "restricted", 1}}
+	lanes = []lane{{"acme", "internal", 1, 2, true}, {"globex", "internal", 3, 0, false}, {"acme", "restricted", 2, 1, false}, {"globex", "restricted", 1, 1, true}}
 
 	laneNodes = []nodeSpec{
 		{"shared-smt", "internal", "shared", simnode.Topology{Cores: 4, ThreadsPerCore: 2}},
@@ -131,8 +133,12 @@ func (k *worker) openPool(l lane) *pool {
 	p := &pool{name: fmt.Sprintf("%s/%s-%d", l.tenant, l.sensitivity, len(k.pools)), ids: map[int]string{}}
 	k.pools = append(k.pools, p)
 	k.mu.Unlock()
+	spec := newPool(p.name, l.sensitivity, l.vcpus)
+	if spec.Warm = l.warm; l.parks {
+		spec.ParkAfter = durationpb.New(time.Second)
+	}
 	k.send(call{attempt: func(ctx context.Context, client *api.Client, _ *operation) error {
-		_, err := client.Fleet.Apply(ctx, applyRequest(newPool(p.name, l.sensitivity, l.vcpus)))
+		_, err := client.Fleet.Apply(ctx, applyRequest(spec))
 		return err
 	}}, true)
 	return p

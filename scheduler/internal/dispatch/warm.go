@@ -73,6 +73,7 @@ func (d *Dispatcher) shortfalls(s *state.State, now time.Time) (shortfalls []que
 // WarmPools describes those of the caller's pools that want warm VMs or still have any.
 func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
 	byName := map[string]*pb.WarmPool{}
+	var short []*fleet.Pool
 	d.state.Read(func(s *state.State) {
 		for pool, missing := range s.WarmPools() {
 			if !caller.OwnsPool(pool.Name) {
@@ -80,7 +81,7 @@ func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
 			}
 			byName[pool.Name] = &pb.WarmPool{Pool: pool.Name, Wanted: uint32(pool.Warm)}
 			if missing > 0 {
-				byName[pool.Name].Problem = d.explainShortfall(s, caller, pool)
+				short = append(short, pool)
 			}
 		}
 		for _, vm := range s.WarmVMs() {
@@ -90,6 +91,10 @@ func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
 			}
 		}
 	})
+	// Each explanation visits every node, and a stop must not wait for all of them.
+	for _, pool := range short {
+		d.state.Read(func(s *state.State) { byName[pool.Name].Problem = d.explainShortfall(s, caller, pool) })
+	}
 	return slices.SortedFunc(maps.Values(byName), func(a, b *pb.WarmPool) int { return cmp.Compare(a.GetPool(), b.GetPool()) })
 }
 
@@ -100,12 +105,15 @@ func (d *Dispatcher) explainShortfall(s *state.State, caller authz.Caller, pool 
 	} else if refusal, ok := errors.AsType[*connect.Error](err); ok {
 		return refusal.Message()
 	}
+	explanation := &pb.Explanation{}
+	if addObstacles(explanation, s.Placer().Explain(request, d.exclude(s))); len(explanation.GetObstacles()) > 0 {
+		return strings.Join(causesOf(explanation), ". ")
+	}
+	// A node remembers a failure until its next boot succeeds, so this may be old, and comes last.
 	for _, node := range s.Nodes() {
 		if failure := node.WarmFailure(pool.Name); failure != nil {
 			return fmt.Sprintf("the last one failed on node %s: %s", node.Name, failure.GetReason())
 		}
 	}
-	explanation := &pb.Explanation{}
-	addObstacles(explanation, s.Placer().Explain(request, d.exclude(s)))
-	return strings.Join(causesOf(explanation), ". ")
+	return ""
 }
