@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/rawtcp"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/uplink"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
@@ -41,7 +42,7 @@ func (p *port) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &sortedConn{Conn: conn, port: p}, nil
+	return &sortedConn{Conn: rawtcp.Wrap(conn), port: p}, nil
 }
 
 func (p *port) serveBeckons(ctx context.Context, link *uplink.Link, log zerolog.Logger) error {

@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,7 +21,8 @@ func BootID() (string, error) {
 // suspended and means the same in every process, so leases are measured on it.
 func Uptime() time.Duration {
 	var now unix.Timespec
-	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &now); err != nil {
+	// A gateway reads this for each write, and unix.ClockGettime would wake the runtime's monitor thread.
+	if _, _, err := unix.RawSyscall(unix.SYS_CLOCK_GETTIME, unix.CLOCK_BOOTTIME, uintptr(unsafe.Pointer(&now)), 0); err != 0 {
 		// Every kernel that Go runs on has this clock, and no lease is safe without it.
 		panic(fmt.Sprintf("cannot read CLOCK_BOOTTIME: %v", err))
 	}

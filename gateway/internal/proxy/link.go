@@ -185,7 +185,7 @@ func (s *socket) bare() net.Conn {
 
 // discardOnClose makes Close reset the connection, and drop what the kernel has yet to send.
 func (s *socket) discardOnClose() {
-	if tcp, ok := s.bare().(*net.TCPConn); ok {
+	if tcp, ok := s.bare().(interface{ SetLinger(int) error }); ok {
 		_ = tcp.SetLinger(0) // It fails only if the socket is closed already.
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/lru"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
+	"github.com/bulkhead-fleet/bulkhead/internal/rawtcp"
 )
 
 const (
@@ -117,7 +118,7 @@ func (o *origin) dial(host string) (*socket, *refusal) {
 		release()
 		return nil, why
 	}
-	s := &socket{Conn: conn, release: release}
+	s := &socket{Conn: rawtcp.Wrap(conn), release: release}
 	if l.adopt(s) != nil {
 		s.abort()
 		return nil, l.stopped()

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/rawtcp"
 	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
 )
 
@@ -83,9 +84,9 @@ func (f *flow) carry(far net.Conn, received func()) {
 }
 
 func (f *flow) copy(to, from net.Conn) error {
-	buffer := make([]byte, copyBytes)
+	reader, writer, buffer := rawtcp.Wrap(from), rawtcp.Wrap(to), make([]byte, copyBytes)
 	for {
-		n, err := from.Read(buffer)
+		n, err := reader.Read(buffer)
 		if n > 0 && from == f.guest {
 			f.observer.Sending(n)
 		}
@@ -93,7 +94,7 @@ func (f *flow) copy(to, from net.Conn) error {
 			return f.ctx.Err()
 		}
 		if n > 0 {
-			if _, err := to.Write(buffer[:n]); err != nil {
+			if _, err := writer.Write(buffer[:n]); err != nil {
 				return errUnwanted
 			}
 		}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/rawtcp"
 	"github.com/bulkhead-fleet/bulkhead/internal/tunnel"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -91,7 +92,7 @@ func (g gateway) open(f *flow, root *x509.Certificate, svid *tls.Certificate, re
 	}
 	socket := dialled.(*net.TCPConn)
 	f.setGateway(socket)
-	conn := tls.Client(socket, pki.NodeToGateway(root, g.Gateway, svid))
+	conn := tls.Client(rawtcp.Wrap(socket), pki.NodeToGateway(root, g.Gateway, svid))
 	err = errors.Join(socket.SetReadBuffer(socketBufferBytes), socket.SetWriteBuffer(socketBufferBytes), conn.HandshakeContext(reaching))
 	if err != nil {
 		return nil, err
