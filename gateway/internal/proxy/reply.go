@@ -38,7 +38,10 @@ func (x *exchange) reply(response *http.Response) error {
 	}
 
 	x.sendHead(response)
-	out := flusher{x.w, http.NewResponseController(x.w)}
+	out := &flusher{w: x.w, controller: http.NewResponseController(x.w), lastAt: -1}
+	if x.r.ProtoMajor == 2 && x.bodyRead.Load() {
+		out.lastAt = response.ContentLength // The guest waits for the stream's end anyway, and one frame can have both.
+	}
 	// Only a stream's head goes ahead. That of an empty reply must end it, as gRPC needs of an error.
 	if response.ContentLength < 0 {
 		if err := out.controller.Flush(); err != nil {
@@ -126,15 +129,16 @@ func copyStream(dst io.Writer, src io.Reader) error {
 	return err
 }
 
-// A flusher sends each write at once.
+// A flusher sends each write at once, but for one that ends at lastAt, which goes when the handler returns.
 type flusher struct {
-	w          io.Writer
-	controller *http.ResponseController
+	w               io.Writer
+	controller      *http.ResponseController
+	written, lastAt int64
 }
 
-func (f flusher) Write(p []byte) (int, error) {
+func (f *flusher) Write(p []byte) (int, error) {
 	n, err := f.w.Write(p)
-	if err != nil {
+	if f.written += int64(n); err != nil || f.written == f.lastAt {
 		return n, err
 	}
 	return n, f.controller.Flush()
