@@ -43,14 +43,17 @@ func (n *modelNode) fenced(s *modelSession, level string) map[uint32]bool {
 
 // checkNode checks P1 and P2, and that the node is within its join token.
 func (m *model) checkNode(name string) {
-	node, sessions := m.nodes[name], m.on(name)
+	node, sessions := m.nodes[name], m.vmsOn(name)
 	m.require(len(node.capacity.GetCpus()) <= grantedCPUs && node.memoryMiB() <= grantedMiB, "node %s exceeds its token: %v", name, node.capacity)
 	for _, s := range sessions {
 		owner := cmp.Or(node.claimedBy, node.partition.Tenancy)
-		m.require(s.pool.Sensitivity == node.partition.Sensitivity && m.pool(s.spec.Pool).GetSensitivity() == s.pool.Sensitivity,
+		m.require(s.pool.Sensitivity == node.partition.Sensitivity && (s.warm && s.revoked || m.pool(s.spec.Pool).GetSensitivity() == s.pool.Sensitivity),
 			"P1: %s session %s is on %v", s.pool.Sensitivity, s.id, node.partition)
 		m.require(owner == s.tenant() || owner == "shared" && s.pool.Sensitivity == "internal", "P1: session %s of %s is on a node of %s", s.id, s.tenant(), owner)
 		m.require(s.spec.Node == "" || s.spec.Node == name, "session %s requires %s and is on %s", s.id, s.spec.Node, name)
+		if s.parked() {
+			continue
+		}
 
 		cores, threads := node.fenced(s, "core"), []uint32{}
 		for _, cpu := range node.capacity.Cpus {
@@ -86,9 +89,11 @@ type usage struct{ sessions, vcpus, cores, mib, claims int }
 func (m *model) usage(tenant string) (u usage) {
 	for name, node := range m.nodes {
 		cores := map[uint32]bool{}
-		for _, s := range m.on(name) {
+		for _, s := range m.vmsOn(name) {
 			if s.tenant() == tenant {
-				u.sessions, u.vcpus, u.mib = u.sessions+1, u.vcpus+int(s.pool.Vcpus), u.mib+mib(s.pool.Memory)
+				if u.mib += mib(s.pool.Memory); !s.warm {
+					u.sessions, u.vcpus = u.sessions+1, u.vcpus+int(s.pool.Vcpus)
+				}
 				maps.Copy(cores, node.fenced(s, s.pool.CpuIsolation))
 			}
 		}
@@ -99,9 +104,13 @@ func (m *model) usage(tenant string) (u usage) {
 	return u
 }
 
+func (m *model) quota(tenant string) *pb.Quota {
+	return m.fleet.Tenants[slices.IndexFunc(m.fleet.Tenants, func(t *pb.Tenant) bool { return t.Name == tenant })].Quota
+}
+
 // checkBudget checks what holds only when s has just been placed: quotas and memory may shrink later.
 func (m *model) checkBudget(s *modelSession, claims bool) {
-	quota := m.fleet.Tenants[slices.IndexFunc(m.fleet.Tenants, func(t *pb.Tenant) bool { return t.Name == s.tenant() })].Quota
+	quota := m.quota(s.tenant())
 	within := func(used int, limit *uint32) bool { return limit == nil || used <= int(*limit) }
 	u := m.usage(s.tenant())
 	m.require(within(u.sessions, quota.Sessions) && within(u.vcpus, quota.Vcpus) && within(u.cores, quota.Cores) &&
@@ -109,12 +118,12 @@ func (m *model) checkBudget(s *modelSession, claims bool) {
 		"placing %s took its tenant to %+v, over its quota %v", s.id, u, quota)
 
 	free := m.nodes[s.place.Node].memoryMiB()
-	for _, neighbour := range m.on(s.place.Node) {
+	for _, neighbour := range m.vmsOn(s.place.Node) {
 		for _, memory := range neighbour.place.Memory {
 			free -= int(memory.Mib)
 		}
 	}
-	m.require(free >= 0, "placing %s overdrew its node by %d MiB", s.id, -free)
+	m.require(free >= 0 || s.place.WarmVm != "", "placing %s overdrew its node by %d MiB", s.id, -free)
 }
 
 // compare checks that the state has what the model has: no hold lifted, no core freed, no session revived.
@@ -154,6 +163,7 @@ func (m *model) compare(s *state.State) {
 	for name := range m.nodes {
 		m.checkNode(name)
 	}
+	m.compareIdle(s)
 	m.compareDrains(s)
 	m.compareRecovery(s)
 }
@@ -195,7 +205,7 @@ func (f *follower) equal(other *follower) bool {
 
 // checkStream checks a node's stream, which lags if skip is set, against a fresh one and the model.
 func (m *model) checkStream(s *state.State, node *state.Node, f *follower, woken, skip bool) {
-	fresh, sessions := &follower{}, m.on(node.Name)
+	fresh, sessions := &follower{}, m.vmsOn(node.Name)
 	fresh.catchUp(s, node)
 	m.require(len(fresh.assignments) == len(sessions), "node %s is assigned %d sessions, want %d", node.Name, len(fresh.assignments), len(sessions))
 	m.require(fresh.released == m.nodes[node.Name].releasing(), "node %s is told that its release is %v", node.Name, fresh.released)
@@ -204,6 +214,7 @@ func (m *model) checkStream(s *state.State, node *state.Node, f *follower, woken
 		got, destroy := fresh.assignments[session.id], session.revoked || session.lost
 		m.require(proto.Equal(got.GetPlacement(), session.place) && proto.Equal(got.Pool, session.pool) && got.Started == session.started &&
 			got.Termination.GetRevoke() == destroy && got.Termination.GetLost() == session.lost && (got.Termination != nil) == (destroy || session.stopped) &&
+			got.Warm == session.warm && got.Wakes == session.wakes && got.Waking == session.waking() &&
 			got.Termination.GetWithoutThaw() == (session.withoutThaw && !destroy),
 			"node %s is told %v, want %+v", node.Name, got, session)
 		for _, scope := range m.holdsOver(session) {

@@ -24,6 +24,7 @@ func (m *model) acceptDrain(command *wire.Command) {
 		node := m.nodes[kind.DrainNode.Name]
 		m.require(!node.revoked && !node.releasing(), "a revoked or released node was drained")
 		node.drain = &modelDrain{timed: kind.DrainNode.Deadline != nil}
+		m.retire("drain", m.warmIn("node "+kind.DrainNode.Name)...)
 	case *wire.Command_CancelDrain:
 		node := m.nodes[kind.CancelDrain.Name]
 		m.require(!node.releasing(), "a node that may be half erased was given back to its tenant")
@@ -42,7 +43,7 @@ func (m *model) acceptDrain(command *wire.Command) {
 	case *wire.Command_ReleaseNode:
 		name := kind.ReleaseNode.Name
 		if node := m.nodes[name]; !m.erased[name] {
-			m.require(node.drain != nil && len(m.on(name)) == 0 && !node.revoked && (node.releasing() || m.holds["node "+name] == nil),
+			m.require(node.drain != nil && len(m.vmsOn(name)) == 0 && !node.revoked && (node.releasing() || m.holds["node "+name] == nil),
 				"node %s was released though it was not drained and empty, or was held", name)
 			node.drain.releasing = true
 		}

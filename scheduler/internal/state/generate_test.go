@@ -53,8 +53,7 @@ func play(t *rapid.T, batches int, observe func(*rig, *wire.Batch, []state.Resul
 		reseed()
 		g.now = g.now.Add(pick(g, time.Second, time.Second, time.Minute, -time.Hour, 2*time.Hour))
 		var batch []*wire.Command
-		// A registration ends its batch, as only the state says whether its capacity was accepted.
-		for size := int(g.between(1, 4)); len(batch) < size && (batch == nil || batch[len(batch)-1].GetRegisterNode() == nil); {
+		for size := int(g.between(1, 4)); len(batch) < size && (batch == nil || !endsBatch(batch[len(batch)-1])); {
 			batch = append(batch, g.commands()...)
 		}
 		do(batch...)
@@ -71,14 +70,16 @@ func (g *generator) commands() []*wire.Command {
 	if commands := g.deadline(); commands != nil && g.oneIn(2) {
 		return commands
 	}
-	if g.oneIn(25) {
+	if g.oneIn(18) {
 		return g.supervision()
 	}
 	if command := g.review(); command != nil {
 		return []*wire.Command{command}
 	}
 	var command *wire.Command
-	switch roll := g.below(132); {
+	switch roll := g.below(164); {
+	case roll >= 132:
+		return g.idleness()
 	case roll >= 130:
 		return g.recovery()
 	case roll >= 116:
@@ -183,6 +184,7 @@ func (g *generator) fleet() *wire.Command {
 		pool.CpuIsolation = pick(g, "core", "core", "core", "core", "cache", "node")
 		pool.Artifacts = exportPolicy()
 		pool.WorkloadApi = g.oneIn(3)
+		g.letIdle(pool)
 		if g.oneIn(12) {
 			pool.Sensitivity = "restricted"
 		}
@@ -201,6 +203,7 @@ func (g *generator) enrol(name string) []*wire.Command {
 func (g *generator) capacity() *wire.Capacity {
 	capacity := machine(g.between(2, 6), g.between(1, 2), g.between(1, 2), pick[uint32](g, 512, 1024, 4096))
 	capacity.Reserved, capacity.OverheadMib = pick(g, nil, nil, []uint32{1}), pick[uint32](g, 0, 32)
+	capacity.ParkedPerCore = pick[uint32](g, 0, 0, 1)
 	return capacity
 }
 
@@ -243,8 +246,7 @@ func (g *generator) create() *wire.Command {
 }
 
 func (g *generator) placements() *wire.Command {
-	careless := g.oneIn(3)
-	g.plans = append(g.plans, g.planFor(func(s *state.State, session *state.Session) bool { return careless || !s.Held(session) }))
+	g.plans = append(g.plans, g.draft(g.oneIn(3)))
 	command := g.plans[len(g.plans)-1]
 	if g.oneIn(5) {
 		command = pick(g, g.plans...)

@@ -33,6 +33,7 @@ type model struct {
 	erased   map[string]bool
 	// supervised has the kinds of each pool's supervisions, oldest first.
 	supervised map[string][]string
+	warm       []*modelSession // oldest first
 }
 
 type modelNode struct {
@@ -57,6 +58,9 @@ type modelSession struct {
 	// A lost session stays among the live for as long as it has its cores.
 	lost bool
 	born int
+	// asked is set if it is parked and its node has asked to wake it, and graceless if a stop gave it no time.
+	warm, asked, graceless bool
+	wakes                  uint64
 }
 
 func newModel(t tester, seen map[string]int) *model {
@@ -108,6 +112,8 @@ func (m *model) word(s *modelSession) string {
 		return api.SessionStopping
 	case len(m.holdsOver(s)) > 0:
 		return api.SessionPaused
+	case s.parked():
+		return api.SessionParked
 	case s.started:
 		return api.SessionRunning
 	}
@@ -124,6 +130,7 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 		m.lease = kind.SetLease.Lease.AsDuration()
 	case *wire.Command_SetFleet:
 		m.fleet = kind.SetFleet.Fleet
+		m.retireOutdated()
 	case *wire.Command_AddJoinGrant:
 		m.grants[string(kind.AddJoinGrant.TokenHash)] = kind.AddJoinGrant.Partition
 	case *wire.Command_JoinNode:
@@ -146,11 +153,12 @@ func (m *model) accept(command *wire.Command, result state.Result, after *state.
 	case *wire.Command_CreateSessions:
 		m.create(kind.CreateSessions, result.Sessions)
 	case *wire.Command_PlaceSessions:
-		m.place(kind.PlaceSessions, result.Sessions)
+		m.applyPlan(kind.PlaceSessions, result, after)
 	case *wire.Command_ReportSessions:
 		m.report(kind.ReportSessions)
 	case *wire.Command_StopSession:
 		if s := m.live[kind.StopSession.Session]; s != nil {
+			s.graceless = s.graceless || kind.StopSession.Grace.AsDuration() == 0
 			if s.stopped = true; s.place == nil {
 				m.end(s, api.SessionExited)
 			}
@@ -205,6 +213,7 @@ func (m *model) removeNode(name string, unreachable bool) {
 			m.seen["party removed"]++
 		}
 	}
+	m.dropWarm(m.warmIn("node " + name)...)
 	delete(m.nodes, name)
 	delete(m.holds, "node "+name)
 }
@@ -242,22 +251,31 @@ func (m *model) place(plan *wire.PlaceSessions, accepted []string) {
 		m.require(s != nil && s.place == nil, "session %s was placed though it was not pending", id)
 		at := slices.IndexFunc(plan.Sessions, func(p *wire.PlacedSession) bool { return p.Session == id })
 		s.pool, s.place = m.pool(s.spec.Pool), plan.Sessions[at].Placement
-		node := m.nodes[s.place.Node]
-		m.require(len(m.holdsOver(s)) == 0, "session %s was placed while %v held", id, m.holdsOver(s))
-		m.require(node != nil && !node.revoked && !node.unfit && !node.suspended && node.drain == nil, "session %s was placed on a node that takes no work", id)
-		claims := node.partition.Tenancy == "claimable" && node.claimedBy == ""
-		if claims {
-			node.claimedBy = s.tenant()
-			m.seen["node claimed"]++
+		if s.place.WarmVm != "" {
+			m.claim(s)
 		}
-		m.checkNode(s.place.Node)
-		m.checkBudget(s, claims)
+		m.admit(s)
 		m.seen["placed"]++
 	}
 }
 
+// admit judges a session or warm VM that has just been placed.
+func (m *model) admit(s *modelSession) {
+	node := m.nodes[s.place.Node]
+	m.require(len(m.holdsOver(s)) == 0 && !s.parked(), "%s was placed with no cores, or while %v held", s.id, m.holdsOver(s))
+	m.require(node != nil && !node.revoked && !node.unfit && !node.suspended && node.drain == nil, "%s was placed on a node that takes no work", s.id)
+	claims := node.partition.Tenancy == "claimable" && node.claimedBy == ""
+	if claims {
+		node.claimedBy = s.tenant()
+		m.seen["node claimed"]++
+	}
+	m.checkNode(s.place.Node)
+	m.checkBudget(s, claims)
+}
+
 func (m *model) report(report *wire.ReportSessions) {
 	for _, status := range report.Sessions {
+		m.reportWarm(report.Node, status)
 		s := m.live[status.GetSession()]
 		if s == nil || s.place == nil || s.place.Node != report.Node {
 			continue
@@ -265,6 +283,7 @@ func (m *model) report(report *wire.ReportSessions) {
 		s.started = s.started || status.Started && !s.lost
 		switch {
 		case status.Outcome == nil:
+			m.reportParked(s, status.Parked)
 		case s.stopped || status.Outcome.ExitCode != nil:
 			m.end(s, api.SessionExited)
 		default:

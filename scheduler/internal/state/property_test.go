@@ -67,7 +67,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		restored(t, encode(t, r.store.Snapshot())).Read(m.compare)
 	})
 	t.Log(seen)
-	for _, event := range []string{
+	for _, event := range append([]string{
 		"placed", "placement refused", "core shared", "node claimed", "capacity refused", "create repeated", "pruned", "stream behind",
 		api.SessionExited, api.SessionFailed, api.SessionRevoked,
 		api.RefusalHeld, api.RefusalQueueFull, api.RefusalOverQuota, api.RefusalKeyReused, api.RefusalInUse, api.RefusalNodeRevoked,
@@ -76,7 +76,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 		"supervised", "supervision lifted", "supervision kept",
 		"recovered", "lost in a recovery", "first word",
 		api.RefusalNodeDraining, api.RefusalNotDrained, api.RefusalNodeReleasing,
-	} {
+	}, idleEvents...) {
 		if seen[event] == 0 && !t.Failed() {
 			t.Errorf("no history reached %q, so the generator has become too tame", event)
 		}
@@ -87,7 +87,7 @@ func TestRandomHistoriesKeepThePromises(t *testing.T) {
 func transcript(results []state.Result) string {
 	var text []byte
 	for _, result := range results {
-		text = fmt.Appendln(text, result.Err, result.Sessions)
+		text = fmt.Appendln(text, result.Err, result.Sessions, result.Accepted)
 		if receipt := result.Receipt; receipt != nil {
 			text = fmt.Appendln(text, receipt.Sequence, receipt.Head.Deadline.AsTime(), len(receipt.Parties))
 		}

@@ -12,6 +12,7 @@ import (
 func (m *model) recover(command *wire.Recover) {
 	m.seen["recovered"]++
 	clear(m.grants)
+	m.retire("recovery", m.warm...)
 	for _, node := range m.nodes {
 		node.unheard, node.suspended = true, node.partition.Tenancy == "claimable"
 	}

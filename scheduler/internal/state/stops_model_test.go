@@ -79,6 +79,12 @@ func (m *model) cover(over *pb.Scope, stop *state.Stop) []*modelSession {
 			nodes[s.place.Node]++
 		}
 	}
+	for _, vm := range m.warmIn(scopeText(over)) {
+		if nodes[vm.place.Node] == 0 {
+			nodes[vm.place.Node] = 0
+			m.seen["node confirms for warm VMs alone"]++
+		}
+	}
 	m.require(maps.Equal(nodes, stop.Nodes) && stop.Sessions == len(covered), "the stop of %v is %+v, want %d sessions and nodes %v", over, stop, len(covered), nodes)
 	return covered
 }
@@ -100,6 +106,7 @@ func (m *model) addHold(hold *pb.Hold, stop *state.Stop) {
 			m.end(s, api.SessionRevoked)
 		}
 	}
+	m.retire("revoke", m.warmIn(scope)...)
 	if hold.Scope.Kind == api.ScopeNode {
 		m.nodes[hold.Scope.Name].revoked = true
 	}
@@ -183,6 +190,9 @@ func (m *model) advanceRamp(step *wire.AdvanceRamp) {
 }
 
 func (m *model) loseNode(command *wire.LoseNode) {
+	if string(command.KeyHash) == command.Name {
+		m.retire("loss", m.warmIn("node "+command.Name)...)
+	}
 	for _, s := range m.on(command.Name) {
 		if string(command.KeyHash) == command.Name {
 			s.lost = true
