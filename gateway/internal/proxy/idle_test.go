@@ -89,7 +89,7 @@ func TestAPingIsNoRequest(t *testing.T) {
 	server := r.serve(hello)
 	conn, config := must(r.open("s-1", "api", server.URL)).(*tunnel.Conn), r.guestTLS(server.Host)
 	config.NextProtos = []string{"h2"}
-	client := must(new(http2.Transport).NewClientConn(tls.Client(conn, config)))
+	client := must(new(http2.Transport).NewClientConn(tls.Client(conn, config))) //nolint:staticcheck // That of net/http cannot ping.
 	check(t, client.Ping(t.Context()))
 	before := awaitIdle(t, conn)
 	check(t, client.Ping(t.Context()))
