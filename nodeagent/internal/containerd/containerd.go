@@ -63,6 +63,8 @@ type Runtime struct {
 	config Config
 	kata   *Kata // nil for runc
 	mkfs   string
+
+	threads kernelThreads
 }
 
 var _ vm.Runtime = (*Runtime)(nil)

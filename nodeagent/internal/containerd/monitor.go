@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,12 +20,12 @@ type process struct {
 	pid   int
 	pidfd *os.File
 	done  chan struct{}
-	// timer searches /proc only once, which is when the VM is first parked.
+	// timer searches only once, which is when the VM is first parked.
 	timer func() (int, error)
 }
 
 // watch returns vm.ErrGone unless pid is a living member of the group.
-func watch(pid int, group *cgroup.Group) (*process, error) {
+func watch(pid int, group *cgroup.Group, threads *kernelThreads) (*process, error) {
 	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
 	// The last two mean that the number has passed to a thread.
 	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
@@ -33,8 +34,9 @@ func watch(pid int, group *cgroup.Group) (*process, error) {
 		return nil, os.NewSyscallError("pidfd_open", err)
 	}
 	p := &process{pid: pid, pidfd: os.NewFile(uintptr(fd), "pidfd"), done: make(chan struct{})}
+	watched := time.Now()
 	p.timer = sync.OnceValues(func() (int, error) {
-		all, err := listProcesses()
+		all, err := threads.since(watched)
 		return findTimer(all, pid), err
 	})
 	// Checked after opening, so that the descriptor cannot be of a stranger who got the pid.

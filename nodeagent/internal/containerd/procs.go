@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
@@ -35,6 +37,27 @@ func listProcesses() ([]hostProcess, error) {
 		}
 	}
 	return all, nil
+}
+
+// kernelThreads lets all the parked VMs that a new agent adopts share one search of /proc.
+type kernelThreads struct {
+	mu     sync.Mutex
+	listed time.Time
+	all    []hostProcess
+}
+
+// since returns the kernel's threads as they were at some time after then.
+func (k *kernelThreads) since(then time.Time) ([]hostProcess, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if now := time.Now(); !k.listed.After(then) {
+		all, err := listProcesses()
+		if err != nil {
+			return nil, err
+		}
+		k.listed, k.all = now, slices.DeleteFunc(all, func(p hostProcess) bool { return p.parent != kthreadd })
+	}
+	return k.all, nil
 }
 
 // readProcess reads the format of proc_pid_stat(5). A zombie is not alive.

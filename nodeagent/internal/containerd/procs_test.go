@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 )
 
 // The test's own process stands in for the VMM.
@@ -25,5 +26,20 @@ func TestAVMMMayOnlyReadTheGuestImage(t *testing.T) {
 	hold(image, os.O_RDWR)
 	if err := checkReadOnly(os.Getpid(), image); err == nil || !strings.Contains(err.Error(), "Kata 4.1") {
 		t.Errorf("with the image open for writing: %v", err)
+	}
+}
+
+func TestOneSearchServesTheVMsThatWereThereBeforeIt(t *testing.T) {
+	var threads kernelThreads
+	searched := func(watched time.Time) bool {
+		before := threads.listed
+		if _, err := threads.since(watched); err != nil {
+			t.Fatal(err)
+		}
+		return !threads.listed.Equal(before)
+	}
+	adopted := time.Now().Add(-time.Second)
+	if first, second, newer := searched(adopted), searched(adopted), searched(time.Now()); !first || second || !newer {
+		t.Errorf("/proc was searched for the first VM: %v, the second: %v, a newer one: %v", first, second, newer)
 	}
 }

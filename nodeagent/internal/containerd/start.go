@@ -73,7 +73,7 @@ func (r *Runtime) start(ctx context.Context, machine vm.Machine) (*process, erro
 	if err != nil {
 		return nil, err
 	}
-	vmm, err := watch(entry.PID, machine.Group)
+	vmm, err := watch(entry.PID, machine.Group, &r.threads)
 	if err != nil {
 		return nil, fmt.Errorf("cannot find process %d, which containerd started, in the VM's cgroup: %w", entry.PID, err)
 	}
@@ -178,7 +178,7 @@ func (r *Runtime) Adopt(machine vm.Machine) (vm.Monitor, error) {
 	if !found || e.PID == 0 {
 		return nil, vm.ErrGone
 	}
-	vmm, err := watch(e.PID, machine.Group)
+	vmm, err := watch(e.PID, machine.Group, &r.threads)
 	if err != nil {
 		return nil, err
 	}

@@ -34,7 +34,8 @@ func (w *worker) copyArtifacts(ctx context.Context) {
 	var began time.Duration
 	free := func() bool {
 		began = w.s.elapsed
-		return !w.r.isHeld(w.s)
+		// It may have parked just as its command ended, and the wait for cores is not the guest's doing.
+		return !w.r.isHeld(w.s) && w.s.onItsCores()
 	}
 	if w.r.await(ctx, free) != nil {
 		return

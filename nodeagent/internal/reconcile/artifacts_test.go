@@ -72,3 +72,28 @@ func TestArtifactsHoldUpNoStopAndNoTeardown(t *testing.T) {
 		t.Errorf("a revoked session reports %v", kept)
 	}
 }
+
+// The test stands in for a worker that hears of its command's exit just after the VM has parked.
+func TestTheTimeForArtifactsBeginsWithTheWake(t *testing.T) {
+	n := newNode(t)
+	e := &stalledExporter{copying: make(chan struct{})}
+	n.Artifacts = e
+	n.placeIdle("a", poolA).Pool.Artifacts = &pb.ArtifactPolicy{Paths: []string{"/first"}}
+	n.runAll()
+	n.takeBack("a")
+	n.mu.Lock()
+	s := n.sessions["a"]
+	w := &worker{r: n.Reconciler, s: s, assignment: s.assignment, machine: s.vm}
+	n.mu.Unlock()
+	go w.copyArtifacts(t.Context())
+	n.awaitReport("a", &wire.Parked{Wake: true})
+	n.passes()
+	select {
+	case <-e.copying:
+		t.Fatal("the copy began while the session had no cores")
+	default:
+	}
+	n.give("a", n.cpus[1])
+	n.Apply(n.snapshot())
+	<-e.copying
+}

@@ -44,14 +44,14 @@ func (r *Reconciler) converge() {
 		stopped, away := s.doomed || held, !s.onItsCores()
 		settles = append(settles, s.audience.tell(s.assignment, leased && !stopped)...)
 		if !stopped && !away && (leased || r.spared(s)) {
-			allowed = append(allowed, s)
+			allowed, s.confirmed = append(allowed, s), time.Time{}
 			continue
 		}
 		if !stopped && !away {
 			unthawed.Store(true)
 		}
-		// No other process thaws, and a pass must stay quick however many VMs are parked.
-		if s.seat == parked && time.Since(s.confirmed) < period {
+		// No other process thaws, and a pass must stay quick however many VMs are parked, or are being adopted as such.
+		if s.seat != seated && time.Since(s.confirmed) < period {
 			continue
 		}
 		freezes.Go(func() {

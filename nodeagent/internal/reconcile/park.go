@@ -76,11 +76,14 @@ func (r *Reconciler) parkedStatus(s *session) *wire.Parked {
 	if s.seat != parked || s.vm == nil {
 		return nil
 	}
-	theirs, wake := turnOf(s.assignment), r.wantsWake(s)
+	theirs := turnOf(s.assignment)
 	// A warm VM takes no second turn, whichever a restore names.
-	ended := theirs.is(s.turn) || s.assignment.GetWarm()
-	if theirs.hasCores() && ended || !theirs.hasCores() && wake && !s.assignment.GetWaking() {
-		return &wire.Parked{Wakes: theirs.wakes, Wake: wake}
+	if theirs.hasCores() && (theirs.is(s.turn) || s.assignment.GetWarm()) {
+		// A wake is asked for afterwards, so that an offer without those cores can come in between.
+		return &wire.Parked{Wakes: theirs.wakes}
+	}
+	if !theirs.hasCores() && r.wantsWake(s) && !s.assignment.GetWaking() {
+		return &wire.Parked{Wakes: theirs.wakes, Wake: true}
 	}
 	return nil
 }

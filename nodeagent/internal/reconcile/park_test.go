@@ -120,11 +120,14 @@ func TestAParkedSessionGivesUpItsCoreAndWakesOnAnother(t *testing.T) {
 		t.Errorf("the servers know that it waits, and it is still reported as %v", status)
 	}
 
-	// Whatever the servers say, it does not wake beside a stranger.
+	// Whatever the servers say, it does not wake beside a stranger. It hands that turn back, and asks again.
 	before := n.elapsed("a")
 	n.give("a", n.cpus[0])
 	n.Apply(n.snapshot())
-	n.passes()
+	n.awaitReport("a", &wire.Parked{Wakes: 1})
+	n.listed["a"].Placement.Cpus = nil
+	n.Apply(n.snapshot())
+	n.awaitReport("a", &wire.Parked{Wakes: 1, Wake: true})
 	still()
 	if n.elapsed("a") <= before {
 		t.Error("its ttl stood still while it was parked")
@@ -138,6 +141,49 @@ func TestAParkedSessionGivesUpItsCoreAndWakesOnAnother(t *testing.T) {
 	n.takeBack("a")
 }
 
+func TestAWakeOntoACoreThatHasGoneIsHandedBack(t *testing.T) {
+	n := newNode(t)
+	n.placeIdle("a", poolA)
+	n.runAll()
+	n.takeBack("a")
+	result, _ := n.exec("a", "echo elsewhere")
+	n.awaitReport("a", &wire.Parked{Wake: true})
+
+	shrunk := n.Node
+	shrunk.CPUs = shrunk.CPUs[:1]
+	n.Reshape(shrunk)
+	n.give("a", n.cpus[1])
+	n.Apply(n.snapshot())
+	n.awaitReport("a", &wire.Parked{Wakes: 1})
+	n.give("a", n.cpus[0])
+	n.Apply(n.snapshot())
+	n.wantOutput(result, "elsewhere\n")
+}
+
+// Each adopted session runs a pass or two, so a new agent must not freeze all the others in each.
+func TestAPassTrustsAFreezeOnlyIfNothingHasRunSince(t *testing.T) {
+	n := newNode(t)
+	n.place("a", poolA)
+	n.runAll()
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s := n.sessions["a"]
+	for range 2 {
+		s.seat = moving
+		n.converge()
+		if !n.frozen("a") {
+			t.Fatal("a VM that leaves its cores was not frozen")
+		}
+		recent := time.Now().Add(time.Hour)
+		s.confirmed = recent
+		if n.converge(); !s.confirmed.Equal(recent) {
+			t.Error("it was frozen again at once")
+		}
+		s.seat = seated
+		n.converge()
+	}
+}
+
 func TestAParkedVMIsOnTheReservedCPUs(t *testing.T) {
 	n := newNode(t)
 	n.reserved = n.cpus[:1]
@@ -147,9 +193,10 @@ func TestAParkedVMIsOnTheReservedCPUs(t *testing.T) {
 	n.takeBack("b")
 	n.wantOn("b", n.cpus[0])
 
+	result, _ := n.exec("b", "echo here")
+	n.awaitReport("b", &wire.Parked{Wake: true})
 	n.give("b", n.cpus[1])
 	n.Apply(n.snapshot())
-	result, _ := n.exec("b", "echo here")
 	n.wantOutput(result, "here\n")
 	n.wantOn("b", n.cpus[1])
 }
@@ -313,9 +360,10 @@ func TestATurnThatHasEndedStaysEndedAcrossRestarts(t *testing.T) {
 	n.awaitStart("b")
 	still()
 
+	result, _ := n.exec("a", "echo woken")
+	n.awaitReport("a", &wire.Parked{Wake: true})
 	n.give("a", n.cpus[1])
 	n.Apply(n.snapshot())
-	result, _ := n.exec("a", "echo woken")
 	n.wantOutput(result, "woken\n")
 
 	// The agent dies before it has recorded the wake.

@@ -114,7 +114,7 @@ type session struct {
 	// cancelBoot is set while the VM boots.
 	cancelBoot context.CancelFunc
 	frozen     bool
-	// confirmed is when the kernel last said so, and forTurn that it was frozen for want of cores.
+	// confirmed is when the kernel last said so, or zero if it may have run since. ForTurn means that it was frozen for want of cores.
 	confirmed time.Time
 	forTurn   bool
 	// loose means that the VM is out of converge's hands, not known to be frozen, and not yet destroyed.

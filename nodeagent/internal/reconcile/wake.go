@@ -50,6 +50,13 @@ func (w *worker) awaitWake(ctx context.Context) error {
 		case <-time.After(period):
 		case <-ctx.Done():
 		}
+		// Ending the turn unused has the servers choose again. One of its cores may have gone offline.
+		if w.pool.Parks(w.assignment.GetSpec()) {
+			w.r.update(func() {
+				w.s.turn = next
+				w.r.announce()
+			})
+		}
 	}
 }
 
