@@ -80,7 +80,8 @@ func About(session string, spec *pb.SessionSpec, kind, action string) *pb.AuditE
 }
 
 // Clean fills in the time, outcome and tenant, drops empty details, and makes every text one short,
-// printable line with no token in it. A clean event is left as it is.
+// printable line with no token in it. A clean event is left as it is. Events may share a time and details,
+// which are replaced and never modified.
 func Clean(e *pb.AuditEvent) {
 	if e.Time == nil {
 		e.Time = timestamppb.Now()
@@ -93,7 +94,7 @@ func Clean(e *pb.AuditEvent) {
 		e.Tenant, _, _ = strings.Cut(e.Pool, "/")
 	}
 	e.Subject, e.Reason = cleanText(e.Subject, maxTextBytes), cleanText(e.Reason, maxTextBytes)
-	if len(e.Details) == 0 {
+	if cleanDetails(e.Details) {
 		return
 	}
 	details := make(map[string]string, min(len(e.Details), maxDetails))
@@ -105,6 +106,15 @@ func Clean(e *pb.AuditEvent) {
 		}
 	}
 	e.Details = details
+}
+
+func cleanDetails(details map[string]string) bool {
+	for key, value := range details {
+		if value == "" || Printable(key, maxWordBytes) != key || cleanText(value, maxWordBytes) != value {
+			return false
+		}
+	}
+	return len(details) <= maxDetails
 }
 
 func cleanText(text string, limit int) string { return WithoutTokens(Printable(text, limit)) }
@@ -135,7 +145,7 @@ func Program(command []string) string {
 // Printable returns at most limit bytes of text. What could break a line, reorder one or drive a
 // terminal is spelled out, as \u001b, so that an investigator still sees that it was tried.
 func Printable(text string, limit int) string {
-	if len(text) <= limit && !strings.ContainsFunc(text, unprintable) {
+	if len(text) <= limit && (plainASCII(text) || !strings.ContainsFunc(text, unprintable)) {
 		return text
 	}
 	var out strings.Builder
@@ -150,6 +160,15 @@ func Printable(text string, limit int) string {
 		out.WriteString(piece)
 	}
 	return out.String()
+}
+
+func plainASCII(text string) bool {
+	for i := range len(text) {
+		if text[i] < ' ' || text[i] > '~' {
+			return false
+		}
+	}
+	return true
 }
 
 func unprintable(r rune) bool { return r == unicode.ReplacementChar || !unicode.IsPrint(r) }

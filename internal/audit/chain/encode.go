@@ -65,12 +65,18 @@ func appendDetails(line []byte, details map[string]string) []byte {
 	return append(line, '}')
 }
 
+func standsForItself(r rune) bool { return ' ' <= r && r <= '~' && r != '"' && r != '\\' }
+
 // appendText escapes all but printable ASCII, so that what makes a line safe to print never changes with a release.
 func appendText(line []byte, text string) []byte {
 	const special, letters = "\"\\\b\f\n\r\t", `"\bfnrt`
-	line = append(line, '"')
-	for _, r := range text {
-		if ' ' <= r && r <= '~' && r != '"' && r != '\\' {
+	plain := 0
+	for plain < len(text) && standsForItself(rune(text[plain])) {
+		plain++
+	}
+	line = append(append(line, '"'), text[:plain]...)
+	for _, r := range text[plain:] {
+		if standsForItself(r) {
 			line = append(line, byte(r))
 		} else if at := strings.IndexRune(special, r); at >= 0 {
 			line = append(line, '\\', letters[at])

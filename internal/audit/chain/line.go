@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -63,21 +62,25 @@ type Head struct {
 
 // Append adds the record that follows head to lines, and returns the new head. The event must have a time.
 func Append(lines []byte, producer string, head Head, event *pb.AuditEvent) ([]byte, Head, error) {
-	grown := fmt.Appendf(lines, "%s%s%s%d%s%s%s", beforeProducer, producer, beforeSequence, head.Sequence+1, beforePrevious, head.Hash, beforeEvent)
+	grown := append(append(append(lines, beforeProducer...), producer...), beforeSequence...)
+	grown = strconv.AppendUint(grown, head.Sequence+1, 10)
+	grown = append(append(append(grown, beforePrevious...), head.Hash...), beforeEvent...)
 	grown, err := appendEvent(grown, event)
 	if err != nil {
 		return lines, head, err
 	}
-	next := Head{head.Sequence + 1, digest(grown[len(lines):])}
+	digits := digest(grown[len(lines):])
+	next := Head{head.Sequence + 1, string(digits[:])}
 	if grown = append(append(append(grown, beforeHash...), next.Hash...), ending...); len(grown)-len(lines) > MaxLineBytes {
 		return lines, head, errors.New("the event is too large")
 	}
 	return grown, next, nil
 }
 
-func digest(content []byte) string {
+func digest(content []byte) (digits [hashDigits]byte) {
 	sum := sha256.Sum256(content)
-	return hex.EncodeToString(sum[:])
+	hex.Encode(digits[:], sum[:])
+	return digits
 }
 
 // Record is a line that was taken apart, and not yet checked. It refers to the line's bytes.
@@ -92,7 +95,18 @@ type Record struct {
 }
 
 // Parse reads a line, with its newline.
-func Parse(line []byte) (r Record, err error) {
+func Parse(line []byte) (Record, error) { return parseAfter(Record{}, line) }
+
+// reuse returns text as a string, without making one if it is as expected.
+func reuse(expected string, text []byte) string {
+	if expected == string(text) {
+		return expected
+	}
+	return string(text)
+}
+
+// parseAfter shares what the line repeats of the record before it.
+func parseAfter(before Record, line []byte) (r Record, err error) {
 	rest, known := bytes.CutPrefix(line, []byte(beforeProducer))
 	if !known {
 		if bytes.HasPrefix(line, []byte(beforeVersion)) && !bytes.HasPrefix(line, []byte(beforeVersion+"1,")) {
@@ -113,13 +127,16 @@ func Parse(line []byte) (r Record, err error) {
 	if err != nil || sequence[0] == '0' || !whole && !r.Disowned || size < 0 || !bytes.HasPrefix(rest[size:], []byte(beforeHash)) {
 		return Record{}, errMalformed
 	}
-	r.Producer, r.Previous, r.Hash = string(producer), string(previous), string(rest[len(rest)-hashDigits:])
+	r.Producer, r.Previous, r.Hash = reuse(before.Producer, producer), reuse(before.Hash, previous), string(rest[len(rest)-hashDigits:])
 	r.hashed, r.event = line[:start+size], rest[:size]
 	return r, nil
 }
 
 // Intact reports whether the record is what its hash was made of.
-func (r Record) Intact() bool { return digest(r.hashed) == r.Hash }
+func (r Record) Intact() bool {
+	digits := digest(r.hashed)
+	return string(digits[:]) == r.Hash
+}
 
 // Follows reports whether the record is the next after head.
 func (r Record) Follows(head Head) bool {
@@ -149,13 +166,34 @@ func (r Record) AppendTo(lines []byte) []byte {
 	return append(lines, ending...)
 }
 
+func printableASCII(text []byte) bool {
+	for _, b := range text {
+		if b-' ' > '~'-' ' {
+			return false
+		}
+	}
+	return true
+}
+
 // Split parses a piece of a chain, which must be nothing but the producer's consecutive, intact records.
-func Split(producer string, lines []byte) (records []Record, err error) {
+func Split(producer string, lines []byte) ([]Record, error) {
+	// The second bound is for a piece that is all newlines.
+	records := make([]Record, 0, min(bytes.Count(lines, []byte{'\n'}), len(lines)/(2*hashDigits)))
+	if err := Walk(producer, lines, func(r Record) { records = append(records, r) }); err != nil {
+		return nil, err
+	}
+	return records, nil
+}
+
+// Walk is Split for a caller that need not keep the records. It stops at the first fault.
+func Walk(producer string, lines []byte, visit func(Record)) error {
+	var last Record
+	count := 0
 	for line := range bytes.Lines(lines) {
-		r, err := Parse(line)
+		r, err := parseAfter(last, line)
 		switch {
 		case err != nil:
-		case len(line) > MaxLineBytes || slices.ContainsFunc(line[:len(line)-1], func(b byte) bool { return b < ' ' || b > '~' }):
+		case len(line) > MaxLineBytes || !printableASCII(line[:len(line)-1]):
 			err = errors.New("it is not a short line of printable ASCII")
 		case r.Producer != producer:
 			err = errors.New("it is of another chain")
@@ -163,16 +201,17 @@ func Split(producer string, lines []byte) (records []Record, err error) {
 			err = errors.New("it does not match its hash")
 		case r.Time().IsZero():
 			err = errors.New("its event does not begin with a time")
-		case len(records) > 0 && !r.Follows(records[len(records)-1].Head):
+		case count > 0 && !r.Follows(last.Head):
 			err = errors.New("it does not follow the line before")
 		}
 		if err != nil {
-			return nil, fmt.Errorf("line %d: %w", len(records)+1, err)
+			return fmt.Errorf("line %d: %w", count+1, err)
 		}
-		records = append(records, r)
+		visit(r)
+		last, count = r, count+1
 	}
-	if len(records) == 0 {
-		return nil, errors.New("there is no record")
+	if count == 0 {
+		return errors.New("there is no record")
 	}
-	return records, nil
+	return nil
 }

@@ -34,13 +34,17 @@ type Segment struct {
 }
 
 // Read returns the segment's bytes from an offset, without what was appended after it was listed.
-func (s Segment) Read(offset int64) ([]byte, error) {
+func (s Segment) Read(offset int64) ([]byte, error) { return s.read(new([]byte), offset) }
+
+func (s Segment) read(buffer *[]byte, offset int64) ([]byte, error) {
 	file, err := os.Open(s.Path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	content := make([]byte, max(s.Size-offset, 0))
+	size := int(max(s.Size-offset, 0))
+	*buffer = slices.Grow((*buffer)[:0], size)
+	content := (*buffer)[:size]
 	n, err := file.ReadAt(content, offset)
 	if errors.Is(err, io.EOF) {
 		err = nil
@@ -188,6 +192,11 @@ func extend(segment Segment, lines []byte) error {
 // After returns the lines of one segment that come after a record: about limit bytes at most, and none
 // if the log ends there. They begin later if the log does.
 func (l *Log) After(sequence uint64, limit int) ([]byte, error) {
+	return l.AfterInto(new([]byte), sequence, limit)
+}
+
+// AfterInto is After with a buffer, which it overwrites, and grows if need be.
+func (l *Log) AfterInto(buffer *[]byte, sequence uint64, limit int) ([]byte, error) {
 	at := sort.Search(len(l.segments), func(i int) bool { return l.segments[i].Last > sequence })
 	if at == len(l.segments) {
 		return nil, nil
@@ -198,7 +207,7 @@ func (l *Log) After(sequence uint64, limit int) ([]byte, error) {
 			offset = mark.offset
 		}
 	}
-	content, err := l.segments[at].Read(offset)
+	content, err := l.segments[at].read(buffer, offset)
 	for line := range bytes.Lines(content) {
 		if record, err := Parse(line); err == nil && record.Sequence > sequence {
 			break

@@ -2,25 +2,22 @@ package spool
 
 import (
 	"cmp"
-	"maps"
+	"hash/maphash"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/time/rate"
-	"google.golang.org/protobuf/proto"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 )
 
 const (
-	// Each source may record this many events a second, after a burst that a large `npm install` fits.
-	sourceRate  = 10
-	sourceBurst = 10_000
+	// Each source may record one event in each period, after a burst that a large `npm install` fits.
+	sourcePeriod = 100 * time.Millisecond
+	sourceBurst  = 10_000
 	// All who have proved no identity share this, or any of them could wear away the fleet's history.
-	strangerRate  = 0.1
-	strangerBurst = 1000
+	strangerPeriod = 10 * time.Second
+	strangerBurst  = 1000
 	// sourceShare is the part of the room left in its class that one source may have filled. So floods
 	// stop short of the end, and leave some for whoever has said little.
 	sourceShare = 8
@@ -29,7 +26,7 @@ const (
 	maxSources     = 1 << 17
 	maxTallies     = 1 << 12
 	// lineOverhead is about what a line adds to the text of its event.
-	lineOverhead = 400
+	lineOverhead = 430
 )
 
 // class says how much an event matters. Each may fill one more quarter of the spool than the one before.
@@ -68,15 +65,17 @@ func sourceOf(event *pb.AuditEvent) source {
 	return from
 }
 
-func (s source) newAllowance() *allowance {
+func (s source) pace() (period, burst time.Duration) {
 	if s.stranger {
-		return &allowance{rate: rate.NewLimiter(strangerRate, strangerBurst)}
+		return strangerPeriod, strangerBurst * strangerPeriod
 	}
-	return &allowance{rate: rate.NewLimiter(sourceRate, sourceBurst)}
+	return sourcePeriod, sourceBurst * sourcePeriod
 }
 
+// allowance is small and has no pointer, since each new session is the source of several kinds.
 type allowance struct {
-	rate *rate.Limiter
+	// whole is when the source has all of its burst again, counted from when the intake began.
+	whole time.Duration
 	// bytes is what the source has added since the spool last had little in it.
 	bytes int64
 }
@@ -99,6 +98,8 @@ const (
 type intake struct {
 	limit   int64
 	offered chan struct{}
+	began   time.Time
+	seed    maphash.Seed
 
 	spooled            atomic.Int64
 	dropped, unshipped atomic.Uint64
@@ -106,15 +107,27 @@ type intake struct {
 	mu      sync.Mutex
 	queue   []*pb.AuditEvent
 	queued  int64
-	sources map[source]*allowance
+	sources map[uint64]allowance // by the hash of the source
 	tallies map[tally]uint64
 }
 
 func newIntake(limit int64) *intake {
-	return &intake{limit: limit, offered: make(chan struct{}, 1), sources: map[source]*allowance{}, tallies: map[tally]uint64{}}
+	return &intake{
+		limit: limit, offered: make(chan struct{}, 1), began: time.Now(), seed: maphash.MakeSeed(),
+		sources: map[uint64]allowance{}, tallies: map[tally]uint64{},
+	}
 }
 
-func sizeOf(event *pb.AuditEvent) int64 { return int64(proto.Size(event)) + lineOverhead }
+func sizeOf(e *pb.AuditEvent) int64 {
+	size := lineOverhead
+	for _, text := range [...]string{e.Kind, e.Action, e.Outcome, e.Session, e.Pool, e.Tenant, e.Node, e.Who, e.Role, e.Traceparent, e.Subject, e.Rule, e.Reason} {
+		size += len(text)
+	}
+	for key, value := range e.Details {
+		size += len(key) + len(value) + len(`"":"",`)
+	}
+	return int64(size)
+}
 
 // offer takes a clean event, whose texts are short enough to be kept as keys.
 func (in *intake) offer(event *pb.AuditEvent) {
@@ -138,17 +151,18 @@ func (in *intake) admits(event *pb.AuditEvent, size int64) bool {
 	if room < 0 || in.queued > maxQueuedBytes/4*int64(from.class) {
 		return false
 	}
-	if in.sources[from] == nil {
-		if len(in.sources) >= maxSources {
-			return from.class == vital
-		}
-		in.sources[from] = from.newAllowance()
+	key := maphash.Comparable(in.seed, from)
+	a, known := in.sources[key]
+	if !known && len(in.sources) >= maxSources {
+		return from.class == vital
 	}
-	a := in.sources[from]
-	if a.bytes > room/sourceShare && in.crowded(used) || !a.rate.Allow() {
+	period, burst := from.pace()
+	now := time.Since(in.began)
+	whole := max(a.whole, now) + period
+	if a.bytes > room/sourceShare && in.crowded(used) || whole-now > burst {
 		return false
 	}
-	a.bytes += size
+	in.sources[key] = allowance{whole, a.bytes + size}
 	return true
 }
 
@@ -205,11 +219,13 @@ func (in *intake) take(tallies tallying) []*pb.AuditEvent {
 		return events
 	}
 	if !in.crowded(used) || len(in.sources) >= maxSources {
-		now := time.Now()
-		maps.DeleteFunc(in.sources, func(_ source, a *allowance) bool {
-			a.bytes = 0
-			return a.rate.TokensAt(now) >= float64(a.rate.Burst())
-		})
+		now, busy := time.Since(in.began), map[uint64]allowance{}
+		for key, a := range in.sources {
+			if a.whole > now {
+				busy[key] = allowance{whole: a.whole}
+			}
+		}
+		in.sources = busy
 	}
 	if tallies == talliesIfRoom && in.crowded(used) {
 		return events

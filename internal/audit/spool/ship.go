@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -16,7 +17,7 @@ const (
 	complainEvery = time.Minute
 )
 
-// Servers is wireconnect.TrailServiceClient.
+// Servers is wireconnect.TrailServiceClient. A call must not keep the lines of its request.
 type Servers interface {
 	ShipTrail(context.Context, *wire.ShipTrailRequest) (*wire.ShipTrailResponse, error)
 }
@@ -61,8 +62,9 @@ func (s *Spool) Flush(ctx context.Context) error {
 
 func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
 	var pauses transport.Backoff
+	var buffer []byte
 	for quietSince := time.Now(); ctx.Err() == nil; {
-		idle, err := s.shipPiece(ctx, servers)
+		idle, err := s.shipPiece(ctx, servers, &buffer)
 		if err != nil {
 			if time.Since(quietSince) > complainEvery {
 				s.config.Log.Warn().Err(err).Msg("cannot ship the audit trail; it is being spooled")
@@ -72,6 +74,7 @@ func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
 			continue
 		}
 		if idle {
+			buffer = nil
 			select {
 			case <-s.written:
 			case <-ctx.Done():
@@ -81,8 +84,8 @@ func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
 	}
 }
 
-func (s *Spool) shipPiece(ctx context.Context, servers Servers) (idle bool, err error) {
-	piece, records, err := s.nextPiece()
+func (s *Spool) shipPiece(ctx context.Context, servers Servers, buffer *[]byte) (idle bool, err error) {
+	piece, holds, err := s.nextPiece(buffer)
 	if err != nil || piece == nil {
 		return err == nil, err
 	}
@@ -95,11 +98,11 @@ func (s *Spool) shipPiece(ctx context.Context, servers Servers) (idle bool, err 
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch have := min(answer.GetSequence(), records[len(records)-1].Sequence); {
+	switch have := min(answer.GetSequence(), holds.last); {
 	case answer.GetForked():
 		return false, s.beginChain("the servers have other records of it")
 	case have+1 < s.log.Segments()[0].First:
-		s.shipped = records[0].Sequence - 1
+		s.shipped = holds.first - 1
 		return false, s.beginChain("the servers no longer have its beginning")
 	case have == s.shipped:
 		return false, s.beginChain("its spool lacks a record")
@@ -111,24 +114,27 @@ func (s *Spool) shipPiece(ctx context.Context, servers Servers) (idle bool, err 
 	}
 }
 
+// span is the sequence numbers at the ends of a piece.
+type span struct{ first, last uint64 }
+
 // nextPiece returns nil if everything has been shipped.
-func (s *Spool) nextPiece() (*wire.TrailPiece, []chain.Record, error) {
+func (s *Spool) nextPiece(buffer *[]byte) (*wire.TrailPiece, span, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for mended := false; s.shipped < s.log.Head().Sequence; mended = true {
-		lines, err := s.log.After(s.shipped, maxPieceBytes)
-		var records []chain.Record
+		lines, err := s.log.AfterInto(buffer, s.shipped, maxPieceBytes)
+		var holds span
 		if err == nil {
-			records, err = chain.Split(s.producer, lines)
+			err = chain.Walk(s.producer, lines, func(r chain.Record) { holds = span{cmp.Or(holds.first, r.Sequence), r.Sequence} })
 		}
 		if err == nil || mended {
-			return &wire.TrailPiece{Producer: s.producer, Lines: lines}, records, err
+			return &wire.TrailPiece{Producer: s.producer, Lines: lines}, holds, err
 		}
 		if err := s.beginChain("its spool was damaged"); err != nil {
-			return nil, nil, err
+			return nil, span{}, err
 		}
 	}
-	return nil, nil, nil
+	return nil, span{}, nil
 }
 
 // advance needs s.mu.

@@ -31,6 +31,9 @@ const (
 	DefaultBytes = 64 << 20
 	minBytes     = 1 << 20
 
+	// usualLineBytes is enough for most lines.
+	usualLineBytes = 640
+
 	labelFile    = "spool.json"
 	labelVersion = 1
 	// writePause lets events share an fsync and a call.
@@ -185,8 +188,9 @@ func (s *Spool) write(tallies tallying) (chain.Head, error) {
 
 // appendTo returns the events that a failure has left unwritten.
 func (s *Spool) appendTo(log *chain.Log, producer string, events []*pb.AuditEvent) (left []*pb.AuditEvent, err error) {
+	lines := make([]byte, 0, min(len(events)*usualLineBytes, s.segmentBytes())+usualLineBytes)
 	for len(events) > 0 {
-		var lines []byte
+		lines = lines[:0]
 		head, count := log.Head(), 0
 		for ; count < len(events) && len(lines) < s.segmentBytes(); count++ {
 			if lines, head, err = chain.Append(lines, producer, head, events[count]); err != nil {

@@ -135,6 +135,8 @@ func (s *Store) segments(producer string) (segments []chain.Segment) {
 	return segments
 }
 
+var lineBuffers = sync.Pool{New: func() any { return new(make([]byte, 0, maxSegmentBytes)) }}
+
 // Append adds those of the records that are new, which chain.Split has returned, and says where the chain
 // then ends. That is before the records if they would leave a gap. The anchor may be nil.
 func (s *Store) Append(records []chain.Record, anchor *pb.AuditAnchor) (head chain.Head, err error) {
@@ -158,7 +160,12 @@ func (s *Store) Append(records []chain.Record, anchor *pb.AuditAnchor) (head cha
 		fresh := records[head.Sequence+1-first:]
 		// Of the last record that has expired, not even the hash may be left.
 		unknown := head.Hash == "" && head.Sequence > 0 && head.Sequence == anchor.GetExpired()
-		var lines []byte
+		buffer := lineBuffers.Get().(*[]byte)
+		lines := (*buffer)[:0]
+		defer func() {
+			*buffer = lines
+			lineBuffers.Put(buffer)
+		}()
 		for _, record := range fresh {
 			if lines = record.AppendTo(lines); record.Sequence == anchor.GetSequence() && record.Hash != anchor.GetHash() {
 				err = ErrForked

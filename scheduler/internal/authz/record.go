@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
@@ -43,10 +42,11 @@ func RecordTo(recorder audit.Recorder, store *state.Store, next func(Event)) fun
 		}
 		// The call begins the timeline of each session that it made.
 		for _, session := range e.created {
-			each := proto.CloneOf(event)
-			each.Session, each.Pool, each.Subject = session.GetId(), session.GetPool(), session.GetPool()
-			each.Traceparent = cmp.Or(e.traceparent, session.GetTraceparent())
-			recorder.Record(each)
+			recorder.Record(&pb.AuditEvent{
+				Time: event.Time, Kind: event.Kind, Action: event.Action, Outcome: event.Outcome, Who: event.Who, Role: event.Role, Details: event.Details,
+				Tenant: event.Tenant, Session: session.GetId(), Pool: session.GetPool(), Subject: session.GetPool(),
+				Traceparent: cmp.Or(e.traceparent, session.GetTraceparent()),
+			})
 		}
 	}
 }
