@@ -36,9 +36,8 @@ func (c *Cluster) record(r Request, p Placement, isNew bool) error {
 	if n.unclaimed() {
 		c.setClaim(n, r.Tenant)
 	}
-	c.unindex(n)
 	s, cost := n.add(&r, cores, p.Memory)
-	c.index(n)
+	c.reindex(n)
 	c.indexGroup(s.group)
 	c.enter(s)
 	c.charge(r.Tenant, cost)

@@ -135,9 +135,8 @@ func (c *Cluster) Release(session string) {
 	}
 	n := s.group.node
 	c.unlistWarm(s)
-	c.unindex(n)
 	c.charge(s.group.tenant, n.remove(s).negated())
-	c.index(n)
+	c.reindex(n)
 	c.indexGroup(s.group)
 	delete(c.sessions, session)
 	delete(c.warm, session)

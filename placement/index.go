@@ -10,7 +10,7 @@ import (
 // memory, then name. Every subtree knows the best that its nodes offer, so a search skips the
 // subtrees that cannot help and takes logarithmic time. No answer depends on the shape of the tree.
 
-// entry is a node's place in its partition's tree. The node must not change while it is in there.
+// entry is a node's place in its partition's tree. It is stale from a change to the node until reindex.
 type entry struct {
 	left, right *node
 	subtree     offer
@@ -105,6 +105,41 @@ func (c *Cluster) index(n *node) {
 	n.entry = entry{own: n.offer(), priority: scramble(n.name)}
 	before, after := split(c.partitions[n.serves()], n)
 	c.partitions[n.serves()] = join(join(before, n.summarise()), after)
+}
+
+// reindex follows a change to what a node offers, but not to what it serves. As a node fills up it mostly
+// keeps its place in the order, and then only the summaries above it change.
+func (c *Cluster) reindex(n *node) {
+	if !refresh(c.partitions[n.serves()], n, nil, nil) {
+		c.unindex(n)
+		c.index(n)
+	}
+}
+
+// refresh updates n's entry where it is, in a tree that lies between two nodes, unless n has to move.
+func refresh(tree, n, previous, next *node) (kept bool) {
+	switch {
+	case tree == n:
+		for at := n.left; at != nil; at = at.right {
+			previous = at
+		}
+		for at := n.right; at != nil; at = at.left {
+			next = at
+		}
+		was := n.own
+		n.own = n.offer()
+		if kept = (previous == nil || previous.before(n)) && (next == nil || n.before(next)); !kept {
+			n.own = was
+		}
+	case n.before(tree):
+		kept = refresh(tree.left, n, previous, tree)
+	default:
+		kept = refresh(tree.right, n, tree, next)
+	}
+	if kept {
+		tree.summarise()
+	}
+	return kept
 }
 
 func (c *Cluster) unindex(n *node) {

@@ -184,7 +184,9 @@ func (n *node) coresOf(cpus []int) ([]int, error) {
 	if len(cpus) > maxCPUs {
 		return nil, errors.New("the cpuset is larger than any node")
 	}
-	cpus = slices.Sorted(slices.Values(cpus))
+	if !slices.IsSorted(cpus) {
+		cpus = slices.Sorted(slices.Values(cpus))
+	}
 	var cores []int
 	for i, cpu := range cpus {
 		if i > 0 && cpu == cpus[i-1] {

@@ -79,7 +79,7 @@ func (p *picker) numaZones() []zone {
 	untouched := func(core int) int { return 1 - min(p.caches[p.cores[core].cache].busy, 1) }
 	for at, numa := range p.zones {
 		z := &zones[at]
-		z.missingMiB = p.missingMiB(numa)
+		z.missingMiB, z.open = p.missingMiB(numa), make([]int, 0, p.own.freeThreads.core/p.own.widestCore)
 		for i := range p.cores {
 			switch c := &p.cores[i]; {
 			case c.numa != numa:
