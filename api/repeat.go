@@ -55,10 +55,20 @@ type keyedSessions struct{ rpc.SessionServiceClient }
 
 func (s keyedSessions) CreateSessions(ctx context.Context, request *pb.CreateSessionsRequest) (*pb.CreateSessionsResponse, error) {
 	if request != nil && request.GetIdempotencyKey() == "" {
-		request = proto.CloneOf(request)
+		request = shallowCopy(request) // It may have thousands of specs.
 		request.IdempotencyKey = rand.Text()
 	}
 	return s.SessionServiceClient.CreateSessions(ctx, request)
+}
+
+func shallowCopy[M proto.Message](message M) M {
+	from := message.ProtoReflect()
+	to := from.New()
+	for field, value := range from.Range {
+		to.Set(field, value)
+	}
+	to.SetUnknown(from.GetUnknown())
+	return to.Interface().(M)
 }
 
 // keyedStops gives every stop one, so that a repeated resume lifts no hold that was placed in between.

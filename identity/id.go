@@ -85,14 +85,18 @@ func parse(s string) (ID, error) {
 
 // build takes the names in the order of labels.
 func build(td spiffeid.TrustDomain, names ...string) (ID, error) {
-	var segments []string
+	const usualPathBytes = 96
+	var path strings.Builder
+	path.Grow(usualPathBytes)
 	for i, name := range names {
 		if err := spiffeid.ValidatePathSegment(name); err != nil {
 			return ID{}, fmt.Errorf("%s %.256q: %w", labels[i], name, err)
 		}
-		segments = append(segments, labels[i], name)
+		for _, part := range [...]string{"/", labels[i], "/", name} {
+			path.WriteString(part)
+		}
 	}
-	spiffe, err := spiffeid.FromSegments(td, segments...)
+	spiffe, err := spiffeid.FromPath(td, path.String())
 	if err != nil {
 		return ID{}, err
 	}

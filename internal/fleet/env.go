@@ -20,6 +20,9 @@ var envNamePattern = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_.-]{0,254}$`)
 
 // ValidateEnv checks the environment of a pool or session. Its errors never show a value.
 func ValidateEnv(env map[string]string) error {
+	if len(env) == 0 {
+		return nil
+	}
 	at := newSite()
 	checkEnv(at.field("env"), env)
 	return at.err()

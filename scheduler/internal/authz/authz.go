@@ -47,8 +47,6 @@ type call struct {
 	traceparent string
 	peer        string
 	observed    bool
-	// created are the sessions that the call has made.
-	created []*pb.Session
 	// refused is the Limiter's verdict.
 	refused error
 	// recheck judges the caller again.
@@ -153,14 +151,14 @@ func identify(s *state.State, r *http.Request) (Caller, error) {
 }
 
 func identifyNode(s *state.State, leaf *x509.Certificate) (Caller, error) {
-	if pki.IsServer(leaf) {
-		return Caller{Role: Server}, nil
-	}
-	if certified, isGateway := pki.GatewayOf(leaf); isGateway {
-		return identifyGateway(s, certified, leaf)
-	}
 	certified, isNode := pki.NodeOf(leaf)
 	if !isNode {
+		if pki.IsServer(leaf) {
+			return Caller{Role: Server}, nil
+		}
+		if certified, isGateway := pki.GatewayOf(leaf); isGateway {
+			return identifyGateway(s, certified, leaf)
+		}
 		return Caller{Role: Anonymous}, transport.Errorf(connect.CodeUnauthenticated, "the client certificate is not a node's")
 	}
 	// The handshake checked this too, but a connection can outlive its certificate.

@@ -83,7 +83,7 @@ func Observe(emit func(Event)) connect.Interceptor { return observer(emit) }
 type observer func(Event)
 
 // done returns the error that the caller is given.
-func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, began time.Time, err error) error {
+func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.Peer, request any, created []*pb.Session, began time.Time, err error) error {
 	callOf(ctx).observed = true
 	if dismissed, ok := errors.AsType[dismissal](context.Cause(ctx)); ok && err != nil {
 		err = dismissed.error
@@ -92,7 +92,7 @@ func (emit observer) done(ctx context.Context, spec connect.Spec, peer connect.P
 	}
 	emit(Event{
 		Procedure: spec.Procedure, Caller: CallerOf(ctx), Peer: peer.Addr, Subject: subjectOf(request),
-		Routine: routine(spec), Took: time.Since(began), Err: err, request: request, traceparent: TraceparentOf(ctx), created: callOf(ctx).created,
+		Routine: routine(spec), Took: time.Since(began), Err: err, request: request, traceparent: TraceparentOf(ctx), created: created,
 	})
 	return err
 }
@@ -113,15 +113,15 @@ func (emit observer) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 		// The body may have been kept back until its sender was revoked, and another had taken the name.
 		if recheck := callOf(ctx).recheck; recheck != nil {
 			if err := recheck(); err != nil {
-				return nil, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
+				return nil, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), nil, began, err)
 			}
 		}
 		response, err := next(ctx, request)
+		var made *pb.CreateSessionsResponse
 		if err == nil {
-			made, _ := response.Any().(*pb.CreateSessionsResponse)
-			callOf(ctx).created = made.GetSessions()
+			made, _ = response.Any().(*pb.CreateSessionsResponse)
 		}
-		return response, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), began, err)
+		return response, emit.done(ctx, request.Spec(), request.Peer(), request.Any(), made.GetSessions(), began, err)
 	}
 }
 
@@ -129,7 +129,7 @@ func (emit observer) WrapStreamingHandler(next connect.StreamingHandlerFunc) con
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
 		began, stream := time.Now(), &firstMessage{StreamingHandlerConn: conn}
 		err := next(ctx, stream)
-		return emit.done(ctx, conn.Spec(), conn.Peer(), stream.first, began, err)
+		return emit.done(ctx, conn.Spec(), conn.Peer(), stream.first, nil, began, err)
 	}
 }
 

@@ -3,14 +3,13 @@ package cluster
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"connectrpc.com/connect"
-	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -70,12 +69,21 @@ func (r *router) drain() {
 	<-c.open.Done()
 }
 
-func isStream(procedure string) bool {
-	name := strings.ReplaceAll(strings.TrimPrefix(procedure, "/"), "/", ".")
-	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(name)) // An unknown one is refused at once.
-	method, ok := found.(protoreflect.MethodDescriptor)
-	return ok && (method.IsStreamingClient() || method.IsStreamingServer())
-}
+func isStream(procedure string) bool { return streams()[procedure] }
+
+var streams = sync.OnceValue(func() map[string]bool {
+	procedures := map[string]bool{}
+	for file := range protoregistry.GlobalFiles.RangeFiles {
+		for i := range file.Services().Len() {
+			service := file.Services().Get(i)
+			for j := range service.Methods().Len() {
+				method := service.Methods().Get(j)
+				procedures[fmt.Sprintf("/%s/%s", service.FullName(), method.Name())] = method.IsStreamingClient() || method.IsStreamingServer()
+			}
+		}
+	}
+	return procedures
+})
 
 type lifetimesKey struct{}
 

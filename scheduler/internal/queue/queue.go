@@ -77,7 +77,9 @@ type Planner struct {
 	// overtaken counts by session, for those that have headed a lane.
 	overtaken    map[string]int
 	reservations reservations
-	forWakes     wakeLine
+	// gathered is the last round's backlogs by tenant, whose memory the next one takes over.
+	gathered map[string]*backlog
+	forWakes wakeLine
 	// forSessions is kept from new warm VMs.
 	forSessions kept
 }
@@ -117,6 +119,9 @@ func (p *Planner) Gather(waiting iter.Seq[Entry]) Round {
 		b := byTenant[e.Request.Tenant]
 		if b == nil {
 			b = &backlog{tenant: e.Request.Tenant}
+			if last := p.gathered[b.tenant]; last != nil {
+				b.items = last.items[:0]
+			}
 			byTenant[b.tenant] = b
 			backlogs = append(backlogs, b)
 		}
@@ -128,7 +133,7 @@ func (p *Planner) Gather(waiting iter.Seq[Entry]) Round {
 			}
 		}
 	}
-	p.overtaken = overtaken
+	p.overtaken, p.gathered = overtaken, byTenant
 	for _, r := range slices.Clone(p.reservations.granted) {
 		if !unchanged[r] {
 			p.reservations.cancel(r)

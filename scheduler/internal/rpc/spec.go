@@ -43,7 +43,7 @@ func checkSpec(spec *pb.SessionSpec) error {
 		return errors.New("its traceparent is not one; write it as 00-TRACE-SPAN-FLAGS, with 32, 16 and 2 lower-case hex digits")
 	}
 	return errors.Join(
-		checkCommand(slices.Concat(spec.GetEntrypoint(), spec.GetCommand())),
+		checkCommand(spec.GetEntrypoint(), spec.GetCommand()),
 		fleet.ValidateEnv(spec.GetEnv()),
 		checkFiles(spec.GetFiles()),
 		checkText("group", spec.GetGroup()),
@@ -53,12 +53,17 @@ func checkSpec(spec *pb.SessionSpec) error {
 	)
 }
 
-func checkCommand(words []string) error {
-	joined := strings.Join(words, " ")
-	if len(joined) > maxCommandBytes {
+func checkCommand(parts ...[]string) error {
+	size, hasNUL := -len(" "), false
+	for _, words := range parts {
+		for _, word := range words {
+			size, hasNUL = size+len(" ")+len(word), hasNUL || strings.ContainsRune(word, 0)
+		}
+	}
+	if size > maxCommandBytes {
 		return fmt.Errorf("the command is longer than %d bytes; pass a script as a file", maxCommandBytes)
 	}
-	if strings.ContainsRune(joined, 0) {
+	if hasNUL {
 		return errors.New("the command holds a NUL byte, which no program can be given")
 	}
 	return nil
@@ -92,6 +97,9 @@ func checkText(field, text string) error {
 }
 
 func checkPairs(field string, pairs map[string]string) error {
+	if len(pairs) == 0 {
+		return nil
+	}
 	if len(pairs) > maxPairs {
 		return fmt.Errorf("it has %d %ss and the limit is %d", len(pairs), field, maxPairs)
 	}
