@@ -113,6 +113,14 @@ func (f *bulkheadFleet) profile(ctx context.Context, name string, work func() er
 	return f.Servers[0].Profile(ctx, filepath.Join(f.profileDir, "place-"+name), work)
 }
 
+func (f *bulkheadFleet) LiveHeap(ctx context.Context) (sum int64, err error) {
+	for _, server := range f.Servers {
+		size, sizeErr := server.LiveHeap(ctx)
+		sum, err = sum+size, errors.Join(err, sizeErr)
+	}
+	return sum, err
+}
+
 func (f *bulkheadFleet) pids() (pids []int) {
 	for _, server := range f.Servers {
 		pids = append(pids, server.PID())

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -41,6 +42,8 @@ type scheduler interface {
 	countPlaced(ctx context.Context) (int, error)
 	// profile runs work, under the profiler if that was asked for.
 	profile(ctx context.Context, name string, work func() error) error
+	// LiveHeap has the servers collect their garbage first.
+	LiveHeap(ctx context.Context) (int64, error)
 	pids() []int
 }
 
@@ -51,17 +54,20 @@ type starter func(ctx context.Context, dir string, size sizes, use func(context.
 type side struct {
 	name string
 	with starter
+	// rest comes before memory is first read.
+	rest time.Duration
 	runs []result
 }
 
 type result struct {
-	p50, p99     time.Duration
-	single, bulk burst
+	p50, p99      time.Duration
+	single, bulk  burst
+	liveBytesEach float64
 }
 
 func (r result) String() string {
-	return fmt.Sprintf("%.0f a second singly (%.2f s of CPU), %.0f in bulk (%.2f s), %.2f ms for one, %.0f bytes each",
-		r.single.rate, r.single.cpu.Seconds(), r.bulk.rate, r.bulk.cpu.Seconds(), measure.Milliseconds(r.p50), r.bulk.bytesEach)
+	return fmt.Sprintf("%.0f a second singly (%.2f s of CPU), %.0f in bulk (%.2f s), %.2f ms for one, %.0f bytes resident and %.0f live for each",
+		r.single.rate, r.single.cpu.Seconds(), r.bulk.rate, r.bulk.cpu.Seconds(), measure.Milliseconds(r.p50), r.bulk.bytesEach, r.liveBytesEach)
 }
 
 // burst is what many placements took. CPU and memory are summed over the servers.
@@ -83,8 +89,17 @@ func (s *side) measure(ctx context.Context, b *measure.Bench, size sizes) error 
 			})
 			return err
 		},
-		func(ctx context.Context, fresh scheduler) (err error) {
-			r.bulk, err = timeBurst(ctx, fresh, "bulk", 0, size.bulk, func() error { return fresh.create(ctx, 0, size.bulk) })
+		func(ctx context.Context, fresh scheduler) error {
+			time.Sleep(s.rest)
+			before, err := fresh.LiveHeap(ctx)
+			if err != nil {
+				return err
+			}
+			if r.bulk, err = timeBurst(ctx, fresh, "bulk", 0, size.bulk, func() error { return fresh.create(ctx, 0, size.bulk) }); err != nil {
+				return err
+			}
+			after, err := fresh.LiveHeap(ctx)
+			r.liveBytesEach = float64(after-before) / float64(size.bulk)
 			return err
 		},
 	} {
@@ -140,6 +155,7 @@ func share(ctx context.Context, clients, calls int, call func(ctx context.Contex
 
 // timeBurst times a create of count, on a scheduler that has placed so many already.
 func timeBurst(ctx context.Context, s scheduler, name string, already, count int, create func() error) (b burst, _ error) {
+	runtime.GC()
 	err := s.profile(ctx, name, func() error {
 		cpuBefore, residentBefore, beforeErr := usage(s)
 		began := time.Now()

@@ -15,8 +15,9 @@ import (
 const (
 	// nomadPort is free, because the network namespace is the suite's own.
 	nomadPort = 14646
-	// nomadServer needs no heartbeats from its nodes.
-	nomadServer = `server {
+	// nomadServer needs no heartbeats from its nodes, and serves its heap's size.
+	nomadServer = `enable_debug = true
+server {
   enabled           = true
   bootstrap_expect  = 1
   min_heartbeat_ttl = "30m"

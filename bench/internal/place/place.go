@@ -9,7 +9,8 @@
 //     client has been told that it is placed. Then 32 clients, each with its own open connection, make 2,000 creates
 //     between them, timed from the first request until the server says that nothing waits.
 //   - On the second, one request creates 10,000, timed in the same way. The memory is how far the server's resident
-//     set grew over that, divided by 10,000.
+//     set grew over that, divided by 10,000. The server collects its garbage just before, and again after the
+//     resident set has been read, which gives the growth of its live heap as well.
 //
 // A create is a session or a batch job of one task, with the same command. Placed means that the choice of a node is
 // in the Raft log, which both sides fsync. After each timing the full count is checked. Each ratio is against
@@ -20,7 +21,8 @@
 // Nomad has no TLS or ACLs, and its nodes only register: they send no heartbeats, and never fetch their work.
 // Bulkhead has TLS, checks an operator's token, and writes its audit trail. Its nodes each keep an mTLS connection and
 // a lease, are sent their sessions and report them started, all on the same CPUs during the timing. Its CPU time
-// and memory are read only once every such report is committed.
+// and memory are read only once every such report is committed. Since the nodes' renewals alone make its resident
+// set grow for a while, it rests for 15 s before the large create.
 //
 // Nomad does more for each placement: it keeps a job, an evaluation and an allocation, and signs an identity.
 // Bulkhead signs one only when it is first used. Nomad's job of 10,000 has one task and a count, and Bulkhead's
@@ -32,18 +34,27 @@ package place
 import (
 	"context"
 	"fmt"
+	"runtime/debug"
 	"slices"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 )
 
+// loadGCPercent keeps this process's collector, which a thousand nodes make slow, off the servers' CPUs.
+const loadGCPercent = 400
+
+// renewalsRest is how long the garbage of renewals takes to fill a server's heap up to its first collection at rest.
+const renewalsRest = 15 * time.Second
+
 // Suite is isolated, for Nomad's sake.
 var Suite = measure.Suite{Name: "place", Run: run, Isolated: true}
 
 func run(ctx context.Context, b *measure.Bench) error {
+	debug.SetGCPercent(loadGCPercent)
 	size := measure.Size(b, sizes{nodes: 1000, samples: 200, clients: 32, singles: 2000, bulk: 10_000}, sizes{nodes: 40, samples: 5, clients: 4, singles: 20, bulk: 1000})
-	ours := &side{name: "Bulkhead", with: bulkhead(1, b.ProfileDir)}
+	ours := &side{name: "Bulkhead", with: bulkhead(1, b.ProfileDir), rest: measure.Size(b, renewalsRest, 0)}
 	replicated := &side{name: "Bulkhead on three servers", with: bulkhead(3, "")}
 	var peers []*side
 	for _, build := range rig.NomadBuilds {
@@ -93,6 +104,7 @@ var quantities = []quantity{
 	{name: "create to placed, p99", unit: "ms", of: func(r result) float64 { return measure.Milliseconds(r.p99) }},
 	{name: "server CPU for the separate creates", unit: "s", of: func(r result) float64 { return r.single.cpu.Seconds() }},
 	{name: "server CPU for the large create", unit: "s", of: func(r result) float64 { return r.bulk.cpu.Seconds() }},
+	{name: "live heap for each placement", unit: "KiB", of: func(r result) float64 { return r.liveBytesEach / 1024 }},
 	{name: "server memory before the large create", unit: "MiB", of: func(r result) float64 { return measure.MiB(r.bulk.residentBefore) }},
 }
 

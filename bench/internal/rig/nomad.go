@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -61,6 +62,20 @@ func StartNomad(ctx context.Context, build NomadBuild, dir string, port int, con
 		return nil, err
 	}
 	return a, nil
+}
+
+// LiveHeap is as for a Server. The agent must have enable_debug set.
+func (a *NomadAgent) LiveHeap(ctx context.Context) (int64, error) {
+	body, err := a.API.Raw().Response("/debug/pprof"+heapAfterCollection, new(nomad.QueryOptions).WithContext(ctx))
+	if err != nil {
+		return 0, err
+	}
+	defer body.Close()
+	profile, err := io.ReadAll(body)
+	if err != nil {
+		return 0, err
+	}
+	return heapAlloc(profile)
 }
 
 // NewClient returns a client that keeps a connection of its own alive.

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -20,8 +21,9 @@ func (s *Server) profileSocket() string { return s.Dir + ".pprof" }
 func serveProfiles(socket string) {
 	http.HandleFunc("/begin", func(w http.ResponseWriter, r *http.Request) {
 		file, err := os.Create(r.FormValue("file")) // The process ends before it would have opened many.
+		runtime.GC()
 		if err == nil {
-			err = pprof.StartCPUProfile(file)
+			err = errors.Join(pprof.WriteHeapProfile(w), pprof.StartCPUProfile(file))
 		}
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusInternalServerError)
@@ -38,18 +40,43 @@ func serveProfiles(socket string) {
 	}
 }
 
-// Profile writes the server's profiles of work to prefix.cpu and prefix.heap.
+// Profile writes the server's profiles of work to prefix.cpu and prefix.heap, whose base is prefix.before.
+// This process's own goes to prefix.load.
 func (s *Server) Profile(ctx context.Context, prefix string, work func() error) error {
-	if _, err := s.askProfiler(ctx, "/begin?"+url.Values{"file": {prefix + ".cpu"}}.Encode()); err != nil {
+	before, err := s.askProfiler(ctx, "/begin?"+url.Values{"file": {prefix + ".cpu"}}.Encode())
+	if err != nil {
 		return err
 	}
-	workErr := work()
+	var load bytes.Buffer
+	workErr := errors.Join(pprof.StartCPUProfile(&load), work())
+	pprof.StopCPUProfile()
 	heap, err := s.askProfiler(ctx, "/end")
-	return errors.Join(workErr, err, os.WriteFile(prefix+".heap", heap, 0o644))
+	return errors.Join(workErr, err,
+		os.WriteFile(prefix+".before", before, 0o644), os.WriteFile(prefix+".heap", heap, 0o644), os.WriteFile(prefix+".load", load.Bytes(), 0o644))
+}
+
+// LiveHeap has the server collect its garbage, and returns the bytes that are left.
+func (s *Server) LiveHeap(ctx context.Context) (int64, error) {
+	profile, err := s.askProfiler(ctx, "/debug/pprof"+heapAfterCollection)
+	if err != nil {
+		return 0, err
+	}
+	return heapAlloc(profile)
+}
+
+// heapAfterCollection is a text that ends with runtime.MemStats.
+const heapAfterCollection = "/heap?gc=1&debug=1"
+
+func heapAlloc(profile []byte) (size int64, err error) {
+	_, rest, _ := bytes.Cut(profile, []byte("\n# HeapAlloc = "))
+	if _, err := fmt.Fscan(bytes.NewReader(rest), &size); err != nil {
+		return 0, fmt.Errorf("cannot find the size of the heap in its profile: %w", err)
+	}
+	return size, nil
 }
 
 func (s *Server) askProfiler(ctx context.Context, path string) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://server"+path, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://server"+path, nil)
 	if err != nil {
 		return nil, err
 	}
