@@ -128,9 +128,9 @@ func (f *fleet) awaitNode(name, state string) {
 
 func (f *fleet) await(id, state string) (session *pb.Session) {
 	f.t.Helper()
-	if state == api.SessionRunning {
+	if state == api.SessionRunning || state == api.SessionParked {
 		// Polling would take the CPU that the boot needs.
-		f.ok("session", "wait", id, "--for", state, "--timeout", "15m")
+		f.ok("session", "wait", id, "--for", api.SessionRunning, "--timeout", "15m")
 	}
 	testkit.Eventually(f.t, func() error {
 		if session = f.session(id); session.GetState() == state {

@@ -31,7 +31,8 @@ func TestConformance(t *testing.T) {
 	onEachRuntime(t, func(_ *testing.T, f *fleet) {
 		f.ok("apply", "-f", f.write("fleet.yaml", conformanceFleet))
 		f.run("a warm VM is claimed once, parks, and wakes on other cores", func(t *testing.T, f *fleet) { f.checkDensity(t) })
-		subject, stranger := f.startPair()
+		var subject, stranger *pb.Session
+		f.run("two strangers start", func(_ *testing.T, f *fleet) { subject, stranger = f.startPair() })
 		f.run("isolation and size", func(t *testing.T, f *fleet) { f.checkMachine(t, subject) })
 		f.run("every host thread is inside the session's own whole core", func(t *testing.T, f *fleet) { f.checkCores(t, subject, stranger) })
 		f.workInGuest(subject.GetId())

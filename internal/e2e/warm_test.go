@@ -29,9 +29,11 @@ func (f *fleet) checkDensity(t *testing.T) {
 	keepWarm(1)
 	warm := f.awaitWarm("demo/dense")
 	vmm := f.vmm(warm)
+	used := cpuTime(vmm)
 	f.wantKeptFrozen(warm)
 	equal(t, "free cores beside a warm VM", f.node("node-1").GetFreeCores(), 2)
 	equal(t, "the pool's environment is in the warm VM's memory", f.hasInMemory(warm, private), false)
+	equal(t, "CPU time while it was warm", cpuTime(vmm), used)
 
 	// It spins until it is told otherwise, so that it is seen on its first cores.
 	first := f.await(f.detach("demo/dense", "until [ -e /tmp/rest ]; do :; done; "+rememberer), api.SessionRunning)
