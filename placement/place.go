@@ -180,7 +180,10 @@ func (s *search) fit(n *node) ([]int, Rule) {
 		return nil, RuleQuotaCores
 	}
 	if !n.own.leavesTurns(&s.Request, n.coreCost(p.group, s.Isolation, cores)) {
-		return nil, RuleParked
+		// Fewer, wider cores may still keep to the bound.
+		if cores = p.pick(min(s.coreBudget, n.own.coresToKeep)); s.Parks || cores == nil {
+			return nil, RuleParked
+		}
 	}
 	return cores, excluded
 }
