@@ -5,7 +5,7 @@
 // Each side has one real server with default settings, its data on the same disk, and 1,000 SIMULATED nodes of 32
 // cores. The load runs on the same machine. In each run the sides take turns, and each starts two fresh servers:
 //
-//   - On the first, 200 creates are made one at a time, 20 ms apart. Each is timed from before its request until the
+//   - On the first, 100 creates are made one at a time, 20 ms apart. Each is timed from before its request until the
 //     client has been told that it is placed. Then 32 clients, each with its own open connection, make 2,000 creates
 //     between them, timed from the first request until the server says that nothing waits.
 //   - On the second, one request creates 10,000, timed in the same way. The memory is how far the server's resident
@@ -53,7 +53,7 @@ var Suite = measure.Suite{Name: "place", Run: run, Isolated: true}
 
 func run(ctx context.Context, b *measure.Bench) error {
 	debug.SetGCPercent(loadGCPercent)
-	size := measure.Size(b, sizes{nodes: 1000, samples: 200, clients: 32, singles: 2000, bulk: 10_000}, sizes{nodes: 40, samples: 5, clients: 4, singles: 20, bulk: 1000})
+	size := measure.Size(b, sizes{nodes: 1000, samples: 100, clients: 32, singles: 2000, bulk: 10_000}, sizes{nodes: 40, samples: 5, clients: 4, singles: 20, bulk: 1000})
 	ours := &side{name: "Bulkhead", with: bulkhead(1, b.ProfileDir), rest: measure.Size(b, renewalsRest, 0)}
 	replicated := &side{name: "Bulkhead on three servers", with: bulkhead(3, "")}
 	var peers []*side

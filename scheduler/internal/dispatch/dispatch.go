@@ -5,6 +5,7 @@ package dispatch
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -37,6 +38,8 @@ type Dispatcher struct {
 
 	mu      sync.Mutex // taken before the state's lock
 	planner *queue.Planner
+	// planningAhead is set from when Create plans for a session until its entry has been applied.
+	planningAhead atomic.Bool
 
 	// The rest is Run's alone.
 	warmRetries warmRetries

@@ -24,23 +24,33 @@ const (
 const maxUrgentInARow = 4
 
 type proposal struct {
-	// encoded is a wire.Batch of one command. Encoded messages merge when they are concatenated.
-	encoded []byte
-	urgent  bool
-	result  chan state.Result
+	// encoded is a wire.Batch of so many commands. Encoded messages merge when they are concatenated.
+	encoded  []byte
+	commands int
+	urgent   bool
+	result   chan state.Result
 }
 
 // Propose commits a command and returns what applying it did. Concurrent proposals share one entry
 // and one fsync. If ctx ends or leadership is lost first, the command may or may not have been applied.
 func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Result, error) {
-	if command.GetKind() == nil { // It would halt every member, at every start.
-		return state.Result{}, errors.New("cannot commit an empty command")
-	}
-	if err := logschema.Current.Check(command, s.logVersion()); err != nil {
-		return state.Result{}, err
+	return s.ProposeWith(ctx, command)
+}
+
+// ProposeWith is Propose with more commands, which directly follow in the same entry. They are applied
+// whatever becomes of the first, and their results are dropped.
+func (s *Store) ProposeWith(ctx context.Context, command *wire.Command, more ...*wire.Command) (state.Result, error) {
+	commands, version := append([]*wire.Command{command}, more...), s.logVersion()
+	for _, command := range commands {
+		if command.GetKind() == nil { // It would halt every member, at every start.
+			return state.Result{}, errors.New("cannot commit an empty command")
+		}
+		if err := logschema.Current.Check(command, version); err != nil {
+			return state.Result{}, err
+		}
 	}
 	// Encoding here makes a command that cannot be encoded fail alone, and not with its batch.
-	encoded, err := proto.Marshal(&wire.Batch{Commands: []*wire.Command{command}})
+	encoded, err := proto.Marshal(&wire.Batch{Commands: commands})
 	if err != nil {
 		return state.Result{}, fmt.Errorf("cannot encode the command: %w", err)
 	}
@@ -52,7 +62,7 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 	if urgent {
 		lane = s.urgent
 	}
-	p := &proposal{encoded, urgent, make(chan state.Result, 1)}
+	p := &proposal{encoded, len(commands), urgent, make(chan state.Result, 1)}
 	select {
 	case lane <- p:
 	case <-s.stopped:
@@ -107,11 +117,12 @@ func (s *Store) commit(ctx context.Context) {
 			urgentInARow = 0
 		}
 		results, err := s.replicate(ctx, batch)
-		for i, p := range batch {
+		for _, p := range batch {
 			if err != nil {
 				p.result <- state.Result{Err: unavailable(err)}
 			} else {
-				p.result <- results[i]
+				p.result <- results[0]
+				results = results[p.commands:]
 			}
 		}
 	}

@@ -21,7 +21,7 @@ type backlog struct {
 
 // commitBacklog queues commands, in order, behind an entry that cannot commit, and then lets it.
 // The clock stands still meanwhile, so the leader keeps its term.
-func commitBacklog(t *testing.T, commands []*wire.Command) (b backlog) {
+func commitBacklog(t *testing.T, commands []*wire.Command, withEach ...*wire.Command) (b backlog) {
 	synctest.Test(t, func(t *testing.T) {
 		members := newMembers(t, 2)
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // Lets the transport's timeouts run out.
@@ -38,7 +38,7 @@ func commitBacklog(t *testing.T, commands []*wire.Command) (b backlog) {
 		results := make([]state.Result, 1+len(commands))
 		for i, command := range append([]*wire.Command{create("in flight")}, commands...) {
 			proposers.Go(func() {
-				result, err := leader.Propose(t.Context(), command)
+				result, err := leader.ProposeWith(t.Context(), command, withEach...)
 				result.Err = err
 				results[i] = result
 			})
@@ -84,6 +84,16 @@ func TestConcurrentProposalsShareBoundedEntries(t *testing.T) {
 		command.GetCreateSessions().Specs[0].Files = []*pb.File{{Content: make([]byte, maxBatchBytes/2)}}
 	}
 	commitBacklog(t, large).expectSizes(t, 1, 2, 1)
+}
+
+func TestEachProposerHearsOfItsFirstCommand(t *testing.T) {
+	b := commitBacklog(t, creates(3), create("another"))
+	b.expectSizes(t, 2, 6)
+	for i, result := range b.results {
+		if want := fmt.Sprint("s", i); !slices.Equal(result.Sessions, []string{want}) {
+			t.Errorf("the proposer of %s was told %+v", want, result)
+		}
+	}
 }
 
 func TestStopWaitsBehindAtMostOneBatch(t *testing.T) {

@@ -56,6 +56,9 @@ func newFilter(caller authz.Caller, f *pb.SessionFilter) (filter, error) {
 
 // candidates yields, oldest first, the sessions after a sequence number that might match.
 func (f filter) candidates(s *state.State, after uint64) iter.Seq[*state.Session] {
+	if len(f.ids) == 0 && slices.Equal(f.states, []string{api.SessionPending}) {
+		return s.PendingAfter(after)
+	}
 	if len(f.ids) == 0 {
 		return s.Sessions(after)
 	}

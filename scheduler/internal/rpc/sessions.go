@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"slices"
 	"time"
 
 	"connectrpc.com/connect"
@@ -45,21 +46,24 @@ func (v sessionService) CreateSessions(ctx context.Context, request *pb.CreateSe
 	if v.State.Read(func(s *state.State) { err = checkConfined(s, caller, request.GetSessions()) }); err != nil {
 		return nil, err
 	}
-	result, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_CreateSessions{CreateSessions: create}})
+	result, err := v.Dispatcher.Create(ctx, create)
 	if err != nil {
 		return nil, err
 	}
-	response := &pb.CreateSessionsResponse{}
-	v.State.Read(func(s *state.State) {
-		for _, id := range result.Sessions {
-			described := &pb.Session{Id: id}
-			if session, err := caller.Session(s, id); err == nil {
-				described = s.Describe(session)
+	described := make([]*pb.Session, 0, len(result.Sessions))
+	// A page at a time, so that neither a stop nor a placement waits for a large answer.
+	for ids := range slices.Chunk(result.Sessions, maxPageSize) {
+		v.State.Read(func(s *state.State) {
+			for _, id := range ids {
+				if session, err := caller.Session(s, id); err == nil {
+					described = append(described, s.Describe(session))
+				} else {
+					described = append(described, &pb.Session{Id: id})
+				}
 			}
-			response.Sessions = append(response.Sessions, described)
-		}
-	})
-	return response, nil
+		})
+	}
+	return &pb.CreateSessionsResponse{Sessions: described}, nil
 }
 
 // checkConfined answers alike for another's pool or node and for none, before the state machine can tell them apart.

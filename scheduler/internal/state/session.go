@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"iter"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
@@ -98,6 +99,12 @@ func (s *State) SessionCount() int { return len(s.sessions) }
 // Pending yields the sessions that wait for a node, oldest first.
 func (s *State) Pending() iter.Seq[*Session] { return s.pending.after(0) }
 
+// PendingAfter is Pending from after a sequence number.
+func (s *State) PendingAfter(sequence uint64) iter.Seq[*Session] { return s.pending.after(sequence) }
+
+// AnyWaiting reports whether any session waits for a node, or to wake.
+func (s *State) AnyWaiting() bool { return s.pending.len()+len(s.waking) > 0 }
+
 // Request says what a pending session needs of a node, by its pool as it is now.
 func (s *State) Request(session *Session) placement.Request {
 	pool := s.fleet.Pools[session.Spec.GetPool()]
@@ -186,10 +193,7 @@ func (s *State) IdentityOf(session *Session) (identity.ID, error) {
 	if err != nil {
 		return identity.ID{}, err
 	}
-	tenant, pool, err := fleet.SplitPool(session.Spec.GetPool())
-	if err != nil {
-		return identity.ID{}, err
-	}
+	tenant, pool, _ := strings.Cut(session.Spec.GetPool(), "/") // It was one of the fleet's.
 	return identity.NewID(domain, tenant, pool, session.ID)
 }
 

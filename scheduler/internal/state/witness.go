@@ -1,9 +1,8 @@
 package state
 
 import (
+	"slices"
 	"strconv"
-
-	"k8s.io/utils/cpuset"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -27,7 +26,11 @@ func (st *Store) Witness(recorder audit.Recorder) (stop func()) {
 func (s *State) witness(build func() *pb.AuditEvent) {
 	if s.changes.witnessed {
 		event := build()
-		event.Time = timestamp(s.now)
+		if earlier := s.changes.events; len(earlier) > 0 {
+			event.Time = earlier[0].Time
+		} else {
+			event.Time = timestamp(s.now)
+		}
 		s.changes.events = append(s.changes.events, event)
 	}
 }
@@ -58,11 +61,34 @@ func (s *State) ScopeEvent(scope fleet.Scope, kind, action string) *pb.AuditEven
 	return event
 }
 
+// cpuList writes CPUs as the kernel does, such as "0-3,8". It runs for each placement while the state is locked.
+func cpuList(cpus []int) string {
+	if !slices.IsSorted(cpus) {
+		cpus = slices.Sorted(slices.Values(cpus))
+	}
+	list := make([]byte, 0, 32)
+	for i, cpu := range cpus {
+		switch follows := i > 0 && cpus[i-1] == cpu-1; {
+		case follows && i+1 < len(cpus) && cpus[i+1] == cpu+1:
+			continue
+		case follows:
+			list = append(list, '-')
+		case i > 0:
+			list = append(list, ',')
+		}
+		list = strconv.AppendInt(list, int64(cpu), 10)
+	}
+	return string(list)
+}
+
 func (s *State) witnessCreation(session *Session) {
 	s.witness(func() *pb.AuditEvent {
 		event := session.Event(audit.KindSession, "create")
-		event.Details = map[string]string{"user": session.Spec.GetUser(), "group": session.Spec.GetGroup()}
-		if task := session.Spec.GetNomad(); task != nil {
+		user, group, task := session.Spec.GetUser(), session.Spec.GetGroup(), session.Spec.GetNomad()
+		if user != "" || group != "" || task != nil {
+			event.Details = map[string]string{"user": user, "group": group}
+		}
+		if task != nil {
 			event.Details["nomad_namespace"], event.Details["nomad_job"], event.Details["nomad_allocation"] = task.GetNamespace(), task.GetJob(), task.GetAllocation()
 		}
 		return event
@@ -73,7 +99,7 @@ func (s *State) witnessPlacement(session *Session) {
 	s.witness(func() *pb.AuditEvent {
 		event := session.Event(audit.KindPlacement, "place")
 		event.Subject = session.Placement.Node
-		event.Details = map[string]string{"cpus": cpuset.New(session.Placement.CPUs...).String(), "image": session.Pool.Spec.GetImage()}
+		event.Details = map[string]string{"cpus": cpuList(session.Placement.CPUs), "image": session.Pool.Spec.GetImage()}
 		if vm := session.Placement.WarmVM; vm != "" {
 			event.Details["warm_vm"] = vm
 		}
@@ -85,7 +111,7 @@ func (s *State) witnessPlacement(session *Session) {
 func (s *State) witnessCores(session *Session, action string) {
 	s.witness(func() *pb.AuditEvent {
 		event := session.Event(audit.KindPlacement, action)
-		event.Subject, event.Details = session.Placement.Node, map[string]string{"cpus": cpuset.New(session.Placement.CPUs...).String()}
+		event.Subject, event.Details = session.Placement.Node, map[string]string{"cpus": cpuList(session.Placement.CPUs)}
 		return event
 	})
 }
@@ -94,7 +120,7 @@ func (s *State) witnessWarm(vm *WarmVM, action, reason string) {
 	s.witness(func() *pb.AuditEvent {
 		event := &pb.AuditEvent{Kind: audit.KindPlacement, Action: action, Pool: vm.Pool.Name, Node: vm.Placement.Node, Subject: vm.ID, Reason: reason}
 		if !vm.booted() {
-			event.Details = map[string]string{"cpus": cpuset.New(vm.Placement.CPUs...).String()}
+			event.Details = map[string]string{"cpus": cpuList(vm.Placement.CPUs)}
 		}
 		return event
 	})
