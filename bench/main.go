@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
@@ -25,6 +26,7 @@ type options struct {
 	only, out, dir, profile string
 	runs                    int
 	quick                   bool
+	churn                   time.Duration
 }
 
 func main() {
@@ -36,6 +38,7 @@ func main() {
 	flag.BoolVar(&o.quick, "quick", false, "run once at tiny sizes, to prove the harness, and write no results")
 	flag.StringVar(&o.dir, "dir", "/var/tmp", "where the servers' data goes; it should be on a disk")
 	flag.StringVar(&o.profile, "profile", "", "leave Go profiles in this directory, and write no results")
+	flag.DurationVar(&o.churn, "churn", 20*time.Minute, "how long to measure the churn for, after its warm-up")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -60,7 +63,7 @@ func run(ctx context.Context, o options) error {
 	if o.runs < 1 || flag.NArg() > 0 {
 		return errors.New("there must be at least one run, and suites are named with -only")
 	}
-	bench := measure.Bench{Runs: o.runs, Quick: o.quick}
+	bench := measure.Bench{Runs: o.runs, Quick: o.quick, Churn: o.churn}
 	if bench.BinDir, err = filepath.Abs(filepath.Join(o.out, "bin")); err != nil {
 		return err
 	}

@@ -7,10 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/outage"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 )
 
@@ -33,18 +31,6 @@ func (f *fleet) churn(ctx context.Context, enough func() bool) (replaced int, _ 
 	return replaced, nil
 }
 
-// pauseProbe returns how long a pause takes to be acknowledged, and lifts it.
-func (f *fleet) pauseProbe(ctx context.Context) (time.Duration, error) {
-	request := &pb.StopRequest{Scope: &pb.Scope{Kind: api.ScopePool, Name: rig.EmptyPool}, Wait: durationpb.New(0)}
-	began := time.Now()
-	if _, err := f.Client.Stops.Pause(ctx, request); err != nil {
-		return 0, err
-	}
-	took := time.Since(began)
-	_, err := f.Client.Stops.Resume(ctx, request)
-	return took, err
-}
-
 // probing pauses ten times a second while work runs, and reports how long that took.
 func (f *fleet) probing(ctx context.Context, work func() error) error {
 	var took []time.Duration
@@ -52,7 +38,7 @@ func (f *fleet) probing(ctx context.Context, work func() error) error {
 	done := make(chan struct{})
 	probes.Go(func() error {
 		for {
-			one, err := f.pauseProbe(ctx)
+			one, err := outage.Probe(ctx, f.Fleet)
 			if err != nil {
 				return err
 			}

@@ -30,6 +30,4 @@ func round(d time.Duration) time.Duration {
 	return d.Round(100 * time.Microsecond)
 }
 
-func seconds(value float64) time.Duration { return round(time.Duration(value * float64(time.Second))) }
-
 func mib(bytes int64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }

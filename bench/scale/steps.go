@@ -10,18 +10,14 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/outage"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit/scrape"
 )
 
-// These are the servers' defaults, which the steps count on.
-const (
-	lease = 10 * time.Second
-	// keptEntries is how much of the log a snapshot leaves.
-	keptEntries = 2048
-)
+// keptEntries is how much of the log a server's snapshot leaves.
+const keptEntries = 2048
 
 // fleet is what is being measured.
 type fleet struct {
@@ -34,7 +30,7 @@ type fleet struct {
 // run takes a new fleet in dir through every step, each of which must leave it full and running.
 func run(ctx context.Context, size size, dir string, out io.Writer) error {
 	return rig.WithFleet(ctx, dir, 3, func(ctx context.Context, founded *rig.Fleet) error {
-		seen := &nodes{starts: map[string]int{}, latest: map[string]simnode.Event{}, leases: newLeases()}
+		seen := &nodes{Leases: outage.NewLeases(), starts: map[string]int{}}
 		return (&fleet{founded, report{out}, size, seen}).takeSteps(ctx)
 	})
 }
@@ -68,17 +64,17 @@ func (f *fleet) takeSteps(ctx context.Context) error {
 // settle checks that nothing was lost, and reports on the leases and memory during the step.
 func (f *fleet) settle(ctx context.Context) error {
 	if !f.size.hasty {
-		if err := f.nodes.awaitRenewed(ctx, host.Uptime()); err != nil {
+		if err := f.nodes.AwaitRenewed(ctx, host.Uptime()); err != nil {
 			return err
 		}
 	}
 	if err := f.AwaitRunning(ctx, f.size.sessions); err != nil {
 		return err
 	}
-	leases := f.nodes.takeLeases()
-	if len(leases.times) > 0 {
-		f.figure("nodes that lost their lease", "%d; the least that one had left was %s", len(leases.lapsed), round(max(0, leases.closest)))
-		f.figure("most renewals in 100 ms", "%d", leases.busiest(100*time.Millisecond))
+	leases := f.nodes.Take()
+	if len(leases.Times) > 0 {
+		f.figure("nodes that lost their lease", "%d; the least that one had left was %s", len(leases.Lapsed), round(max(0, leases.Closest)))
+		f.figure("most renewals in 100 ms", "%d", leases.Busiest(100*time.Millisecond))
 	}
 	var resident, peak int64
 	for _, s := range f.Servers {
@@ -121,7 +117,7 @@ func (f *fleet) rest(ctx context.Context) error {
 		return err
 	}
 	f.figure("a scrape of the leader took", "%s, for %d series", round(time.Since(began)), len(before))
-	if err := f.nodes.awaitRenewed(ctx, host.Uptime()+lease/4); err != nil {
+	if err := f.nodes.AwaitRenewed(ctx, host.Uptime()+outage.Lease/4); err != nil {
 		return err
 	}
 	after, err := scrape.Metrics(ctx, leader.Metrics)
@@ -155,36 +151,29 @@ func (f *fleet) snapshot(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	f.figure("a snapshot kept entries from being applied", "%s", meanStep(after, "snapshot_copy"))
-	f.figure("it was then written in", "%s", meanStep(after, "snapshot_write"))
+	f.figure("a snapshot kept entries from being applied", "%s", meanStep(after, outage.SnapshotCopy))
+	f.figure("it was then written in", "%s", meanStep(after, outage.SnapshotWrite))
 	f.figure("size of the snapshot, and of raft.db", "%s and %s", mib(newestSnapshot(leader).bytes), mib(logBytes(leader)))
 
 	values, err := f.restart(ctx, follower)
-	if restores := int(values.Sum(stepSeconds+"_count", `"restore"`)); err == nil && restores <= min(own.index, 1) {
+	if restores, _ := outage.SnapshotLoad.Between(nil, values); err == nil && restores <= min(own.index, 1) {
 		err = fmt.Errorf("%s caught up without the leader's snapshot", follower.Name)
 	}
 	return err
 }
 
-const stepSeconds = "bulkhead_raft_duration_seconds"
-
-func meanStep(values scrape.Values, step string) time.Duration {
-	label := `step="` + step + `"`
-	return seconds(values.Sum(stepSeconds+"_sum", label) / max(1, values.Sum(stepSeconds+"_count", label)))
+func meanStep(values scrape.Values, step outage.Step) time.Duration {
+	_, mean := step.Between(nil, values)
+	return round(mean)
 }
 
 // restart starts a server that was killed, and returns its metrics once it is ready.
 func (f *fleet) restart(ctx context.Context, s *rig.Server) (scrape.Values, error) {
-	began := time.Now()
-	if err := s.Start(); err != nil {
-		return nil, err
+	took, values, err := outage.Restart(ctx, s)
+	if err == nil {
+		f.figure("started again, the server was ready in", "%s", round(took))
+		f.figure("loading a snapshot took", "%s", meanStep(values, outage.SnapshotLoad))
 	}
-	if err := s.AwaitReady(ctx); err != nil {
-		return nil, err
-	}
-	f.since("started again, the server was ready in", began)
-	values, err := scrape.Metrics(ctx, s.Metrics)
-	f.figure("loading a snapshot took", "%s", meanStep(values, "restore"))
 	return values, err
 }
 
@@ -199,31 +188,20 @@ func (f *fleet) restartFollower(ctx context.Context) error {
 }
 
 func (f *fleet) failOver(ctx context.Context) error {
-	leader, _, err := f.Roles(ctx)
+	killed, recovery, err := outage.KillLeader(ctx, f.Fleet, f.nodes.Leases)
 	if err != nil {
 		return err
 	}
-	began := time.Now()
-	leader.Kill()
-	if err := f.awaitService(ctx, began); err != nil {
+	if err := f.reportRecovery(ctx, recovery); err != nil {
 		return err
 	}
-	_, err = f.restart(ctx, leader)
+	_, err = f.restart(ctx, killed)
 	return err
 }
 
-// awaitService times the end of an outage.
-func (f *fleet) awaitService(ctx context.Context, began time.Time) error {
-	dead, asked := host.Uptime(), time.Since(began)
-	took, err := f.pauseProbe(ctx)
-	if err != nil {
-		return err
-	}
-	f.figure("a pause was acknowledged after", "%s", round(asked+took))
-	if err := f.nodes.awaitRenewed(ctx, dead); err != nil {
-		return err
-	}
-	f.since("every node had a new lease after", began)
+func (f *fleet) reportRecovery(ctx context.Context, recovery outage.Recovery) error {
+	f.figure("a pause was acknowledged after", "%s", round(recovery.Acknowledged))
+	f.figure("every node had a new lease after", "%s", round(recovery.Renewed))
 	values, err := f.LeaderMetrics(ctx)
 	f.figure("streams that were opened and given up", "%.0f", values.Sum("bulkhead_calls_total", "/Follow"))
 	return err
@@ -258,7 +236,11 @@ func (f *fleet) restartAll(ctx context.Context) error {
 			return err
 		}
 	}
-	return f.awaitService(ctx, began)
+	recovery, err := outage.AwaitService(ctx, f.Fleet, f.nodes.Leases, began)
+	if err != nil {
+		return err
+	}
+	return f.reportRecovery(ctx, recovery)
 }
 
 // queue has the dispatcher look for room at every change, and find a core each time that a session ends.

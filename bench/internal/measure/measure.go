@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
@@ -27,6 +28,8 @@ type Bench struct {
 	Runs int
 	// Quick asks for tiny sizes, which prove the harness and measure nothing.
 	Quick bool
+	// Churn is how long the churn is measured for.
+	Churn time.Duration
 	// ProfileDir, if set, is where to leave Go profiles.
 	ProfileDir string
 	// BinDir is where Binary builds.

@@ -33,10 +33,10 @@ type Fleet struct {
 }
 
 // WithFleet founds a fleet in dir, with the pools of PoolName and no nodes, and ends it once use has returned.
-// If a node fails, use's context ends.
-func WithFleet(ctx context.Context, dir string, servers int, use func(context.Context, *Fleet) error) (err error) {
+// If a node fails, use's context ends. Every server is given the flags.
+func WithFleet(ctx context.Context, dir string, servers int, use func(context.Context, *Fleet) error, flags ...string) (err error) {
 	f := &Fleet{Nodes: map[string]*simnode.Node{}}
-	if f.Servers, err = newServers(dir, servers); err != nil {
+	if f.Servers, err = newServers(dir, servers, flags); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)

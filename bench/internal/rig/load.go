@@ -20,19 +20,20 @@ const (
 // PoolName goes round the pools, each of which has a tenant of its own.
 func PoolName(i int) string { return fmt.Sprintf("tenant-%02d/agents", i%tenants) }
 
-func (f *Fleet) applyPools(ctx context.Context) error {
-	spec := &pb.Fleet{}
-	add := func(name string) (tenant string) {
-		tenant, pool, _ := strings.Cut(name, "/")
-		spec.Pools = append(spec.Pools, &pb.Pool{
-			Tenant: tenant, Name: pool, Sensitivity: "internal", Vcpus: 2, Memory: "2GiB",
-			Image: "registry.example.test/agent@sha256:" + strings.Repeat("0", 64),
-		})
-		return tenant
+// Pool describes one whose sessions each take a core of a simulated node.
+func Pool(name string) *pb.Pool {
+	tenant, pool, _ := strings.Cut(name, "/")
+	return &pb.Pool{
+		Tenant: tenant, Name: pool, Sensitivity: "internal", Vcpus: 2, Memory: "2GiB",
+		Image: "registry.example.test/agent@sha256:" + strings.Repeat("0", 64),
 	}
-	add(EmptyPool)
+}
+
+func (f *Fleet) applyPools(ctx context.Context) error {
+	spec := &pb.Fleet{Pools: []*pb.Pool{Pool(EmptyPool)}}
 	for i := range tenants {
-		spec.Tenants = append(spec.Tenants, &pb.Tenant{Name: add(PoolName(i))})
+		pool := Pool(PoolName(i))
+		spec.Pools, spec.Tenants = append(spec.Pools, pool), append(spec.Tenants, &pb.Tenant{Name: pool.GetTenant()})
 	}
 	_, err := f.Client.Fleet.Apply(ctx, &pb.ApplyRequest{Fleet: spec})
 	return err
@@ -54,16 +55,20 @@ func (f *Fleet) Create(ctx context.Context, count, firstTenant int) error {
 		for ; count > 0 && len(request.Sessions) < sessionBatch; count-- {
 			request.Sessions = append(request.Sessions, SessionSpec(PoolName(tenant)))
 		}
-		err := SlowlyUntil(ctx, func() error {
-			_, err := f.Client.Sessions.CreateSessions(ctx, request)
-			if err != nil && api.RefusalOf(err).GetReason() != api.RefusalRateLimited {
-				return Hopeless(err)
-			}
-			return err
-		})
-		if err != nil {
+		if err := f.Submit(ctx, request); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// Submit sends a request again for as long as it is told to slow down.
+func (f *Fleet) Submit(ctx context.Context, request *pb.CreateSessionsRequest) error {
+	return SlowlyUntil(ctx, func() error {
+		_, err := f.Client.Sessions.CreateSessions(ctx, request)
+		if err != nil && api.RefusalOf(err).GetReason() != api.RefusalRateLimited {
+			return Hopeless(err)
+		}
+		return err
+	})
 }

@@ -65,14 +65,18 @@ func (f *Fleet) JoinNodes(ctx context.Context, count, cores int, observe func(si
 
 func nodeName(i int) string { return fmt.Sprintf("node-%04d", i) }
 
-// NodesHave says if the nodes do not have just so many sessions running and frozen.
-func (f *Fleet) NodesHave(wantRunning, wantFrozen int) error {
-	var running, frozen int
+// Count returns how many sessions run on the nodes, and how many more are frozen.
+func (f *Fleet) Count() (running, frozen int) {
 	for _, node := range f.Nodes {
 		r, f := node.Count()
 		running, frozen = running+r, frozen+f
 	}
-	if running != wantRunning || frozen != wantFrozen {
+	return running, frozen
+}
+
+// NodesHave says if the nodes do not have just so many sessions running and frozen.
+func (f *Fleet) NodesHave(wantRunning, wantFrozen int) error {
+	if running, frozen := f.Count(); running != wantRunning || frozen != wantFrozen {
 		return fmt.Errorf("%d sessions run and %d are frozen, not %d and %d", running, frozen, wantRunning, wantFrozen)
 	}
 	return nil

@@ -25,15 +25,16 @@ func BecomeServerIfAsked() {
 	}
 }
 
-// Server is a `bulkhead server run` with default settings, in a process of its own.
+// Server is a `bulkhead server run` in a process of its own.
 type Server struct {
 	process
 	Name, Dir        string
 	Address, Metrics string
+	flags            []string
 }
 
 // newServers picks loopback ports that are free just now.
-func newServers(parent string, count int) (servers []*Server, _ error) {
+func newServers(parent string, count int, flags []string) (servers []*Server, _ error) {
 	var ports []string
 	for range 2 * count {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -45,7 +46,7 @@ func newServers(parent string, count int) (servers []*Server, _ error) {
 	}
 	for i := range count {
 		name := fmt.Sprintf("server-%d", i+1)
-		servers = append(servers, &Server{Name: name, Dir: filepath.Join(parent, name), Address: ports[i], Metrics: ports[count+i]})
+		servers = append(servers, &Server{Name: name, Dir: filepath.Join(parent, name), Address: ports[i], Metrics: ports[count+i], flags: flags})
 	}
 	return servers, nil
 }
@@ -57,7 +58,7 @@ func (s *Server) Start(flags ...string) error {
 		return err
 	}
 	args := []string{"server", "run", "--name", s.Name, "--data-dir", s.Dir, "--listen", s.Address, "--metrics-listen", s.Metrics}
-	cmd := exec.Command(self, slices.Concat(args, flags)...)
+	cmd := exec.Command(self, slices.Concat(args, s.flags, flags)...)
 	cmd.Env = append(os.Environ(), serverEnv+"="+s.profileSocket())
 	return s.start(cmd, s.Dir+".log")
 }
