@@ -55,34 +55,76 @@ func parse(text string) Schema {
 
 // Check refuses a command that a server which applies only this version would misread.
 func (s Schema) Check(command *wire.Command, version uint32) error {
-	return s.check(command.ProtoReflect(), version)
+	return checker{s, version, map[protoreflect.MessageDescriptor][]suspect{}}.check(command.ProtoReflect())
 }
 
-func (s Schema) check(message protoreflect.Message, version uint32) (err error) {
+// checker looks only at suspects, since one command may hold many thousands of messages.
+type checker struct {
+	schema   Schema
+	version  uint32
+	suspects map[protoreflect.MessageDescriptor][]suspect
+}
+
+// A suspect is a field that is too new, or that holds messages.
+type suspect struct {
+	field protoreflect.FieldDescriptor
+	needs uint32
+}
+
+func (c checker) suspectsOf(message protoreflect.MessageDescriptor) []suspect {
+	suspects, known := c.suspects[message]
+	if known {
+		return suspects
+	}
+	for i := range message.Fields().Len() {
+		field := message.Fields().Get(i)
+		held := field
+		if field.IsMap() {
+			held = field.MapValue()
+		}
+		if needs := cmp.Or(c.schema[Field{message.FullName(), field.Number()}], state.LogVersion); needs > c.version || held.Message() != nil {
+			suspects = append(suspects, suspect{field, needs})
+		}
+	}
+	c.suspects[message] = suspects
+	return suspects
+}
+
+func (c checker) check(message protoreflect.Message) (err error) {
 	// Today's servers would keep it unread, and a later release would give it a meaning on replay.
 	if len(message.GetUnknown()) > 0 {
 		return transport.Errorf(connect.CodeInvalidArgument,
 			"the %s has a field that this server does not know; upgrade the servers before clients and nodes", message.Descriptor().Name())
 	}
-	message.Range(func(field protoreflect.FieldDescriptor, value protoreflect.Value) bool {
-		switch needs := cmp.Or(s[Field{message.Descriptor().FullName(), field.Number()}], state.LogVersion); {
-		case needs > version:
-			err = upgradePending(field, needs, version)
-		case field.IsMap():
-			if field.MapValue().Message() != nil {
-				value.Map().Range(func(_ protoreflect.MapKey, item protoreflect.Value) bool {
-					err = s.check(item.Message(), version)
-					return err == nil
-				})
-			}
-		case field.Message() == nil:
-		case field.IsList():
-			for i := 0; i < value.List().Len() && err == nil; i++ {
-				err = s.check(value.List().Get(i).Message(), version)
-			}
+	for _, s := range c.suspectsOf(message.Descriptor()) {
+		switch {
+		case !message.Has(s.field):
+		case s.needs > c.version:
+			err = upgradePending(s.field, s.needs, c.version)
+		case s.field.IsMap():
+			err = c.checkMap(message.Get(s.field).Map())
+		case s.field.IsList():
+			err = c.checkList(message.Get(s.field).List())
 		default:
-			err = s.check(value.Message(), version)
+			err = c.check(message.Get(s.field).Message())
 		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c checker) checkList(items protoreflect.List) (err error) {
+	for i := 0; i < items.Len() && err == nil; i++ {
+		err = c.check(items.Get(i).Message())
+	}
+	return err
+}
+
+func (c checker) checkMap(items protoreflect.Map) (err error) {
+	items.Range(func(_ protoreflect.MapKey, item protoreflect.Value) bool {
+		err = c.check(item.Message())
 		return err == nil
 	})
 	return err
