@@ -19,6 +19,9 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/dev"
 )
 
+// Assets has the kernel and busybox. The path is from the top of the checkout.
+const Assets = "lib/bulkhead"
+
 // Fleet is one server, one gateway and one node, with the tenant "demo".
 type Fleet struct {
 	*api.Client
@@ -42,7 +45,7 @@ func Start(ctx context.Context, b *measure.Bench, flags ...string) (_ *Fleet, er
 	if f.Dir, err = b.TempDir("dev"); err != nil {
 		return nil, err
 	}
-	assets, err := filepath.Abs("lib/bulkhead")
+	assets, err := filepath.Abs(Assets)
 	if err != nil {
 		return nil, err
 	}
@@ -83,11 +86,16 @@ func (f *Fleet) PID(daemon string) (int, error) {
 	return strconv.Atoi(string(bytes.TrimSpace(content)))
 }
 
-// CLI runs the bulkhead command as the fleet's operator, and returns what it printed.
-func (f *Fleet) CLI(ctx context.Context, args ...string) (string, error) {
+// Command is the bulkhead command, as the fleet's operator.
+func (f *Fleet) Command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, f.binary, args...)
 	cmd.Env = append(os.Environ(), "BULKHEAD_ADDR="+f.env.Addr, "BULKHEAD_TOKEN="+f.env.Token, "BULKHEAD_CACERT="+f.env.CACert)
-	output, err := cmd.Output()
+	return cmd
+}
+
+// CLI runs Command, and returns what it printed.
+func (f *Fleet) CLI(ctx context.Context, args ...string) (string, error) {
+	output, err := f.Command(ctx, args...).Output()
 	if failure, ok := errors.AsType[*exec.ExitError](err); ok {
 		err = fmt.Errorf("bulkhead %s: %w: %s", strings.Join(args, " "), err, bytes.TrimSpace(failure.Stderr))
 	}

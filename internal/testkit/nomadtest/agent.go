@@ -126,7 +126,9 @@ func (a *Agent) Log() string {
 
 // PluginPIDs returns the running processes of the agent's external plugins.
 func (a *Agent) PluginPIDs() (pids []int) {
-	for _, pid := range a.descendants() {
+	descendants, err := ProcessesIn(a.dir)
+	check(a.cluster.t, err)
+	for _, pid := range descendants {
 		if command, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); strings.HasPrefix(string(command), filepath.Join(a.dir, "plugins")) {
 			pids = append(pids, pid)
 		}
@@ -134,33 +136,35 @@ func (a *Agent) PluginPIDs() (pids []int) {
 	return pids
 }
 
-// descendants goes by working directory: plugins, log collectors and tasks leave the agent's process
-// group and outlive it, but all work in a directory that no other process can see.
-func (a *Agent) descendants() (pids []int) {
+// ProcessesIn finds what an agent in dir has started. Plugins, log collectors and tasks leave the agent's
+// process group and outlive it, but all work below that directory, which is the agent's alone.
+func ProcessesIn(dir string) (pids []int, _ error) {
 	entries, err := os.ReadDir("/proc")
-	check(a.cluster.t, err)
 	for _, entry := range entries {
 		pid, notProcess := strconv.Atoi(entry.Name())
-		if cwd, _ := os.Readlink("/proc/" + entry.Name() + "/cwd"); notProcess == nil && strings.HasPrefix(cwd+"/", a.dir+"/") {
+		if cwd, _ := os.Readlink("/proc/" + entry.Name() + "/cwd"); notProcess == nil && strings.HasPrefix(cwd+"/", dir+"/") {
 			pids = append(pids, pid)
 		}
 	}
-	return pids
+	return pids, err
+}
+
+// KillProcessesIn fails unless there were none left to kill.
+func KillProcessesIn(dir string) error {
+	left, err := ProcessesIn(dir)
+	for _, pid := range left {
+		_ = syscall.Kill(pid, syscall.SIGKILL) // It may have ended meanwhile.
+	}
+	if len(left) > 0 {
+		return fmt.Errorf("processes %v still run in %s", left, dir)
+	}
+	return err
 }
 
 func (a *Agent) end() {
 	t := a.cluster.t
 	a.Kill()
-	testkit.Eventually(t, func() error {
-		left := a.descendants()
-		for _, pid := range left {
-			_ = syscall.Kill(pid, syscall.SIGKILL) // It may have ended meanwhile.
-		}
-		if len(left) > 0 {
-			return fmt.Errorf("processes %v of agent %s still run", left, a.name)
-		}
-		return nil
-	})
+	testkit.Eventually(t, func() error { return KillProcessesIn(a.dir) })
 	if log := a.Log(); t.Failed() {
 		t.Logf("the log of Nomad's agent %s ends with:\n%s", a.name, log[max(0, len(log)-maxLogBytes):])
 	}

@@ -1,9 +1,9 @@
 package nomadtest
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
-	"testing"
 
 	"golang.org/x/sys/unix"
 )
@@ -11,16 +11,20 @@ import (
 // cgroupLock is held, shared, by each test that runs Nomad. It is empty unless tests made Nomad's cgroups.
 const cgroupLock = "/run/bulkhead-nomadtest.lock"
 
-// borrowCgroups has the last test that ends remove the cgroups that clients make, which have the same
+// BorrowCgroups has the last borrower remove the cgroups that clients make, which have the same
 // names on the whole host. It leaves them if they were there before any test.
-func borrowCgroups(t testing.TB) {
+func BorrowCgroups() (giveBack func() error, _ error) {
 	lock, err := os.OpenFile(cgroupLock, os.O_RDWR|os.O_CREATE, 0o600)
-	check(t, err)
-	check(t, unix.Flock(int(lock.Fd()), unix.LOCK_SH))
-	if len(cgroups()) == 0 {
-		check(t, lock.Truncate(1))
+	if err != nil {
+		return nil, err
 	}
-	t.Cleanup(func() {
+	if err = unix.Flock(int(lock.Fd()), unix.LOCK_SH); err == nil && len(cgroups()) == 0 {
+		err = lock.Truncate(1)
+	}
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return func() error {
 		defer lock.Close()
 		last := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil
 		if info, err := lock.Stat(); last && err == nil && info.Size() > 0 {
@@ -28,10 +32,11 @@ func borrowCgroups(t testing.TB) {
 				_ = unix.Rmdir(path) // One that is in use is left for the next test.
 			}
 			if len(cgroups()) == 0 {
-				check(t, lock.Truncate(0))
+				return lock.Truncate(0)
 			}
 		}
-	})
+		return nil
+	}, nil
 }
 
 // cgroups returns Nomad's, deepest first, in v2's one hierarchy and in each of v1's.

@@ -53,7 +53,9 @@ type Cluster struct {
 func Start(t testing.TB) *Cluster {
 	t.Helper()
 	checkIsolated(t)
-	borrowCgroups(t)
+	giveBack, err := BorrowCgroups()
+	check(t, err)
+	t.Cleanup(func() { check(t, giveBack()) })
 	dir, err := os.MkdirTemp("/var/tmp", "nomad-")
 	check(t, err)
 	// Detaching this takes along what Nomad mounts for each task.
@@ -100,18 +102,23 @@ type Client struct {
 	Config string
 }
 
-// StartClient starts a client, and waits until the server knows that it is ready and its driver is healthy.
-func (c *Cluster) StartClient(client Client) *Agent {
-	c.t.Helper()
-	a := c.newAgent(client.Name, client.Config, fmt.Sprintf(`client {
+// ClientConfig is the HCL of a client that probes no cloud, and loads one driver.
+func ClientConfig(serverRPC, driver string) string {
+	return fmt.Sprintf(`client {
   enabled           = true
-  servers           = ["127.0.0.1:%d"]
+  servers           = [%q]
   network_interface = "lo"
   options {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
     "driver.allowlist"     = %q
   }
-}`, c.Server.rpcPort, client.Driver))
+}`, serverRPC, driver)
+}
+
+// StartClient starts a client, and waits until the server knows that it is ready and its driver is healthy.
+func (c *Cluster) StartClient(client Client) *Agent {
+	c.t.Helper()
+	a := c.newAgent(client.Name, client.Config, ClientConfig(fmt.Sprint("127.0.0.1:", c.Server.rpcPort), client.Driver))
 	if client.Plugin != "" {
 		program, err := os.ReadFile(client.Plugin)
 		check(c.t, err)
