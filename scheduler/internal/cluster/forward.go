@@ -13,6 +13,7 @@ import (
 	"net/http/httptrace"
 	"net/http/httputil"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"connectrpc.com/connect"
@@ -55,7 +56,7 @@ func forward(to *route, w http.ResponseWriter, request *http.Request) error {
 		var sent atomic.Bool
 		ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { sent.Store(true) }})
 		proxy := httputil.ReverseProxy{
-			Transport: to.line, Rewrite: asCaller, ModifyResponse: keepWhole, ErrorLog: quiet,
+			Transport: to.line, Rewrite: asCaller, ModifyResponse: keepWhole, ErrorLog: quiet, BufferPool: copyBuffers{},
 			ErrorHandler: func(http.ResponseWriter, *http.Request, error) {
 				if failure = raftstore.NoLeader("cannot reach " + NameOf(to.leader)); sent.Load() {
 					failure = cutShort(errLeaderLost)
@@ -71,6 +72,17 @@ var (
 	errLeaderLost = errors.New("the leader was lost")
 	quiet         = stdlog.New(io.Discard, "", 0)
 )
+
+// copyBuffers spare the proxy a new one for each call, of which a pause brings one from every node.
+type copyBuffers struct{}
+
+type copyBuffer = [16 << 10]byte
+
+var spareBuffers = sync.Pool{New: func() any { return new(copyBuffer) }}
+
+func (copyBuffers) Get() []byte { return spareBuffers.Get().(*copyBuffer)[:] }
+
+func (copyBuffers) Put(buffer []byte) { spareBuffers.Put((*copyBuffer)(buffer)) }
 
 func asCaller(r *httputil.ProxyRequest) {
 	r.Out.URL.Scheme, r.Out.URL.Host = "https", "bulkhead"

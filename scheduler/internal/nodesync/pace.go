@@ -89,13 +89,17 @@ type pacedBody struct {
 
 func (b *pacedBody) Read(buffer []byte) (int, error) {
 	n, err := b.ReadCloser.Read(buffer[:min(len(buffer), callBytes)])
-	ctx, cancel := context.WithTimeout(b.ctx, maxPaceWait)
-	defer cancel()
-	if b.pace.WaitN(ctx, b.owed+n) != nil {
+	if cost := b.owed + n; !b.pace.AllowN(time.Now(), cost) && !b.await(cost) {
 		return 0, transport.Errorf(connect.CodeResourceExhausted, "this node calls too fast; it must slow down")
 	}
 	b.owed = 0
 	return n, err
+}
+
+func (b *pacedBody) await(cost int) bool {
+	ctx, cancel := context.WithTimeout(b.ctx, maxPaceWait)
+	defer cancel()
+	return b.pace.WaitN(ctx, cost) == nil
 }
 
 func (a *allowance) admitOffer() error {

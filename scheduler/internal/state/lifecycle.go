@@ -44,8 +44,8 @@ func (s *State) enterNode(session *Session) {
 }
 
 func (n *Node) count(session *Session, change int) {
-	if count(n.perPool, session.Spec.GetPool(), change); session.Pool.KeepRunning {
-		count(n.keepRunning, session.Spec.GetPool(), change)
+	if count(n.perPool, session.Pool.Name, change); session.Pool.KeepRunning {
+		count(n.keepRunning, session.Pool.Name, change)
 	}
 }
 

@@ -149,7 +149,7 @@ func (s *State) setMeter(session *Session) {
 
 // startMeter keeps any totals that a snapshot had.
 func (s *State) startMeter(session *Session) {
-	key, m := poolOnNode{session.Spec.GetPool(), session.Placement.Node}, &session.meter
+	key, m := poolOnNode{session.Pool.Name, session.Placement.Node}, &session.meter
 	if m.clock = s.holdClocks[key]; m.clock == nil {
 		m.clock = &holdClock{}
 		s.holdClocks[key] = m.clock
