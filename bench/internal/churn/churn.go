@@ -9,9 +9,10 @@
 //   - one session runs a command on the real node, which has two at a time at most.
 //
 // Some things are meant to grow up to a limit. So the warm-up runs at five times that pace until each limit has been
-// seen to bite: those on ended sessions, usage records, both kinds of receipt, the audit trail, and the real node's
-// logs. Sessions have 2 KiB of labels to get there sooner, and the audit trail and the real node's spool are set
-// small. Nothing else differs from the defaults. A minute at the usual pace follows, and then the time given by -churn.
+// seen to bite: those on ended sessions, usage records, both kinds of receipt, snapshots, the audit trail, and the real
+// node's logs. Sessions have 2 KiB of labels to get there sooner, and the audit trail and the real node's spool are set
+// small. No other limit differs from its default. A minute at the usual pace follows, and then the time given by -churn.
+// The warm-up leaves raft.db, which never shrinks, larger than that pace needs, so growth inside it would show late.
 //
 // Each daemon is sampled every five seconds, between the real node's sessions: Go's heap goal, which is twice what is
 // live, its resident memory, goroutines, descriptors, and the blocks of its data directory. A leak lifts the floor,

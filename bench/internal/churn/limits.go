@@ -13,13 +13,15 @@ import (
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/outage"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 )
 
 // These are the daemons' own limits.
 const (
-	keptSessions = 10_000
-	keptLogs     = 1000
+	keptSessions  = 10_000
+	keptLogs      = 1000
+	keptSnapshots = 2
 )
 
 // awaitLimits returns once all that is meant to grow up to a limit has reached it.
@@ -32,9 +34,11 @@ func (l *load) awaitLimits(ctx context.Context, b *measure.Bench) error {
 		if err != nil {
 			return err
 		}
+		snapshots, _ := outage.SnapshotWrite.Between(nil, values)
 		var growing []string
 		for name, reached := range map[string]bool{
 			"ended sessions":       l.tally[exits].Load() > keptSessions,
+			"snapshots":            snapshots > keptSnapshots,
 			"usage records":        values["bulkhead_fleet_usage_dropped_timestamp_seconds"] > 0,
 			"the audit trail":      values["bulkhead_audit_evicted_records_total"] > 0,
 			"receipts of sessions": l.isDropped(ctx, &l.firstNarrow),

@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
 // Lease is the servers' default.
@@ -70,6 +71,18 @@ func (l *Leases) Take() (taken Renewals) {
 	defer l.mu.Unlock()
 	taken, l.renewals = l.renewals, noRenewals()
 	return taken
+}
+
+// Lost counts the nodes that have no lease now, or have been without one since the last Take.
+func (l *Leases) Lost() (nodes int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for name, latest := range l.latest {
+		if l.renewals.Lapsed[name] || latest.Until <= host.Uptime() {
+			nodes++
+		}
+	}
+	return nodes
 }
 
 // AwaitRenewed returns once every node has a lease that it asked for after a moment on host.Uptime's clock.

@@ -116,7 +116,7 @@ func (f *fleet) failOver(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	lapsed := len(f.leases.Take().Lapsed)
+	lapsed := f.leases.Lost()
 	ready, values, err := outage.Restart(ctx, killed)
 	if err != nil {
 		return err

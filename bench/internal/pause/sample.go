@@ -61,7 +61,8 @@ func (f *fleet) timeStop(ctx context.Context, call func(context.Context, *pb.Sto
 			receipt.GetAction(), receipt.GetSessions(), len(receipt.GetParties()), receipt.GetUnconfirmed())
 	}
 	if _, frozen := f.Count(); frozen != wantFrozen {
-		return 0, fmt.Errorf("after a %s, %d sessions are frozen, not %d", receipt.GetAction(), frozen, wantFrozen)
+		return 0, fmt.Errorf("after a %s, %d sessions are frozen, not %d; %d nodes have had their lease run out, as they do if the machine is busy",
+			receipt.GetAction(), frozen, wantFrozen, f.leases.Lost())
 	}
 	return took, nil
 }
