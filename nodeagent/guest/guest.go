@@ -40,6 +40,7 @@ func Main() {
 
 // serveContainer does not return. It leaves ending the machine to whoever made the container.
 func serveContainer(options service.Options) {
+	options.Contained = true
 	fmt.Fprintln(os.Stderr, "bulkhead-guest:", serve(boot.SetupContainer, options))
 	os.Exit(1)
 }

@@ -7,8 +7,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/hashicorp/yamux"
-
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
 
@@ -95,6 +93,15 @@ func (c *call) end(result guestproto.Result, err error) {
 	close(c.ended)
 }
 
+func (c *call) succeeded() bool {
+	select {
+	case <-c.ended:
+		return c.err == nil
+	default:
+		return false
+	}
+}
+
 // explain tells an I/O error that the call's interruption has caused from one of the transport's own.
 func (c *call) explain(err error) error {
 	switch {
@@ -114,14 +121,19 @@ func broken(cause error) error {
 	return fmt.Errorf("cannot finish a call to the guest: %w", cause)
 }
 
-func (c *call) writeLoop(session *yamux.Session) {
+func (c *call) writeLoop(session *muxSession) {
 	stream, err := session.OpenStream()
 	if err != nil {
 		_ = session.Close() // It will open no other stream either.
 		c.end(guestproto.Result{}, err)
 		return
 	}
-	defer stream.Close()
+	defer func() {
+		if c.succeeded() {
+			defer session.conn.Finished(stream.StreamID())()
+		}
+		_ = stream.Close()
+	}()
 	context.AfterFunc(c.ctx, func() { _ = stream.SetDeadline(time.Unix(1, 0)) })
 	go func() { c.end(c.readLoop(stream)) }()
 	for {

@@ -55,13 +55,18 @@ type Client struct {
 
 	// session holds the current session, or nil. It is empty while a call checks or dials, which
 	// makes it a lock that a context can interrupt.
-	session chan *yamux.Session
+	session chan *muxSession
+}
+
+type muxSession struct {
+	*yamux.Session
+	conn *guestproto.Gatherer
 }
 
 // New returns a client that dials on its first call, and again after a connection has failed. Dial
 // must return when its context ends.
 func New(dial func(context.Context) (net.Conn, error)) *Client {
-	c := &Client{dial: dial, session: make(chan *yamux.Session, 1)}
+	c := &Client{dial: dial, session: make(chan *muxSession, 1)}
 	c.life, c.close = context.WithCancel(context.Background())
 	c.session <- nil
 	return c
@@ -79,8 +84,8 @@ func (c *Client) Close() error {
 }
 
 // connect returns a session that has not failed yet. Closing the client must end ctx.
-func (c *Client) connect(ctx context.Context) (*yamux.Session, error) {
-	var session *yamux.Session
+func (c *Client) connect(ctx context.Context) (*muxSession, error) {
+	var session *muxSession
 	select {
 	case session = <-c.session:
 		defer func() { c.session <- session }()
@@ -98,10 +103,14 @@ func (c *Client) connect(ctx context.Context) (*yamux.Session, error) {
 		return nil, err
 	}
 	guestproto.DisableTimeouts(conn)
-	if session, err = yamux.Client(&guardedConn{Conn: conn}, guestproto.MuxConfig()); err != nil {
+	gatherer := &guestproto.Gatherer{Conn: &guardedConn{Conn: conn}}
+	mux, err := yamux.Client(gatherer, guestproto.MuxConfig())
+	if err != nil {
 		_ = conn.Close()
+		return nil, err
 	}
-	return session, err
+	session = &muxSession{mux, gatherer}
+	return session, nil
 }
 
 // Ping returns nil once the service has answered.

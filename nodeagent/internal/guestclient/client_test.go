@@ -151,7 +151,7 @@ func TestGuestMayOnlyAnswer(t *testing.T) {
 				accepted <- n
 			})
 			wantTransportError(t, client.Ping(t.Context()))
-			if n := <-accepted; n > muxHeaderBytes {
+			if n := <-accepted; n > guestproto.MuxHeaderBytes {
 				t.Fatalf("the client read %d bytes", n)
 			}
 		})
@@ -191,7 +191,7 @@ func TestCallsToAFrozenGuestEndWhenAsked(t *testing.T) {
 		},
 		"in the middle of a frame": func(t *testing.T, frozen func()) *Client {
 			return mockGuest(t, func(conn net.Conn) {
-				_, _ = conn.Read(make([]byte, muxHeaderBytes))
+				_, _ = conn.Read(make([]byte, guestproto.MuxHeaderBytes))
 				go func() { _, _ = io.Copy(io.Discard, conn) }()
 				_, _ = conn.Write([]byte{0, 0, 0, 2, 0, 0, 0, 1, 0, 0, 0, 99, 'x'})
 				frozen()
@@ -336,7 +336,7 @@ func FuzzConnection(f *testing.F) {
 	f.Fuzz(func(t *testing.T, garbage []byte) {
 		client := mockGuest(t, func(conn net.Conn) {
 			defer conn.Close()
-			_, _ = conn.Read(make([]byte, muxHeaderBytes))
+			_, _ = conn.Read(make([]byte, guestproto.MuxHeaderBytes))
 			go func() { _, _ = io.Copy(io.Discard, conn) }()
 			_, _ = conn.Write(garbage)
 		})

@@ -5,14 +5,8 @@ import (
 	"errors"
 	"io"
 	"net"
-)
 
-// From the yamux specification: a header is a version, a type, flags (2 bytes), a stream (4) and a length (4).
-const (
-	muxHeaderBytes      = 12
-	muxTypeData         = 0
-	muxTypeWindowUpdate = 1
-	muxFlagSYN          = 1
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
 
 var errUnsolicited = errors.New("the guest sent a frame that answers no call")
@@ -22,7 +16,7 @@ var errUnsolicited = errors.New("the guest sent a frame that answers no call")
 // sent those and read nothing could use up the node agent's memory.
 type guardedConn struct {
 	net.Conn
-	header    [muxHeaderBytes]byte
+	header    [guestproto.MuxHeaderBytes]byte
 	unread    []byte // the part of header that yamux has yet to see
 	bodyBytes int64  // what is left of the current frame's body
 }
@@ -48,10 +42,10 @@ func (c *guardedConn) readHeader() error {
 		return err
 	}
 	kind, flags := c.header[1], binary.BigEndian.Uint16(c.header[2:])
-	if (kind != muxTypeData && kind != muxTypeWindowUpdate) || flags&muxFlagSYN != 0 {
+	if (kind != guestproto.MuxTypeData && kind != guestproto.MuxTypeWindowUpdate) || flags&guestproto.MuxFlagSYN != 0 {
 		return errUnsolicited
 	}
-	if kind == muxTypeData {
+	if kind == guestproto.MuxTypeData {
 		c.bodyBytes = int64(binary.BigEndian.Uint32(c.header[8:]))
 	}
 	c.unread = c.header[:]

@@ -36,6 +36,7 @@ func Setup() error {
 			return fmt.Errorf("cannot %s: %w", step.action, err)
 		}
 	}
+	calmSysmon()
 	return nil
 }
 

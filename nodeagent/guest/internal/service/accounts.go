@@ -102,7 +102,7 @@ func (a accounts) addGroups(user *account, group string) error {
 
 // read returns the well-formed records of a file, which may be missing.
 func (a accounts) read(name string, minFields int) ([]record, error) {
-	file, err := os.Open(filepath.Join(a.dir, name))
+	file, err := openPlain(filepath.Join(a.dir, name), os.O_RDONLY)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

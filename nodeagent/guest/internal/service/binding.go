@@ -75,13 +75,14 @@ func (s *service) setHostname(name string) error {
 	if err := syscall.Sethostname([]byte(name)); err != nil {
 		return invalid("cannot set the host name %q: %v", name, err)
 	}
-	// Programs such as sudo look up the host's own name. The others run without these files.
-	_ = os.WriteFile(filepath.Join(s.etc, "hostname"), []byte(name+"\n"), 0o644)
-	if hosts, err := os.OpenFile(filepath.Join(s.etc, "hosts"), os.O_WRONLY|os.O_APPEND, 0); err == nil {
-		defer hosts.Close()
-		fmt.Fprintf(hosts, "127.0.1.1 %s\n", name)
-	}
+	writeHostname(s.etc, name)
 	return nil
+}
+
+// writeHostname is for programs such as sudo, which look up the host's own name. The others run without these files.
+func writeHostname(etc, name string) {
+	_ = writePlain(filepath.Join(etc, "hostname"), os.O_CREATE|os.O_TRUNC, []byte(name+"\n"))
+	_ = writePlain(filepath.Join(etc, "hosts"), os.O_APPEND, []byte("127.0.1.1 "+name+"\n"))
 }
 
 func checkEnv(env []string) error {

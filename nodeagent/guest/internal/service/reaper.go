@@ -4,8 +4,12 @@ import (
 	"errors"
 	"os"
 	"os/signal"
+	"runtime"
 	"sync"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Values for oom_score_adj.
@@ -14,12 +18,15 @@ const (
 	oomNormal = "0"
 )
 
+// usualTimerSlack is the kernel's default.
+const usualTimerSlack = 50 * time.Microsecond
+
 // reaper starts children and collects their exit statuses. Init has to wait for any child, which
 // would steal statuses from os/exec, so nothing here uses that package.
 type reaper struct {
-	init    bool
-	sigchld chan os.Signal
-	running sync.WaitGroup
+	init, contained bool
+	sigchld         chan os.Signal
+	running         sync.WaitGroup
 
 	// mu is held to start, signal or reap, so a pid in children is never another process's.
 	mu       sync.Mutex
@@ -35,8 +42,8 @@ type child struct {
 	exitCode uint8
 }
 
-func startReaper(init bool) *reaper {
-	r := &reaper{init: init, sigchld: make(chan os.Signal, 1), children: make(map[int]*child)}
+func startReaper(o Options) *reaper {
+	r := &reaper{init: o.Init, contained: o.Contained, sigchld: make(chan os.Signal, 1), children: make(map[int]*child)}
 	r.adjustOOMScore(oomNever)
 	signal.Notify(r.sigchld, syscall.SIGCHLD)
 	go func() {
@@ -60,11 +67,10 @@ func (r *reaper) stop() {
 	close(r.sigchld)
 }
 
-// adjustOOMScore may fail, for lack of /proc or of privilege. The kernel spares a machine's own init
-// regardless; the score matters to the init of a container.
+// adjustOOMScore may fail, for lack of /proc or of privilege.
 func (r *reaper) adjustOOMScore(score string) {
-	if r.init {
-		_ = os.WriteFile("/proc/self/oom_score_adj", []byte(score), 0)
+	if r.contained {
+		_ = writePlain("/proc/self/oom_score_adj", 0, []byte(score))
 	}
 }
 
@@ -77,7 +83,7 @@ func (r *reaper) start(path string, argv []string, attr *syscall.ProcAttr) (*chi
 	}
 	// The score is inherited. Correcting the child's afterwards would miss what it forks meanwhile.
 	r.adjustOOMScore(oomNormal)
-	pid, err := syscall.ForkExec(path, argv, attr)
+	pid, err := r.forkExec(path, argv, attr)
 	r.adjustOOMScore(oomNever)
 	if err != nil {
 		return nil, err
@@ -86,6 +92,16 @@ func (r *reaper) start(path string, argv []string, attr *syscall.ProcAttr) (*chi
 	r.children[pid] = c
 	r.running.Add(1)
 	return c, nil
+}
+
+// forkExec keeps a child from inheriting the timer slack that some of a VM's init's threads have.
+func (r *reaper) forkExec(path string, argv []string, attr *syscall.ProcAttr) (pid int, err error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if r.init {
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(usualTimerSlack), 0, 0, 0)
+	}
+	return syscall.ForkExec(path, argv, attr)
 }
 
 func (r *reaper) reap() {

@@ -2,10 +2,11 @@ package service
 
 import (
 	"errors"
-	"io"
 	"os"
 	"path/filepath"
 	"runtime"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/archive"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
@@ -24,25 +25,36 @@ func (s *service) rehearse(spec guestproto.Binding) error {
 	_, _ = s.accounts.lookup(spec.User)
 	b := &binding{owner: &archive.Owner{UID: os.Getuid(), GID: os.Getgid()}}
 	etc := filepath.Join(dir, "etc")
-	err = errors.Join(
-		b.writeFile(guestproto.File{Path: filepath.Join(etc, systemBundles[0]), Content: []byte("roots")}),
-		trust(etc, spec.CA),
-		os.RemoveAll(dir),
-	)
-	for _, name := range systemBundles {
-		readAhead(filepath.Join(s.etc, name))
+	for _, name := range []string{systemBundles[0], "hostname", "hosts"} {
+		err = errors.Join(err, b.writeFile(guestproto.File{Path: filepath.Join(etc, name), Content: []byte("rehearsal")}))
 	}
+	writeHostname(etc, spec.Hostname)
+	err = errors.Join(err, trust(etc, spec.CA), os.RemoveAll(dir))
+	prepareTrust(s.etc)
+	_, _ = lookPath("bulkhead-rehearsal", defaultPath, "/")
 	readAhead("/bin/sh")
 	runtime.GC()
 	return err
 }
 
+// readAhead goes through a private mapping, as loading a program does, but runs none of it.
 func readAhead(path string) {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
 		return
 	}
-	if file, err := os.Open(path); err == nil {
-		defer file.Close()
-		_, _ = io.CopyN(io.Discard, file, maxReadAhead)
+	file, err := os.Open(path)
+	if err != nil {
+		return
 	}
+	defer file.Close()
+	pages, err := unix.Mmap(int(file.Fd()), 0, int(min(info.Size(), maxReadAhead)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE)
+	if err != nil {
+		return
+	}
+	// The kernel touches the pages, since an I/O error would be a fatal signal if this process did.
+	_ = unix.Madvise(pages, unix.MADV_POPULATE_READ)
+	_ = unix.Madvise(pages[:1], unix.MADV_POPULATE_WRITE)
+	_ = unix.Mprotect(pages[:1], unix.PROT_READ)
+	_ = unix.Munmap(pages)
 }

@@ -32,6 +32,8 @@ type Options struct {
 	// Init means that this is PID 1. The service then reaps every child, so that nothing else in the
 	// program may wait for one, and it sets the host name and the clock.
 	Init bool
+	// Contained means that it is only a container's PID 1, which the kernel does not spare when memory runs out.
+	Contained bool
 	// SharedKernel means that the kernel is the host's. Init then leaves the clock and the host name alone.
 	SharedKernel bool
 	// Peer is the only remote address served, since whoever is served can run anything as root. Init
@@ -62,7 +64,7 @@ func serve(l net.Listener, o Options, etc string) error {
 	if o.Init && !o.Peer.IsValid() {
 		return errors.New("cannot serve as init without a peer address")
 	}
-	reaper := startReaper(o.Init)
+	reaper := startReaper(o)
 	defer reaper.stop()
 	accounts := accounts{dir: etc}
 	s := &service{Options: o, etc: etc, accounts: accounts, processes: &table{reaper: reaper, accounts: accounts}}
@@ -82,7 +84,7 @@ func serve(l net.Listener, o Options, etc string) error {
 			return fmt.Errorf("cannot accept a connection: %w", err)
 		}
 		guestproto.DisableTimeouts(conn)
-		session, err := yamux.Server(conn, guestproto.MuxConfig())
+		session, err := yamux.Server(&guestproto.Gatherer{Conn: conn}, guestproto.MuxConfig())
 		if err != nil {
 			_ = conn.Close()
 			return fmt.Errorf("cannot serve a connection: %w", err)

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/hashicorp/yamux"
+	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
@@ -40,7 +41,7 @@ func serveAsInit(etc string) error {
 	if err := errors.Join(err, file.Close()); err != nil {
 		return err
 	}
-	return serve(l, Options{Init: true, Peer: netip.MustParseAddr("127.0.0.1")}, etc)
+	return serve(l, Options{Init: true, Contained: true, Peer: netip.MustParseAddr("127.0.0.1")}, etc)
 }
 
 // startInit returns a guest that shares the host's clock, so no test may call SetClock on it.
@@ -82,6 +83,13 @@ func TestInitSetsTheHostname(t *testing.T) {
 	g, _ := startInit(t, etc)
 	must(t, g.Bind(t.Context(), guestclient.Binding{Hostname: "box", Workdir: etc}))
 	g.expect(g.start(sh("uname -n; cat hostname hosts")), outcome{Stdout: "box\nbox\n127.0.0.1 localhost\n127.0.1.1 box\n"})
+}
+
+func TestChildrenDoNotInheritTimerSlack(t *testing.T) {
+	runtime.LockOSThread() // The thread ends with the test.
+	must(t, unix.Prctl(unix.PR_SET_TIMERSLACK, 4_000_000, 0, 0, 0))
+	g, _ := startInit(t, newEtc(t))
+	g.expect(g.start(sh("cat /proc/self/timerslack_ns")), outcome{Stdout: "50000\n"})
 }
 
 func TestChildrenDoNotInheritTheOOMScore(t *testing.T) {

@@ -31,6 +31,9 @@ func openStdio(spec guestproto.Process, user account) (*stdio, error) {
 		s.close()
 		return nil, err
 	}
+	if user.uid == 0 {
+		return s, nil
+	}
 	for _, file := range s.theirs {
 		// Only the owner can open /dev/stdout and its like. Most programs do without.
 		_ = file.Chown(int(user.uid), -1)
@@ -39,11 +42,22 @@ func openStdio(spec guestproto.Process, user account) (*stdio, error) {
 }
 
 func (s *stdio) openPipes() error {
+	const reading, writing = 0, 1
 	var errs [3]error
-	s.theirs[0], s.stdin, errs[0] = os.Pipe()
-	s.stdout, s.theirs[1], errs[1] = os.Pipe()
-	s.stderr, s.theirs[2], errs[2] = os.Pipe()
+	s.stdin, s.theirs[0], errs[0] = openPipe(writing)
+	s.stdout, s.theirs[1], errs[1] = openPipe(reading)
+	s.stderr, s.theirs[2], errs[2] = openPipe(reading)
 	return cmp.Or(errs[:]...)
+}
+
+// openPipe has only our end polled. With os.Pipe the child's would be too, and would have to be changed back.
+func openPipe(ourEnd int) (ours, theirs *os.File, _ error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, os.NewSyscallError("pipe2", err)
+	}
+	_, err := unix.FcntlInt(uintptr(ends[ourEnd]), unix.F_SETFL, unix.O_NONBLOCK)
+	return os.NewFile(uintptr(ends[ourEnd]), "pipe"), os.NewFile(uintptr(ends[1-ourEnd]), "pipe"), err
 }
 
 func (s *stdio) openTerminal(size guestproto.Size) error {

@@ -70,9 +70,24 @@ func readRegular(path string) ([]byte, error) {
 
 // writePublic takes the place of a dangling link.
 func writePublic(path string, content []byte) error {
+	if writePlain(path, os.O_CREATE|os.O_EXCL, content) == nil {
+		return nil
+	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
 	_ = os.Remove(path)
-	return os.WriteFile(path, content, 0o644)
+	return writePlain(path, os.O_CREATE|os.O_TRUNC, content)
+}
+
+// prepareTrust does what trust would that needs no CA: it makes directories, and has the overlay copy the image's bundles up.
+func prepareTrust(etc string) {
+	for _, dir := range []string{filepath.Dir(systemBundles[0]), anchorDirs[0], filepath.Dir(guestproto.CAFile)} {
+		_ = os.MkdirAll(filepath.Join(etc, dir), 0o755)
+	}
+	for _, name := range slices.Concat(systemBundles, anchorDirs) {
+		if _, err := readRegular(filepath.Join(etc, name)); err == nil {
+			_ = writePlain(filepath.Join(etc, name), 0, nil)
+		}
+	}
 }

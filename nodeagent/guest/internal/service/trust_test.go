@@ -1,6 +1,7 @@
 package service
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -58,5 +59,26 @@ func TestTrustOnEachKindOfImage(t *testing.T) {
 			holds(paths["SSL_CERT_FILE"], want)
 			holds(paths["NODE_EXTRA_CA_CERTS"], ca)
 		})
+	}
+}
+
+func TestARehearsalLeavesTheRootsAsTheyWereAndBindsNothing(t *testing.T) {
+	etc := newEtc(t)
+	bundle := filepath.Join(etc, systemBundles[0])
+	must(t, writePublic(bundle, []byte("roots")))
+	s := &service{etc: etc, accounts: accounts{dir: etc}}
+	files := func() (contents string) {
+		must(t, filepath.WalkDir(filepath.Dir(etc), func(path string, _ fs.DirEntry, err error) error {
+			if content, notRegular := readRegular(path); notRegular == nil {
+				contents += path + ": " + string(content) + "\n"
+			}
+			return err
+		}))
+		return contents
+	}
+	before := files()
+	must(t, s.rehearse(guestproto.Binding{Hostname: "rehearsal", CA: []byte("rehearsal")}))
+	if after := files(); after != before || s.binding != nil {
+		t.Errorf("the binding is %v, and the files went from\n%s\nto\n%s", s.binding, before, after)
 	}
 }
