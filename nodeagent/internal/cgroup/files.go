@@ -26,6 +26,11 @@ func poll(ctx context.Context, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
+		if pause < time.Millisecond && ctx.Err() == nil {
+			// In an idle process, Go's own timers round up to a millisecond.
+			_ = unix.Nanosleep(new(unix.NsecToTimespec(pause.Nanoseconds())), nil)
+			continue
+		}
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
@@ -34,19 +39,44 @@ func poll(ctx context.Context, done func() (bool, error)) error {
 	}
 }
 
+// withFile does without an os.File, whose set-up costs more than a freeze does.
+func withFile(op, dir, file string, flags int, use func(fd int) error) error {
+	path := filepath.Join(dir, file)
+	for {
+		fd, err := unix.Open(path, flags|unix.O_CLOEXEC, 0)
+		if err == nil {
+			err = use(fd)
+			_ = unix.Close(fd)
+		}
+		if err == nil {
+			return nil
+		}
+		if !errors.Is(err, unix.EINTR) {
+			return vanished(&fs.PathError{Op: op, Path: path, Err: err})
+		}
+	}
+}
+
 func read(dir, file string) (string, error) {
-	data, err := os.ReadFile(filepath.Join(dir, file))
-	return strings.TrimSpace(string(data)), vanished(err)
+	var text strings.Builder
+	err := withFile("read", dir, file, unix.O_RDONLY, func(fd int) error {
+		var chunk [512]byte
+		for text.Reset(); ; {
+			n, err := unix.Read(fd, chunk[:])
+			if n <= 0 {
+				return err
+			}
+			text.Write(chunk[:n])
+		}
+	})
+	return strings.TrimSpace(text.String()), err
 }
 
 func write(dir, file, value string) error {
-	f, err := os.OpenFile(filepath.Join(dir, file), os.O_WRONLY, 0)
-	if err != nil {
-		return vanished(err)
-	}
-	defer f.Close()
-	_, err = f.WriteString(value + "\n")
-	return vanished(err)
+	return withFile("write", dir, file, unix.O_WRONLY, func(fd int) error {
+		_, err := unix.Write(fd, []byte(value+"\n"))
+		return err
+	})
 }
 
 // vanished translates the kernel's answer for a cgroup that was removed while its file was open.

@@ -18,6 +18,11 @@ func (g *Group) Freeze(ctx context.Context) error {
 	return g.do("freeze", func() error { return g.tree.freeze(ctx, g.child(freezer)) })
 }
 
+// BeginFreeze is Freeze without the wait.
+func (g *Group) BeginFreeze() error {
+	return g.do("freeze", func() error { return write(g.child(freezer), g.tree.freezerFile(), g.tree.frozenState()) })
+}
+
 // Thaw lets the group run again.
 func (g *Group) Thaw() error {
 	return g.do("thaw", func() error {

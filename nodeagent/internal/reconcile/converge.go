@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -25,13 +23,12 @@ func (r *Reconciler) converge() {
 	ctx, cancel := context.WithTimeout(context.Background(), freezeTimeout)
 	defer cancel()
 	leased, destroying := r.leased(), r.destroying()
-	var unfrozen, unthawed atomic.Bool
-	var freezes sync.WaitGroup
-	var allowed []*session
+	var unfrozen, unthawed bool
+	var allowed, stopping []*session
 	var settles []func()
 	for _, s := range r.sessions {
 		if s.loose {
-			unfrozen.Store(true)
+			unfrozen = true
 		}
 		if s.vm == nil {
 			continue
@@ -48,32 +45,33 @@ func (r *Reconciler) converge() {
 			continue
 		}
 		if !stopped && !away {
-			unthawed.Store(true)
+			unthawed = true
 		}
 		// No other process thaws, and a pass must stay quick however many VMs are parked, or are being adopted as such.
 		if s.seat != seated && time.Since(s.confirmed) < period {
 			continue
 		}
-		freezes.Go(func() {
-			if !r.freeze(ctx, s) {
-				unfrozen.Store(true)
-			}
-		})
+		s.vm.BeginFreeze()
+		stopping = append(stopping, s)
 	}
-	freezes.Wait()
+	for _, s := range stopping {
+		if !r.freeze(ctx, s) {
+			unfrozen = true
+		}
+	}
 	for _, settle := range settles {
 		settle()
 	}
 	for _, s := range allowed {
 		if !r.thaw(s, destroying || s.audience.awaited) {
-			unthawed.Store(true)
+			unthawed = true
 		}
 	}
 
-	r.advance(&r.progress.frozen, !unfrozen.Load())
+	r.advance(&r.progress.frozen, !unfrozen)
 	// A VM that waits for the Keeper counts once it is frozen. The servers know which those are.
-	r.advance(&r.progress.destroyed, !destroying && (!unfrozen.Load() || !r.keeping()))
-	r.advance(&r.progress.thawed, !unthawed.Load())
+	r.advance(&r.progress.destroyed, !destroying && (!unfrozen || !r.keeping()))
+	r.advance(&r.progress.thawed, !unthawed)
 	r.notify()
 }
 

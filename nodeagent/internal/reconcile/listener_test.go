@@ -34,7 +34,9 @@ func (d *diary) note(format string, args ...any) {
 }
 
 func (d *diary) Bind(bound Bound) (Follower, error) {
+	d.mu.Lock()
 	d.frozen = d.n.tree.Group(bound.Run.GetVm()).Frozen
+	d.mu.Unlock()
 	d.note("bound, adopted %t, key %q", bound.Adopted, bound.Run.GetCaKey())
 	bound.Run.CaKey = []byte("kept")
 	return d, nil

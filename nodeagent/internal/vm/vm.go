@@ -79,6 +79,13 @@ func (v *VM) Freeze(ctx context.Context) error {
 	return v.group.Freeze(ctx)
 }
 
+// BeginFreeze lets many VMs stop at once. Only a Freeze that follows says whether one has.
+func (v *VM) BeginFreeze() {
+	if !crashpoint.Removed("freezer") {
+		_ = v.group.BeginFreeze()
+	}
+}
+
 // Thaw lets a frozen VM run again.
 func (v *VM) Thaw() error { return v.group.Thaw() }
 
