@@ -81,6 +81,10 @@ func watch(ctx context.Context, b *measure.Bench, l *load, daemons []daemon) err
 	if err := sleep(ctx, measure.Size(b, time.Minute, 0)); err != nil {
 		return err
 	}
+	first, err := l.LeaderMetrics(ctx)
+	if err != nil {
+		return err
+	}
 	began, before, history := time.Now(), l.tally.read(), make([][]sample, len(daemons))
 	for i := 0; i < minSamples || !b.Quick && time.Since(began) < b.Churn; i++ {
 		if err := sleep(ctx, measure.Size(b, samplePeriod, 2*time.Second)); err != nil {
@@ -98,6 +102,12 @@ func watch(ctx context.Context, b *measure.Bench, l *load, daemons []daemon) err
 			}
 		}
 	}
+	last, err := l.LeaderMetrics(ctx)
+	if err != nil {
+		return err
+	}
+	const term = "bulkhead_raft_term"
+	b.Figure(measure.Figure{Name: "elections, which make a new leader seem to grow", Unit: "terms", Runs: []float64{last[term] - first[term]}})
 	judge(b, daemons, history)
 	return l.tally.record(b, before, time.Since(began))
 }

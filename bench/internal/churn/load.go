@@ -190,9 +190,18 @@ func (l *load) runCommand(ctx context.Context) error {
 	return err
 }
 
-func (l *load) await(ctx context.Context, id string, states ...string) (*pb.Session, error) {
+// await outlasts an election, which ends a watch.
+func (l *load) await(ctx context.Context, id string, states ...string) (session *pb.Session, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
+	err := rig.SlowlyUntil(ctx, func() (err error) {
+		session, err = l.watch(ctx, id, states)
+		return err
+	})
+	return session, err
+}
+
+func (l *load) watch(ctx context.Context, id string, states []string) (*pb.Session, error) {
 	changes, err := l.Client.Sessions.WatchSessions(ctx, &pb.WatchSessionsRequest{Filter: &pb.SessionFilter{Ids: []string{id}}})
 	if err != nil {
 		return nil, err
