@@ -12,7 +12,7 @@ import (
 const rehearsals = 3
 
 // Rehearse takes a guest that is not bound through the steps of a start, so that the real one is quick.
-// It binds nothing and leaves only empty directories, and the only program that it runs is the guest's service, which exits at once.
+// It binds nothing and leaves only empty files and directories, and the only program that it runs is the guest's service, which exits at once.
 func (c *Client) Rehearse(ctx context.Context) (err error) {
 	for round := 0; round < rehearsals && err == nil; round++ {
 		err = c.rehearse(ctx, fmt.Sprint("bulkhead-rehearsal-", round))

@@ -81,7 +81,7 @@ func (s *service) setHostname(name string) error {
 
 // writeHostname is for programs such as sudo, which look up the host's own name. The others run without these files.
 func writeHostname(etc, name string) {
-	_ = writePlain(filepath.Join(etc, "hostname"), os.O_CREATE|os.O_TRUNC, []byte(name+"\n"))
+	_ = overwrite(filepath.Join(etc, "hostname"), []byte(name+"\n"))
 	_ = writePlain(filepath.Join(etc, "hosts"), os.O_APPEND, []byte("127.0.1.1 "+name+"\n"))
 }
 

@@ -33,6 +33,10 @@ func (s *service) rehearse(spec guestproto.Binding) error {
 	prepareTrust(s.etc)
 	_, _ = lookPath("bulkhead-rehearsal", defaultPath, "/")
 	readAhead("/bin/sh")
+	if s.Init && !s.SharedKernel {
+		// Otherwise the kernel's timers would have it write all this out just as the VM is claimed.
+		unix.Sync()
+	}
 	runtime.GC()
 	return err
 }

@@ -25,6 +25,8 @@ var systemBundles = []string{
 // anchorDirs are what those systems rebuild their bundles from, as they do when a package is installed.
 var anchorDirs = []string{"../usr/local/share/ca-certificates", "pki/ca-trust/source/anchors", "pki/trust/anchors"}
 
+const anchorFile = "bulkhead-session.crt"
+
 // trust makes the image's tools trust the session's CA besides their own roots. It can be repeated.
 func trust(etc string, ca []byte) error {
 	if len(ca) == 0 {
@@ -55,7 +57,7 @@ func trust(etc string, ca []byte) error {
 	for i, dir := range anchorDirs {
 		// Debian's and Alpine's is made in any case, for when ca-certificates is installed later.
 		if _, err := os.Stat(filepath.Join(etc, dir)); err == nil || i == 0 {
-			_ = writePublic(filepath.Join(etc, dir, "bulkhead-session.crt"), ca)
+			_ = writePublic(filepath.Join(etc, dir, anchorFile), ca)
 		}
 	}
 	return errors.Join(writePublic(filepath.Join(etc, guestproto.CAFile), ca), writePublic(filepath.Join(etc, guestproto.BundleFile), roots))
@@ -70,20 +72,21 @@ func readRegular(path string) ([]byte, error) {
 
 // writePublic takes the place of a dangling link.
 func writePublic(path string, content []byte) error {
-	if writePlain(path, os.O_CREATE|os.O_EXCL, content) == nil {
+	if overwrite(path, content) == nil {
 		return nil
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
 	_ = os.Remove(path)
-	return writePlain(path, os.O_CREATE|os.O_TRUNC, content)
+	return overwrite(path, content)
 }
 
-// prepareTrust does what trust would that needs no CA: it makes directories, and has the overlay copy the image's bundles up.
+// prepareTrust does what trust would that needs no CA: it makes our own files, empty, and has the overlay copy the image's bundles up.
 func prepareTrust(etc string) {
-	for _, dir := range []string{filepath.Dir(systemBundles[0]), anchorDirs[0], filepath.Dir(guestproto.CAFile)} {
-		_ = os.MkdirAll(filepath.Join(etc, dir), 0o755)
+	_ = os.MkdirAll(filepath.Join(etc, filepath.Dir(systemBundles[0])), 0o755)
+	for _, name := range []string{filepath.Join(anchorDirs[0], anchorFile), guestproto.CAFile, guestproto.BundleFile} {
+		_ = writePublic(filepath.Join(etc, name), nil)
 	}
 	for _, name := range slices.Concat(systemBundles, anchorDirs) {
 		if _, err := readRegular(filepath.Join(etc, name)); err == nil {

@@ -1,6 +1,7 @@
 package service
 
 import (
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -69,7 +70,7 @@ func TestARehearsalLeavesTheRootsAsTheyWereAndBindsNothing(t *testing.T) {
 	s := &service{etc: etc, accounts: accounts{dir: etc}}
 	files := func() (contents string) {
 		must(t, filepath.WalkDir(filepath.Dir(etc), func(path string, _ fs.DirEntry, err error) error {
-			if content, notRegular := readRegular(path); notRegular == nil {
+			if content, _ := readRegular(path); len(content) > 0 {
 				contents += path + ": " + string(content) + "\n"
 			}
 			return err
@@ -80,5 +81,13 @@ func TestARehearsalLeavesTheRootsAsTheyWereAndBindsNothing(t *testing.T) {
 	must(t, s.rehearse(guestproto.Binding{Hostname: "rehearsal", CA: []byte("rehearsal")}))
 	if after := files(); after != before || s.binding != nil {
 		t.Errorf("the binding is %v, and the files went from\n%s\nto\n%s", s.binding, before, after)
+	}
+}
+
+func TestAPublicFileKeepsNothingOfALongerOne(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "file")
+	must(t, errors.Join(writePublic(path, []byte("longer")), writePublic(path, []byte("new"))))
+	if content, err := os.ReadFile(path); string(content) != "new" {
+		t.Errorf("it has %q (%v)", content, err)
 	}
 }
