@@ -38,7 +38,7 @@ test-long:
 	@scripts/setup test
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
-		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -timeout 60m \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -parallel 1 -timeout 60m \
 		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e ./bench/scale
 	$(MAKE) bench BENCHFLAGS=-quick
 

@@ -11,6 +11,7 @@ import (
 )
 
 func TestANodeRenewsItsCertificateOrSaysHowToJoinAnew(t *testing.T) {
+	t.Parallel()
 	const (
 		name     = "node-1"
 		lifetime = 10 * time.Second

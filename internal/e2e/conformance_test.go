@@ -26,7 +26,7 @@ const untilGo = "echo waiting >&2; until rm /tmp/go 2>/dev/null; do sleep 0.5; d
 
 // TestConformance is what every runtime must do. A boot is slow in the lab, so few VMs serve all steps.
 func TestConformance(t *testing.T) {
-	t.Parallel() // With the tests of parking, which mostly wait.
+	t.Parallel()
 	needScanner(t)
 	onEachRuntime(t, func(_ *testing.T, f *fleet) {
 		f.ok("apply", "-f", f.write("fleet.yaml", conformanceFleet))

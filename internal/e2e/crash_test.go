@@ -13,6 +13,7 @@ import (
 )
 
 func TestAKilledFleetLosesNothing(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t)
 	acme, globex := f.twoTenants()
 	revoked := f.detach("demo/default", "true")
@@ -53,6 +54,7 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 }
 
 func TestASessionWhoseRecordIsLostIsNotStartedAgain(t *testing.T) {
+	t.Parallel()
 	f := startFleetOn(t, runc(t))
 	id := f.await(f.detach("acme/support", counter), api.SessionRunning).GetId()
 	f.kill("node-1")
@@ -65,6 +67,7 @@ func TestASessionWhoseRecordIsLostIsNotStartedAgain(t *testing.T) {
 
 // Each session meets one crash while it is created and one while it is destroyed.
 func TestTheAgentMayDieAtAnyStep(t *testing.T) {
+	t.Parallel()
 	if testkit.Long() || inLab() {
 		onEachRuntime(t, dieAtEachStep)
 	} else {

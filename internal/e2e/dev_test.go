@@ -10,6 +10,7 @@ import (
 )
 
 func TestPartitionsAndGroups(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t, "--partition", "internal:claimable", "--partition", "restricted:globex")
 
 	f.run("each session runs in its own partition, and related ones share a core", func(t *testing.T, f *fleet) {

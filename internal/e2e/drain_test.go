@@ -13,6 +13,7 @@ import (
 )
 
 func TestAClaimableNodePassesToAnotherTenant(t *testing.T) {
+	t.Parallel()
 	const (
 		name      = "node-1"
 		partition = "internal:claimable"

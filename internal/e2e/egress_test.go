@@ -67,6 +67,7 @@ func (f *fleet) awaitRefusal(want map[string]any) {
 
 // TestEgress has one Debian VM, with no proxy settings and no secret, for all its steps.
 func TestEgress(t *testing.T) {
+	t.Parallel()
 	image, _ := pushDebian(t)
 	tickets, readerGone := startTickets(t)
 	repository, git := startGit(t)

@@ -62,6 +62,7 @@ func pushDebian(t *testing.T, more ...v1.Layer) (reference string, digest v1.Has
 }
 
 func TestDebianImageRunsPython(t *testing.T) {
+	t.Parallel()
 	reference, digest := pushDebian(t)
 	f := startFleet(t)
 	pool := func(name, image string) {

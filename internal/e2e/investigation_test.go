@@ -113,6 +113,7 @@ func (f *fleet) awaitCaptureEvents(id string, want ...string) {
 
 // This is docs/investigation.md, on real VMs.
 func TestOnCallFindsCapturesAndReleases(t *testing.T) {
+	t.Parallel()
 	const pool = "acme/agents"
 	f := startFleet(t)
 	f.ok("apply", "-f", f.write("agents.yaml", investigatedPool))

@@ -20,6 +20,7 @@ func (f *fleet) servers() (states map[string]string, leader string) {
 }
 
 func TestADevFleetOfThreeServers(t *testing.T) {
+	t.Parallel()
 	f := startFleetOn(t, runc(t), "--servers", "3")
 	id := f.await(f.detach("demo/default", "echo kept >/tmp/note; sleep infinity"), api.SessionRunning).GetId()
 

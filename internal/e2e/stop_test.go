@@ -23,6 +23,7 @@ func (f *fleet) twoTenants() (acme, globex *pb.Session) {
 }
 
 func TestPauseResumeAndRevoke(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t)
 	acme, globex := f.twoTenants()
 

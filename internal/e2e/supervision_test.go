@@ -30,6 +30,7 @@ pools:
 `
 
 func TestSupervision(t *testing.T) {
+	t.Parallel()
 	tickets := upstream.Start(t, "tickets.test", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		fmt.Fprintf(w, "%s %s\n", r.Method, body)

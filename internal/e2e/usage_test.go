@@ -81,6 +81,7 @@ func startCountingOrigin(t *testing.T) (url string, counted func() byteCounts) {
 }
 
 func TestUsageMatchesTheTestsOwnAccountAcrossALeaderKill(t *testing.T) {
+	t.Parallel()
 	url, counted := startCountingOrigin(t)
 	// No lease may end here: that would cut a reply that the origin has counted.
 	f := startFleetOn(t, runc(t), append([]string{"--servers", "3", "--lease", "60s"}, originHosts...)...)

@@ -85,6 +85,7 @@ func watchSVIDs(t *testing.T, endpoint string) (next func() (count int, err erro
 }
 
 func TestWorkloadAPI(t *testing.T) {
+	t.Parallel()
 	f := startFleetOn(t, runc(t))
 	applyOpted := func(f *fleet, tools string, inGuest bool) {
 		f.ok("apply", "-f", f.write("workload.yaml", fmt.Sprintf(workloadFleet, tools, inGuest)))
