@@ -25,9 +25,17 @@ func ctr(ctx context.Context, args ...string) *exec.Cmd {
 }
 
 // timeCtrRun gives each container a cgroup at the top, which runc removes, and not one below a parent that would stay.
-func timeCtrRun(ctx context.Context) (time.Duration, error) {
-	id := "bulkhead-bench-" + rand.Text()
-	return timeProcess(ctr(ctx, slices.Concat([]string{"run", "--rm", "--cgroup", "/" + id, ctrImage, id}, greet)...))
+// Now and then ctr loses the output of a command that ends at once. Such a try does not count.
+func timeCtrRun(ctx context.Context) (took time.Duration, err error) {
+	const tries = 5
+	for range tries {
+		id := "bulkhead-bench-" + rand.Text()
+		took, err = timeProcess(ctr(ctx, slices.Concat([]string{"run", "--rm", "--cgroup", "/" + id, ctrImage, id}, greet)...))
+		if !errors.Is(err, errSilent) {
+			break
+		}
+	}
+	return took, err
 }
 
 func timeCtrVersion(ctx context.Context) (time.Duration, error) {

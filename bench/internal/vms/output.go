@@ -2,6 +2,7 @@ package vms
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os/exec"
 	"time"
@@ -11,6 +12,8 @@ const greeting = "ready"
 
 // greet is the command whose output is waited for.
 var greet = []string{"echo", greeting}
+
+var errSilent = errors.New("the command succeeded, and none of its output arrived")
 
 // A stopwatch is a command's standard output. It stops at the first byte.
 type stopwatch struct {
@@ -31,6 +34,9 @@ func (s *stopwatch) Write(p []byte) (int, error) {
 
 // read takes the command's outcome, and fails unless it has greeted.
 func (s *stopwatch) read(exitCode int, err error) (time.Duration, error) {
+	if err == nil && exitCode == 0 && len(s.output) == 0 {
+		return 0, errSilent
+	}
 	if err == nil && (exitCode != 0 || string(s.output) != greeting+"\n") {
 		err = fmt.Errorf("the command printed %q and exited with %d", s.output, exitCode)
 	}
