@@ -1,8 +1,8 @@
 // Command bench runs Bulkhead and its peers back to back on one machine, and holds the ratios to their targets.
 // Each suite is a package in bench/internal, whose comment gives its method. Run it with `make bench`.
 //
-// It writes results.json, which has each ratio under its key, and details.json, which has every run and the
-// machine that it ran on. Both keep what earlier runs found for other suites. It fails only if a suite does.
+// It writes results.json, which has each ratio under its key, ratios.svg, which draws them, and details.json,
+// which has every run and the machine that it ran on. All keep what earlier runs found for other suites. It fails only if a suite does.
 package main
 
 import (

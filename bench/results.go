@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
@@ -41,16 +43,18 @@ func save(dir string, latest outcome) error {
 		return errors.Join(fmt.Errorf("cannot add to %s; remove it", path), err)
 	}
 	all.Suites[latest.Suite] = latest
-	ratios := map[string]float64{}
+	ratios, charted := map[string]float64{}, []measure.Ratio(nil)
 	for _, outcome := range all.Suites {
 		for _, ratio := range outcome.Ratios {
-			ratios[ratio.Key] = ratio.Value
+			ratios[ratio.Key], charted = ratio.Value, append(charted, ratio)
 		}
 	}
+	slices.SortFunc(charted, func(a, b measure.Ratio) int { return strings.Compare(a.Key, b.Key) })
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	return errors.Join(writeJSON(path, all), writeJSON(filepath.Join(dir, "results.json"), ratios))
+	return errors.Join(writeJSON(path, all), writeJSON(filepath.Join(dir, "results.json"), ratios),
+		os.WriteFile(filepath.Join(dir, "ratios.svg"), []byte(chart(charted)), 0o644))
 }
 
 func readJSON(path string, value any) error {
