@@ -172,3 +172,16 @@ func (p *Planner) Explain(c *placement.Cluster, e Entry, exclude placement.Exclu
 	}
 	return x
 }
+
+// alsoExcluding asks more about the nodes that exclude, which may be nil, admits.
+func alsoExcluding(exclude, more placement.Exclude) placement.Exclude {
+	if exclude == nil {
+		return more
+	}
+	return func(node string) placement.Rule {
+		if rule := exclude(node); rule != "" {
+			return rule
+		}
+		return more(node)
+	}
+}

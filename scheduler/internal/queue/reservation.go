@@ -50,17 +50,12 @@ func (rs *reservations) excluding(e *Entry, exclude placement.Exclude) placement
 		return exclude
 	}
 	session := e.Request.Session
-	return func(node string) placement.Rule {
-		if exclude != nil {
-			if rule := exclude(node); rule != "" {
-				return rule
-			}
-		}
+	return alsoExcluding(exclude, func(node string) placement.Rule {
 		if r := rs.byNode[node]; r != nil && r.Request.Session != session {
 			return placement.RuleNodeReserved
 		}
 		return ""
-	}
+	})
 }
 
 // leaveRoom reports whether e's tenant can afford cost on top of what is kept for its older sessions.

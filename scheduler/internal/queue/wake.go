@@ -80,15 +80,10 @@ func (l wakeLine) excluding(exclude placement.Exclude) placement.Exclude {
 	if len(l.nodes) == 0 {
 		return exclude
 	}
-	return func(node string) placement.Rule {
-		if exclude != nil {
-			if rule := exclude(node); rule != "" {
-				return rule
-			}
-		}
+	return alsoExcluding(exclude, func(node string) placement.Rule {
 		if l.nodes[node] {
 			return placement.RuleNodeWaking
 		}
 		return ""
-	}
+	})
 }

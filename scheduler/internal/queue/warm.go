@@ -111,17 +111,12 @@ func (p *pass) refill(trial *placement.Trial, shortfalls []Shortfall) {
 		}
 		youngest := Entry{Seq: math.MaxUint64, Request: pool.Request}
 		youngest.Request.Session = "planned " + strconv.Itoa(len(p.plan.Warm))
-		where, ok := p.Place(p.cluster, youngest, func(node string) placement.Rule {
-			if p.exclude != nil {
-				if rule := p.exclude(node); rule != "" {
-					return rule
-				}
-			}
+		where, ok := p.Place(p.cluster, youngest, alsoExcluding(p.exclude, func(node string) placement.Rule {
 			if p.forSessions.nodes[node] || booting[node] >= pool.Boots(node) {
 				return ruleNoBoot
 			}
 			return ""
-		})
+		}))
 		if ok && trial.Assign(youngest.Request, where) == nil {
 			p.plan.Warm = append(p.plan.Warm, WarmDecision{pool.Request.Pool, where})
 			booting[where.Node]++
