@@ -115,7 +115,7 @@ func (x *exchange) holdBody() (err error) {
 func (x *exchange) attachHeld(request *http.Request) {
 	keyed := request.Header["Idempotency-Key"] != nil || request.Header["X-Idempotency-Key"] != nil
 	if len(x.held) > 0 || keyed || slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace}, request.Method) {
-		request.Body, request.ContentLength = io.NopCloser(x.sent.reader(bytes.NewReader(x.held))), int64(len(x.held))
+		attachBody(request, io.NopCloser(x.sent.reader(bytes.NewReader(x.held))), int64(len(x.held)))
 	}
 }
 

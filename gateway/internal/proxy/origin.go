@@ -6,13 +6,12 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
-
-	"k8s.io/utils/lru"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/policy"
 	"github.com/bulkhead-fleet/bulkhead/internal/rawtcp"
@@ -22,7 +21,6 @@ const (
 	// nextAddressAfter is the head start of each of a host's addresses over the next.
 	nextAddressAfter = 250 * time.Millisecond
 	maxAddresses     = 8
-	maxKnownHosts    = 64
 )
 
 // absoluteResolver does not let the host's search domains turn a granted name into another.
@@ -42,12 +40,12 @@ type origin struct {
 	transport *http.Transport
 	// h2c is for a guest that speaks HTTP/2 to a plain destination, where nothing can be negotiated.
 	h2c *http.Transport
-	// speaksH2 holds the hosts whose last reply came over HTTP/2.
-	speaksH2 *lru.Cache
+	// bodies keeps no HTTP/1.1 connection.
+	bodies *http.Transport
 }
 
 func newOrigin(l *link) *origin {
-	o := &origin{link: l, speaksH2: lru.New(maxKnownHosts)}
+	o := &origin{link: l}
 	g := l.grant.Load()
 	o.transport = o.newTransport()
 	o.transport.Protocols.SetHTTP1(true)
@@ -56,6 +54,8 @@ func newOrigin(l *link) *origin {
 	if g.Spec().GetCredential().GetAs() == asMTLS {
 		o.transport.TLSClientConfig.GetClientCertificate = l.clientCertificate
 	}
+	o.bodies = o.transport.Clone()
+	o.bodies.MaxIdleConnsPerHost = -1
 	if g.Scheme() == policy.SchemeHTTP {
 		o.h2c = o.newTransport()
 		o.h2c.Protocols.SetUnencryptedHTTP2(true)
@@ -88,19 +88,18 @@ func (o *origin) roundTrip(r *http.Request, guestSpeaksH2 bool) (*http.Response,
 	if o.h2c != nil && guestSpeaksH2 {
 		return o.h2c.RoundTrip(r)
 	}
-	// An HTTP/1.1 server that answers without reading a body would read it as the next request, which
-	// nobody checked. So a request with a body is the last on its connection.
-	_, h2 := o.speaksH2.Get(r.URL.Host)
-	r.Close = r.Body != nil && !h2
-	response, err := o.transport.RoundTrip(r)
-	switch {
-	case err != nil:
-	case response.ProtoMajor == 2:
-		o.speaksH2.Add(r.URL.Host, nil)
-	default:
-		o.speaksH2.Remove(r.URL.Host)
+	if r.Body == nil {
+		return o.transport.RoundTrip(r)
 	}
-	return response, err
+	// An HTTP/1.1 server that answers without reading a body would read it as the next request, which
+	// nobody checked. So a request with a body is the last on its connection. Request.Close would end
+	// an HTTP/2 connection too, under the requests that share it.
+	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
+		if secure, ok := got.Conn.(*tls.Conn); !ok || secure.ConnectionState().NegotiatedProtocol != "h2" {
+			r.Header.Set("Connection", "close")
+		}
+	}}
+	return o.bodies.RoundTrip(r.WithContext(httptrace.WithClientTrace(r.Context(), trace)))
 }
 
 // dial connects to one of the host's addresses that the destination allows.

@@ -226,7 +226,7 @@ func (x *exchange) outbound(ctx context.Context) (*http.Request, *refusal) {
 		x.attachHeld(request)
 	} else if x.r.ContentLength != 0 {
 		_ = http.NewResponseController(x.w).EnableFullDuplex() // HTTP/2 always is.
-		request.Body, request.ContentLength = &requestBody{exchange: x, ctx: ctx}, x.r.ContentLength
+		attachBody(request, &requestBody{exchange: x, ctx: ctx}, x.r.ContentLength)
 	}
 	if x.allowance.Upgrade {
 		if x.r.Method != http.MethodGet || x.r.ContentLength != 0 || x.r.Proto != "HTTP/1.1" {
