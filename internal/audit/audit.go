@@ -50,7 +50,7 @@ const (
 	maxDetails   = 16
 )
 
-// A Recorder never blocks. It owns the event afterwards, and passes it through Clean.
+// A Recorder never blocks. It passes the event through Clean and does not keep it, so the caller may use it again.
 type Recorder interface{ Record(*pb.AuditEvent) }
 
 // RecorderFunc makes a function a Recorder.

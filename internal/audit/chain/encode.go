@@ -12,6 +12,18 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
+// Encode adds an event to those that wait for Link, each of which is a line. The event must have a time.
+func Encode(events []byte, event *pb.AuditEvent) ([]byte, error) {
+	grown, err := appendEvent(events, event)
+	if err != nil {
+		return events, err
+	}
+	if len(grown)-len(events) > MaxLineBytes-LinkBytes {
+		return events, errors.New("the event is too large")
+	}
+	return append(grown, '\n'), nil
+}
+
 // appendEvent writes what protojson would, in ASCII and with no spaces. A gateway does this for every
 // request, and protojson takes ten times as long. A test holds the two together, field by field.
 func appendEvent(line []byte, e *pb.AuditEvent) ([]byte, error) {

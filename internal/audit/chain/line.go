@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -21,6 +22,9 @@ import (
 
 // MaxLineBytes is more than a clean event takes with every character escaped.
 const MaxLineBytes = 64 << 10
+
+// LinkBytes is the most that a line adds to its event.
+const LinkBytes = 300
 
 // A line has one layout, so that its hash is that of its bytes and needs no canonical JSON.
 const (
@@ -62,19 +66,26 @@ type Head struct {
 
 // Append adds the record that follows head to lines, and returns the new head. The event must have a time.
 func Append(lines []byte, producer string, head Head, event *pb.AuditEvent) ([]byte, Head, error) {
-	grown := append(append(append(lines, beforeProducer...), producer...), beforeSequence...)
-	grown = strconv.AppendUint(grown, head.Sequence+1, 10)
-	grown = append(append(append(grown, beforePrevious...), head.Hash...), beforeEvent...)
-	grown, err := appendEvent(grown, event)
-	if err != nil {
-		return lines, head, err
+	encoded, err := Encode(nil, event)
+	lines, head = Link(lines, producer, head, encoded)
+	return lines, head, err
+}
+
+// Link is Append for any number of events that Encode has written.
+func Link(lines []byte, producer string, head Head, events []byte) ([]byte, Head) {
+	hash := append(make([]byte, 0, hashDigits), head.Hash...)
+	for event := range bytes.Lines(events) {
+		start := len(lines)
+		head.Sequence++
+		lines = append(append(append(lines, beforeProducer...), producer...), beforeSequence...)
+		lines = strconv.AppendUint(lines, head.Sequence, 10)
+		lines = append(append(append(lines, beforePrevious...), hash...), beforeEvent...)
+		lines = append(lines, event[:len(event)-1]...)
+		digits := digest(lines[start:])
+		hash = append(hash[:0], digits[:]...)
+		lines = append(append(append(lines, beforeHash...), hash...), ending...)
 	}
-	digits := digest(grown[len(lines):])
-	next := Head{head.Sequence + 1, string(digits[:])}
-	if grown = append(append(append(grown, beforeHash...), next.Hash...), ending...); len(grown)-len(lines) > MaxLineBytes {
-		return lines, head, errors.New("the event is too large")
-	}
-	return grown, next, nil
+	return lines, Head{head.Sequence, string(hash)}
 }
 
 func digest(content []byte) (digits [hashDigits]byte) {
@@ -96,6 +107,16 @@ type Record struct {
 
 // Parse reads a line, with its newline.
 func Parse(line []byte) (Record, error) { return parseAfter(Record{}, line) }
+
+// SequenceOf returns the number that a line claims, or zero. It checks nothing else.
+func SequenceOf(line []byte) uint64 {
+	_, rest, _ := bytes.Cut(line, []byte(beforeSequence))
+	digits, _, _ := bytes.Cut(rest, []byte(beforePrevious))
+	if sequence, err := strconv.ParseUint(string(digits), 10, 63); err == nil {
+		return sequence
+	}
+	return 0
+}
 
 // reuse returns text as a string, without making one if it is as expected.
 func reuse(expected string, text []byte) string {
@@ -176,9 +197,12 @@ func printableASCII(text []byte) bool {
 }
 
 // Split parses a piece of a chain, which must be nothing but the producer's consecutive, intact records.
-func Split(producer string, lines []byte) ([]Record, error) {
+func Split(producer string, lines []byte) ([]Record, error) { return SplitInto(nil, producer, lines) }
+
+// SplitInto is Split with a buffer, which it overwrites.
+func SplitInto(buffer []Record, producer string, lines []byte) ([]Record, error) {
 	// The second bound is for a piece that is all newlines.
-	records := make([]Record, 0, min(bytes.Count(lines, []byte{'\n'}), len(lines)/(2*hashDigits)))
+	records := slices.Grow(buffer[:0], min(bytes.Count(lines, []byte{'\n'}), len(lines)/(2*hashDigits)))
 	if err := Walk(producer, lines, func(r Record) { records = append(records, r) }); err != nil {
 		return nil, err
 	}

@@ -209,8 +209,10 @@ func (l *Log) AfterInto(buffer *[]byte, sequence uint64, limit int) ([]byte, err
 	}
 	content, err := l.segments[at].read(buffer, offset)
 	for line := range bytes.Lines(content) {
-		if record, err := Parse(line); err == nil && record.Sequence > sequence {
-			break
+		if SequenceOf(line) > sequence {
+			if _, err := Parse(line); err == nil {
+				break
+			}
 		}
 		content = content[len(line):]
 	}

@@ -9,6 +9,7 @@ import (
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
 )
 
 const (
@@ -25,8 +26,8 @@ const (
 	maxQueuedBytes = 64 << 20
 	maxSources     = 1 << 17
 	maxTallies     = 1 << 12
-	// lineOverhead is about what a line adds to the text of its event.
-	lineOverhead = 430
+	// usualEventBytes is enough for most events, once encoded.
+	usualEventBytes = 768
 )
 
 // class says how much an event matters. Each may fill one more quarter of the spool than the one before.
@@ -105,7 +106,7 @@ type intake struct {
 	dropped, unshipped atomic.Uint64
 
 	mu      sync.Mutex
-	queue   []*pb.AuditEvent
+	queue   queue
 	queued  int64
 	sources map[uint64]allowance // by the hash of the source
 	tallies map[tally]uint64
@@ -118,27 +119,17 @@ func newIntake(limit int64) *intake {
 	}
 }
 
-func sizeOf(e *pb.AuditEvent) int64 {
-	size := lineOverhead
-	for _, text := range [...]string{e.Kind, e.Action, e.Outcome, e.Session, e.Pool, e.Tenant, e.Node, e.Who, e.Role, e.Traceparent, e.Subject, e.Rule, e.Reason} {
-		size += len(text)
-	}
-	for key, value := range e.Details {
-		size += len(key) + len(value) + len(`"":"",`)
-	}
-	return int64(size)
-}
-
 // offer takes a clean event, whose texts are short enough to be kept as keys.
 func (in *intake) offer(event *pb.AuditEvent) {
-	size := sizeOf(event)
+	encoded, err := chain.Encode(make([]byte, 0, usualEventBytes), event)
+	size := int64(len(encoded) + chain.LinkBytes)
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.admits(event, size) {
+	if err != nil || !in.admits(event, size) {
 		in.count(event)
 		return
 	}
-	in.queue, in.queued = append(in.queue, event), in.queued+size
+	in.queue, in.queued = in.queue.add(encoded), in.queued+size
 	select {
 	case in.offered <- struct{}{}:
 	default:
@@ -170,11 +161,8 @@ func (in *intake) admits(event *pb.AuditEvent, size int64) bool {
 func (in *intake) crowded(used int64) bool { return used > in.limit/8 }
 
 // putBack keeps events that could not be written. They take the room that they would have on disk.
-func (in *intake) putBack(events []*pb.AuditEvent) {
-	var size int64
-	for _, event := range events {
-		size += sizeOf(event)
-	}
+func (in *intake) putBack(events queue) {
+	_, size := events.measure()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.queue, in.queued = append(events, in.queue...), in.queued+size
@@ -184,13 +172,7 @@ func (in *intake) putBack(events []*pb.AuditEvent) {
 func (in *intake) unwritten() (events int, bytes int64) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	return len(in.queue), in.queued
-}
-
-func (in *intake) drop(event *pb.AuditEvent) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	in.count(event)
+	return in.queue.measure()
 }
 
 func (in *intake) count(event *pb.AuditEvent) {
@@ -210,7 +192,7 @@ func (in *intake) count(event *pb.AuditEvent) {
 const tallyAction = "events"
 
 // take empties the queue. Tallies wait while the spool is short of room, and go on counting.
-func (in *intake) take(tallies tallying) []*pb.AuditEvent {
+func (in *intake) take(tallies tallying) queue {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	events, used := in.queue, in.spooled.Add(in.queued)
@@ -238,9 +220,15 @@ func (in *intake) take(tallies tallying) []*pb.AuditEvent {
 		if under.denied {
 			event.Outcome = audit.Denied
 		}
-		audit.Clean(event)
-		events = append(events, event)
+		events = events.add(ownEvent(event))
 	}
 	clear(in.tallies)
 	return events
+}
+
+// ownEvent encodes what the spool has to say for itself.
+func ownEvent(event *pb.AuditEvent) []byte {
+	audit.Clean(event)
+	encoded, _ := chain.Encode(nil, event) // Clean has given it a time, and made it short.
+	return encoded
 }

@@ -1,7 +1,7 @@
 package spool
 
 import (
-	"cmp"
+	"bytes"
 	"context"
 	"time"
 
@@ -15,6 +15,8 @@ const (
 	shipTimeout   = 15 * time.Second
 	// complainEvery keeps an outage from filling the daemon's log.
 	complainEvery = time.Minute
+
+	reasonDamaged = "its spool was damaged"
 )
 
 // Servers is wireconnect.TrailServiceClient. A call must not keep the lines of its request.
@@ -74,7 +76,6 @@ func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
 			continue
 		}
 		if idle {
-			buffer = nil
 			select {
 			case <-s.written:
 			case <-ctx.Done():
@@ -85,24 +86,28 @@ func (s *Spool) keepShipping(ctx context.Context, servers Servers) {
 }
 
 func (s *Spool) shipPiece(ctx context.Context, servers Servers, buffer *[]byte) (idle bool, err error) {
-	piece, holds, err := s.nextPiece(buffer)
+	piece, err := s.nextPiece(buffer)
 	if err != nil || piece == nil {
 		return err == nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, shipTimeout)
 	defer cancel()
 	answer, err := servers.ShipTrail(ctx, &wire.ShipTrailRequest{Piece: piece})
-	if err != nil {
+	// The servers check every record, so that is done here only to learn why they took none.
+	if err != nil && chain.Walk(piece.GetProducer(), piece.GetLines(), func(chain.Record) {}) == nil {
 		return false, err
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch have := min(answer.GetSequence(), holds.last); {
+	first, last := spanOf(piece.GetLines())
+	switch have := min(answer.GetSequence(), last); {
+	case err != nil:
+		return false, s.beginChain(reasonDamaged)
 	case answer.GetForked():
 		return false, s.beginChain("the servers have other records of it")
 	case have+1 < s.log.Segments()[0].First:
-		s.shipped = holds.first - 1
+		s.shipped = first - 1
 		return false, s.beginChain("the servers no longer have its beginning")
 	case have == s.shipped:
 		return false, s.beginChain("its spool lacks a record")
@@ -114,27 +119,26 @@ func (s *Spool) shipPiece(ctx context.Context, servers Servers, buffer *[]byte) 
 	}
 }
 
-// span is the sequence numbers at the ends of a piece.
-type span struct{ first, last uint64 }
+// spanOf returns the sequence numbers at the ends of a piece.
+func spanOf(lines []byte) (first, last uint64) {
+	lastLine := bytes.LastIndexByte(bytes.TrimSuffix(lines, []byte("\n")), '\n') + 1
+	return chain.SequenceOf(lines), chain.SequenceOf(lines[lastLine:])
+}
 
 // nextPiece returns nil if everything has been shipped.
-func (s *Spool) nextPiece(buffer *[]byte) (*wire.TrailPiece, span, error) {
+func (s *Spool) nextPiece(buffer *[]byte) (*wire.TrailPiece, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for mended := false; s.shipped < s.log.Head().Sequence; mended = true {
 		lines, err := s.log.AfterInto(buffer, s.shipped, maxPieceBytes)
-		var holds span
-		if err == nil {
-			err = chain.Walk(s.producer, lines, func(r chain.Record) { holds = span{cmp.Or(holds.first, r.Sequence), r.Sequence} })
-		}
 		if err == nil || mended {
-			return &wire.TrailPiece{Producer: s.producer, Lines: lines}, holds, err
+			return &wire.TrailPiece{Producer: s.producer, Lines: lines}, err
 		}
-		if err := s.beginChain("its spool was damaged"); err != nil {
-			return nil, span{}, err
+		if err := s.beginChain(reasonDamaged); err != nil {
+			return nil, err
 		}
 	}
-	return nil, span{}, nil
+	return nil, nil
 }
 
 // advance needs s.mu.

@@ -13,6 +13,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,9 +31,6 @@ const (
 	// DefaultBytes holds about 100,000 events.
 	DefaultBytes = 64 << 20
 	minBytes     = 1 << 20
-
-	// usualLineBytes is enough for most lines.
-	usualLineBytes = 640
 
 	labelFile    = "spool.json"
 	labelVersion = 1
@@ -71,6 +69,7 @@ type Spool struct {
 	mu       sync.Mutex
 	producer string
 	log      *chain.Log
+	lines    []byte // appendTo's buffer
 	// shipped is the last record that the servers have confirmed to this process.
 	shipped uint64
 	// progressed is closed and replaced when that changes.
@@ -187,22 +186,19 @@ func (s *Spool) write(tallies tallying) (chain.Head, error) {
 }
 
 // appendTo returns the events that a failure has left unwritten.
-func (s *Spool) appendTo(log *chain.Log, producer string, events []*pb.AuditEvent) (left []*pb.AuditEvent, err error) {
-	lines := make([]byte, 0, min(len(events)*usualLineBytes, s.segmentBytes())+usualLineBytes)
+func (s *Spool) appendTo(log *chain.Log, producer string, events queue) (left queue, err error) {
+	_, size := events.measure()
+	s.lines = slices.Grow(s.lines[:0], min(int(size), s.segmentBytes()+4*pageBytes))
 	for len(events) > 0 {
-		lines = lines[:0]
-		head, count := log.Head(), 0
-		for ; count < len(events) && len(lines) < s.segmentBytes(); count++ {
-			if lines, head, err = chain.Append(lines, producer, head, events[count]); err != nil {
-				s.intake.drop(events[count])
-			}
+		head, pages := log.Head(), 0
+		for s.lines = s.lines[:0]; pages < len(events) && len(s.lines) < s.segmentBytes(); pages++ {
+			s.lines, head = chain.Link(s.lines, producer, head, events[pages].events)
 		}
-		if len(lines) > 0 {
-			if err := log.Append(lines, log.Head().Sequence+1, head); err != nil {
-				return events, err
-			}
+		if err := log.Append(s.lines, log.Head().Sequence+1, head); err != nil {
+			return events, err
 		}
-		events = events[count:]
+		events[:pages].release()
+		events = events[pages:]
 	}
 	return nil, nil
 }
@@ -238,25 +234,36 @@ func (s *Spool) carryOver(log *chain.Log, producer, reason string) error {
 	var damaged uint64
 	for _, segment := range s.log.Segments() {
 		content, _ := segment.Read(0) // What cannot be read is counted.
-		var events []*pb.AuditEvent
+		var events queue
 		for line := range bytes.Lines(content) {
-			if record, err := chain.Parse(line); err == nil && record.Sequence > s.shipped && record.Intact() {
-				if event, err := record.Event(); err == nil {
-					events = append(events, event)
-				}
+			if encoded, ok := s.salvage(line); ok {
+				events = events.add(encoded)
 			}
 		}
 		due := segment.Last - min(max(segment.First-1, s.shipped), segment.Last)
-		damaged += due - min(due, uint64(len(events)))
+		saved, _ := events.measure()
+		damaged += due - min(due, uint64(saved))
 		if _, err := s.appendTo(log, producer, events); err != nil {
 			return err
 		}
 	}
 	s.intake.dropped.Add(damaged)
 	note := &pb.AuditEvent{Kind: audit.KindDropped, Action: "chain", Subject: s.producer, Reason: "this chain replaces that one: " + reason, Count: damaged}
-	audit.Clean(note)
-	_, err := s.appendTo(log, producer, []*pb.AuditEvent{note})
+	_, err := s.appendTo(log, producer, queue{}.add(ownEvent(note)))
 	return err
+}
+
+// salvage encodes the event of a line that is intact, and has yet to be shipped.
+func (s *Spool) salvage(line []byte) (encoded []byte, ok bool) {
+	record, err := chain.Parse(line)
+	if err != nil || record.Sequence <= s.shipped || !record.Intact() {
+		return nil, false
+	}
+	event, err := record.Event()
+	if err == nil {
+		encoded, err = chain.Encode(nil, event)
+	}
+	return encoded, err == nil
 }
 
 // measure needs s.mu.

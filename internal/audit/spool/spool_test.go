@@ -189,13 +189,17 @@ func TestOneSourceKeepsToItsRate(t *testing.T) {
 		strangerBurst: {Kind: audit.KindCall, Outcome: audit.Denied, Details: map[string]string{audit.Peer: "127.0.0.1:1"}},
 	} {
 		in := newIntake(DefaultBytes)
+		quiet := &pb.AuditEvent{Who: "quiet", Kind: loud.GetKind(), Outcome: loud.GetOutcome()}
+		audit.Clean(loud)
+		audit.Clean(quiet)
 		for range 2 * burst {
 			in.offer(loud)
 		}
-		in.offer(&pb.AuditEvent{Who: "quiet", Kind: loud.GetKind(), Outcome: loud.GetOutcome()})
-		kept := in.take(noTallies)
-		if len(kept) <= burst || len(kept) > 2*burst || kept[len(kept)-1].GetWho() != "quiet" {
-			t.Errorf("%d events were kept of %v, the last of them %v", len(kept), loud, kept[len(kept)-1])
+		in.offer(quiet)
+		queued := in.take(noTallies)
+		kept, _ := queued.measure()
+		if heard := bytes.Contains(queued[len(queued)-1].events, []byte("quiet")); kept <= burst || kept > 2*burst || !heard {
+			t.Errorf("%d events were kept of %v; the quiet one is among them: %t", kept, loud, heard)
 		}
 	}
 }
@@ -236,7 +240,7 @@ func TestEventsOutlastABrokenDiskWithinTheSpoolsSize(t *testing.T) {
 			kept++
 		}
 	}
-	if !slices.Equal(stops, []string{"first", "last"}) || kept == 0 || kept*lineOverhead > minBytes || kept+counted != flood {
+	if !slices.Equal(stops, []string{"first", "last"}) || kept == 0 || kept*chain.LinkBytes > minBytes || kept+counted != flood {
 		t.Errorf("the servers have the stops %q, %d lookups, and a count of %d more", stops, kept, counted)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/auditstore"
 )
@@ -52,7 +51,9 @@ func (t *Trail) piece(producer string, after uint64) *wire.TrailPiece {
 func (t *Trail) keep(piece *wire.TrailPiece) (*wire.TrailHead, error) {
 	producer := piece.GetProducer()
 	head, err := t.store.Head(producer), auditstore.ErrForked
-	if records, damage := chain.Split(producer, piece.GetLines()); damage == nil {
+	records, done, damage := split(piece)
+	defer done()
+	if damage == nil {
 		head, err = t.store.Append(records, t.anchor(producer))
 	}
 	answer := &wire.TrailHead{Producer: producer, Sequence: head.Sequence, Hash: head.Hash, Forked: errors.Is(err, auditstore.ErrForked)}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync"
 
 	"connectrpc.com/connect"
 
@@ -45,11 +46,24 @@ func (l *leader) ShipTrail(ctx context.Context, request *wire.ShipTrailRequest) 
 	return l.take(ctx, piece, nil)
 }
 
+var recordBuffers = sync.Pool{New: func() any { return new([]chain.Record) }}
+
+// split is chain.Split for records that are needed only until done.
+func split(piece *wire.TrailPiece) (records []chain.Record, done func(), err error) {
+	buffer := recordBuffers.Get().(*[]chain.Record)
+	*buffer, err = chain.SplitInto(*buffer, piece.GetProducer(), piece.GetLines())
+	return *buffer, func() {
+		clear(*buffer)
+		recordBuffers.Put(buffer)
+	}, err
+}
+
 // take stores a piece, and answers once it is safe. An event that mayRecord refuses is kept, and marked:
 // an honest node's can be too late to judge, and a hostile node's is evidence.
 func (l *leader) take(ctx context.Context, piece *wire.TrailPiece, mayRecord func(*state.State, *pb.AuditEvent) bool) (*wire.ShipTrailResponse, error) {
 	producer := piece.GetProducer()
-	records, err := chain.Split(producer, piece.GetLines())
+	records, done, err := split(piece)
+	defer done()
 	for i := 0; i < len(records) && err == nil && mayRecord != nil; i++ {
 		var event *pb.AuditEvent
 		if event, err = records[i].Event(); err == nil {

@@ -41,12 +41,12 @@ func RecordTo(recorder audit.Recorder, store *state.Store, next func(Event)) fun
 			recorder.Record(event)
 		}
 		// The call begins the timeline of each session that it made.
+		tenant := event.Tenant
 		for _, session := range e.created {
-			recorder.Record(&pb.AuditEvent{
-				Time: event.Time, Kind: event.Kind, Action: event.Action, Outcome: event.Outcome, Who: event.Who, Role: event.Role, Details: event.Details,
-				Tenant: event.Tenant, Session: session.GetId(), Pool: session.GetPool(), Subject: session.GetPool(),
-				Traceparent: cmp.Or(e.traceparent, session.GetTraceparent()),
-			})
+			event.Session, event.Pool, event.Subject = session.GetId(), session.GetPool(), session.GetPool()
+			event.Traceparent = cmp.Or(e.traceparent, session.GetTraceparent())
+			event.Tenant = tenant
+			recorder.Record(event)
 		}
 	}
 }
