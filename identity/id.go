@@ -85,18 +85,18 @@ func parse(s string) (ID, error) {
 
 // build takes the names in the order of labels.
 func build(td spiffeid.TrustDomain, names ...string) (ID, error) {
-	const usualPathBytes = 96
-	var path strings.Builder
-	path.Grow(usualPathBytes)
+	const usualBytes = 256
+	text := append(make([]byte, 0, usualBytes), "spiffe://"...)
+	text = append(text, td.Name()...)
 	for i, name := range names {
 		if err := spiffeid.ValidatePathSegment(name); err != nil {
 			return ID{}, fmt.Errorf("%s %.256q: %w", labels[i], name, err)
 		}
 		for _, part := range [...]string{"/", labels[i], "/", name} {
-			path.WriteString(part)
+			text = append(text, part...)
 		}
 	}
-	spiffe, err := spiffeid.FromPath(td, path.String())
+	spiffe, err := spiffeid.FromString(string(text))
 	if err != nil {
 		return ID{}, err
 	}

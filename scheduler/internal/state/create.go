@@ -50,6 +50,7 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 	if command.GetKey() != "" {
 		s.addCreateKey(&wire.CreateKey{Key: command.GetKey(), Digest: command.GetDigest(), Sessions: ids})
 	}
+	s.changes.sessions = slices.Grow(s.changes.sessions, len(specs))
 	for i, spec := range specs {
 		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
 		s.addSession(session)

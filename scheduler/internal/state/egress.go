@@ -17,9 +17,8 @@ type egressFeed struct {
 	// index is that of the last batch that gateways must hear of, and holdsIndex of the last that
 	// changed a hold wider than a session.
 	index, holdsIndex uint64
-	// owners have changed. The first is change number from.
-	owners []Owner
-	from   int
+	// owners have changed.
+	owners tail[Owner]
 	// cluster and fleet are as they were at index.
 	cluster *wire.Cluster
 	fleet   *fleet.Compiled
@@ -36,15 +35,14 @@ func (s *State) feedGateways() {
 		f.holdsIndex = s.index
 	}
 	if c.ramps { // Any number of sessions may be held now, or no longer.
-		f.from, f.owners = f.from+len(f.owners)+1, nil
+		f.owners.skip()
 		return
 	}
-	f.owners = append(f.owners, c.secrets...)
-	for _, id := range c.sessions {
-		f.owners = append(f.owners, Owner{Session: id})
+	for _, owner := range c.secrets {
+		f.owners.add(owner)
 	}
-	if excess := len(f.owners) - recentChanges; excess > 0 {
-		f.from, f.owners = f.from+excess, f.owners[excess:]
+	for _, id := range c.sessions {
+		f.owners.add(Owner{Session: id})
 	}
 }
 
@@ -61,7 +59,7 @@ func (s *State) GatewayLeasePosition() *wire.Position { return s.positionAt(s.fe
 type EgressCursor struct {
 	feed  *egressFeed
 	index uint64
-	next  int
+	next  uint64
 	held  []*pb.Scope
 }
 
@@ -101,16 +99,17 @@ func (s *State) EgressSince(cursor *EgressCursor) *EgressNews {
 	if fresh || f.holdsIndex > cursor.index {
 		cursor.held = s.wideHolds()
 	}
-	news := &EgressNews{Position: s.Position(), Cluster: s.cluster, Fleet: s.fleet, Held: cursor.held, Whole: fresh || cursor.next < f.from}
+	owners, listed := f.owners.since(cursor.next)
+	news := &EgressNews{Position: s.Position(), Cluster: s.cluster, Fleet: s.fleet, Held: cursor.held, Whole: fresh || !listed}
 	news.Supervised = slices.Sorted(maps.Keys(s.supervisions))
 	if news.Whole {
 		news.Entries = s.allEgress()
 	} else {
-		for _, owner := range f.owners[cursor.next-f.from:] {
+		for _, owner := range owners {
 			news.Entries = append(news.Entries, s.egressOf(owner))
 		}
 	}
-	cursor.feed, cursor.index, cursor.next = f, s.index, f.from+len(f.owners)
+	cursor.feed, cursor.index, cursor.next = f, s.index, f.owners.next
 	return news
 }
 

@@ -5,13 +5,10 @@ import (
 	"fmt"
 	"sync"
 
-	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
-
-// recentChanges is how far a watcher may fall behind before it has to look at every session again.
-const recentChanges = 1 << 14
 
 // changes is what one batch touched.
 type changes struct {
@@ -21,12 +18,20 @@ type changes struct {
 	holds  bool
 	tokens bool
 	meters meterChanges
-	// events are for the audit trail, and are made only if witnessed is set.
-	events    []*pb.AuditEvent
-	witnessed bool
+	// witness is the store's, and time is shared by the events that it records.
+	witness *witness
+	time    *timestamppb.Timestamp
 	// The rest is for gateways.
 	secrets                    []Owner
 	wideHolds, ramps, gateways bool
+}
+
+// reset keeps the lists' room for the next batch, unless it is unusually large.
+func (c *changes) reset() {
+	if cap(c.sessions) > recentChanges {
+		c.sessions = nil
+	}
+	*c = changes{nodes: c.nodes[:0], sessions: c.sessions[:0]}
 }
 
 // Store guards a State, and wakes those who wait for it to change.
@@ -34,7 +39,7 @@ type Store struct {
 	mu    sync.RWMutex
 	state *State
 	// witness is nil unless this server leads.
-	witness audit.Recorder
+	witness *witness
 
 	changed       chan struct{}
 	tokensChanged chan struct{}
@@ -42,9 +47,8 @@ type Store struct {
 	// streams that a pause wakes would hold up all the others.
 	nodeChanged   map[string]chan struct{}
 	nodeChangedMu sync.Mutex
-	// recent holds the ids of changed sessions; the first is change number recentFrom.
-	recent     []string
-	recentFrom Cursor
+	// recent holds the ids of changed sessions.
+	recent tail[string]
 }
 
 // NewStore returns the store of a fleet that has not been bootstrapped.
@@ -54,7 +58,7 @@ func NewStore() *Store {
 		changed:       make(chan struct{}),
 		nodeChanged:   map[string]chan struct{}{},
 		tokensChanged: make(chan struct{}),
-		recentFrom:    1,
+		recent:        tail[string]{from: 1, next: 1},
 	}
 }
 
@@ -73,7 +77,7 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	s := st.state
-	s.index, s.now, s.changes.witnessed = index, batch.GetUnixNano(), st.witness != nil
+	s.index, s.now, s.changes.witness = index, batch.GetUnixNano(), st.witness
 	s.ledger.advance(s.now)
 	results := make([]Result, len(batch.GetCommands()))
 	for i, command := range batch.GetCommands() {
@@ -84,10 +88,7 @@ func (st *Store) Apply(index uint64, batch *wire.Batch) ([]Result, error) {
 	s.pruneEnded()
 	s.feedGateways()
 	st.announce(s.changes)
-	for _, event := range s.changes.events {
-		st.witness.Record(event)
-	}
-	s.changes = changes{}
+	s.changes.reset()
 	return results, nil
 }
 
@@ -102,13 +103,11 @@ func (st *Store) announce(c changes) {
 		close(st.tokensChanged)
 		st.tokensChanged = make(chan struct{})
 	}
-	st.recent = append(st.recent, c.sessions...)
+	for _, id := range c.sessions {
+		st.recent.add(id)
+	}
 	if c.holds {
-		st.recentFrom += Cursor(len(st.recent)) + 1
-		st.recent = nil
-	} else if excess := len(st.recent) - recentChanges; excess > 0 {
-		st.recentFrom += Cursor(excess)
-		st.recent = st.recent[excess:]
+		st.recent.skip()
 	}
 	close(st.changed)
 	st.changed = make(chan struct{})
@@ -179,11 +178,8 @@ type Cursor uint64
 // with the given ids have changed.
 func (st *Store) ReadSince(cursor *Cursor, view func(s *State, ids []string, all bool)) <-chan struct{} {
 	return st.Read(func(s *State) {
-		if *cursor < st.recentFrom {
-			view(s, nil, true)
-		} else {
-			view(s, st.recent[*cursor-st.recentFrom:], false)
-		}
-		*cursor = st.recentFrom + Cursor(len(st.recent))
+		ids, listed := st.recent.since(uint64(*cursor))
+		view(s, ids, !listed)
+		*cursor = Cursor(st.recent.next)
 	})
 }

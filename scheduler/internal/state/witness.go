@@ -16,23 +16,47 @@ func (st *Store) Witness(recorder audit.Recorder) (stop func()) {
 	set := func(recorder audit.Recorder) {
 		st.mu.Lock()
 		defer st.mu.Unlock()
-		st.witness = recorder
+		st.witness = nil
+		if recorder != nil {
+			st.witness = &witness{Recorder: recorder, details: map[string]string{}}
+		}
 	}
 	set(recorder)
 	return func() { set(nil) }
 }
 
-// witness notes an event for the audit trail. It is no part of the state, and is built only on the leader.
+// witness tells the audit trail what a batch does. It is no part of the state, and only the leader has one.
+type witness struct {
+	audit.Recorder
+	// These are used again for each event about a session, of which a batch can have thousands.
+	event   pb.AuditEvent
+	details map[string]string
+}
+
+// witness records an event, which is built only on the leader.
 func (s *State) witness(build func() *pb.AuditEvent) {
-	if s.changes.witnessed {
-		event := build()
-		if earlier := s.changes.events; len(earlier) > 0 {
-			event.Time = earlier[0].Time
-		} else {
-			event.Time = timestamp(s.now)
+	if w := s.changes.witness; w != nil {
+		if s.changes.time == nil {
+			s.changes.time = timestamp(s.now)
 		}
-		s.changes.events = append(s.changes.events, event)
+		event := build()
+		event.Time = s.changes.time
+		w.Record(event)
 	}
+}
+
+// witnessSession is witness for an event about a session, which complete finishes.
+func (s *State) witnessSession(session *Session, kind, action string, complete func(*pb.AuditEvent)) {
+	s.witness(func() *pb.AuditEvent {
+		w := s.changes.witness
+		clear(w.details)
+		w.event = pb.AuditEvent{
+			Kind: kind, Action: action, Details: w.details,
+			Session: session.ID, Pool: session.Spec.GetPool(), Node: session.Placement.Node, Traceparent: session.Spec.GetTraceparent(),
+		}
+		complete(&w.event)
+		return &w.event
+	})
 }
 
 // Event begins an audit event about the session.
@@ -82,37 +106,31 @@ func cpuList(cpus []int) string {
 }
 
 func (s *State) witnessCreation(session *Session) {
-	s.witness(func() *pb.AuditEvent {
-		event := session.Event(audit.KindSession, "create")
+	s.witnessSession(session, audit.KindSession, "create", func(event *pb.AuditEvent) {
 		user, group, task := session.Spec.GetUser(), session.Spec.GetGroup(), session.Spec.GetNomad()
 		if user != "" || group != "" || task != nil {
-			event.Details = map[string]string{"user": user, "group": group}
+			event.Details["user"], event.Details["group"] = user, group
 		}
 		if task != nil {
 			event.Details["nomad_namespace"], event.Details["nomad_job"], event.Details["nomad_allocation"] = task.GetNamespace(), task.GetJob(), task.GetAllocation()
 		}
-		return event
 	})
 }
 
 func (s *State) witnessPlacement(session *Session) {
-	s.witness(func() *pb.AuditEvent {
-		event := session.Event(audit.KindPlacement, "place")
+	s.witnessSession(session, audit.KindPlacement, "place", func(event *pb.AuditEvent) {
 		event.Subject = session.Placement.Node
-		event.Details = map[string]string{"cpus": cpuList(session.Placement.CPUs), "image": session.Pool.Spec.GetImage()}
+		event.Details["cpus"], event.Details["image"] = cpuList(session.Placement.CPUs), session.Pool.Spec.GetImage()
 		if vm := session.Placement.WarmVM; vm != "" {
 			event.Details["warm_vm"] = vm
 		}
-		return event
 	})
 }
 
 // witnessCores names the CPUs that a session has just been given, or is about to give back.
 func (s *State) witnessCores(session *Session, action string) {
-	s.witness(func() *pb.AuditEvent {
-		event := session.Event(audit.KindPlacement, action)
-		event.Subject, event.Details = session.Placement.Node, map[string]string{"cpus": cpuList(session.Placement.CPUs)}
-		return event
+	s.witnessSession(session, audit.KindPlacement, action, func(event *pb.AuditEvent) {
+		event.Subject, event.Details["cpus"] = session.Placement.Node, cpuList(session.Placement.CPUs)
 	})
 }
 
@@ -127,13 +145,11 @@ func (s *State) witnessWarm(vm *WarmVM, action, reason string) {
 }
 
 func (s *State) witnessEnding(session *Session) {
-	s.witness(func() *pb.AuditEvent {
-		event := session.Event(audit.KindSession, "end")
+	s.witnessSession(session, audit.KindSession, "end", func(event *pb.AuditEvent) {
 		event.Subject, event.Reason = s.StateOf(session), session.Reason
 		if session.ExitCode != nil {
-			event.Details = map[string]string{"exit_code": strconv.Itoa(int(*session.ExitCode))}
+			event.Details["exit_code"] = strconv.Itoa(int(*session.ExitCode))
 		}
-		return event
 	})
 }
 
