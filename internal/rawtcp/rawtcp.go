@@ -17,21 +17,28 @@ import (
 // maxCallBytes keeps each call short, since the runtime cannot interrupt one.
 const maxCallBytes = 64 << 10
 
+// ErrNothingYet is temporary, so a TLS connection outlives it.
+var ErrNothingYet error = syscall.EAGAIN
+
 // Conn behaves as its *net.TCPConn does.
 type Conn struct {
 	*net.TCPConn
-	raw syscall.RawConn
+	raw     syscall.RawConn
+	polling bool
 }
 
 // Wrap returns conn itself unless it is a *net.TCPConn.
 func Wrap(conn net.Conn) net.Conn {
 	if tcp, ok := conn.(*net.TCPConn); ok {
 		if raw, err := tcp.SyscallConn(); err == nil {
-			return &Conn{tcp, raw}
+			return &Conn{TCPConn: tcp, raw: raw}
 		}
 	}
 	return conn
 }
+
+// SetPolling makes Read return [ErrNothingYet] in place of waiting. No Read may be in progress.
+func (c *Conn) SetPolling(on bool) { c.polling = on }
 
 func (c *Conn) Read(p []byte) (int, error) {
 	if len(p) == 0 {
@@ -40,8 +47,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 	var got outcome
 	err := c.raw.Read(func(fd uintptr) bool {
 		got.bytes, got.errno = transfer(syscall.SYS_READ, fd, p)
-		return got.errno != syscall.EAGAIN
+		return got.errno != syscall.EAGAIN || c.polling
 	})
+	if err == nil && got.errno == syscall.EAGAIN {
+		return 0, ErrNothingYet
+	}
 	if err == nil && got == (outcome{}) {
 		return 0, io.EOF
 	}

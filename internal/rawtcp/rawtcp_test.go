@@ -52,6 +52,19 @@ func TestAWriteLargerThanTheKernelsBuffersArrivesWhole(t *testing.T) {
 	}
 }
 
+func TestAPollingReadDoesNotWait(t *testing.T) {
+	near, far := mustPipe(t)
+	near.SetPolling(true)
+	if n, err := near.Read(make([]byte, 1)); n != 0 || !errors.Is(err, ErrNothingYet) {
+		t.Errorf("read %d bytes, %v", n, err)
+	}
+	near.SetPolling(false)
+	go func() { _, _ = far.Write([]byte("x")) }()
+	if n, err := near.Read(make([]byte, 1)); n != 1 || err != nil {
+		t.Errorf("read %d bytes, %v", n, err)
+	}
+}
+
 func TestErrorsAreThoseOfPackageNet(t *testing.T) {
 	near, far := mustPipe(t)
 	expect := func(err error, op string, cause error) {

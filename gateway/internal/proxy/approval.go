@@ -110,11 +110,10 @@ func (x *exchange) holdBody() (err error) {
 	return stream.SetReadDeadline(time.Time{})
 }
 
-// attachHeld gives the origin's request the body that was approved. If a connection breaks, the transport sends
-// again what it takes for idempotent, unless that has a body. So there even an empty one is attached.
+// attachHeld gives the origin's request the body that was approved. If a connection breaks, a resendable request
+// is sent again unless it has a body. So there even an empty one is attached.
 func (x *exchange) attachHeld(request *http.Request) {
-	keyed := request.Header["Idempotency-Key"] != nil || request.Header["X-Idempotency-Key"] != nil
-	if len(x.held) > 0 || keyed || slices.Contains([]string{http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace}, request.Method) {
+	if len(x.held) > 0 || slices.Contains(resendable, request.Method) {
 		attachBody(request, io.NopCloser(x.sent.reader(bytes.NewReader(x.held))), int64(len(x.held)))
 	}
 }

@@ -27,7 +27,11 @@ func (p *Proxy) newGuestServer() *http.Server {
 			r.Context().Value(visitKey{}).(*visit).serveRequest(w, r)
 		}),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, visitKey{}, visitOf(conn))
+			v := visitOf(conn)
+			if v.link != nil {
+				ctx = v.link.ctx // So every request ends with its link.
+			}
+			return context.WithValue(ctx, visitKey{}, v)
 		},
 		ConnState: func(conn net.Conn, state http.ConnState) {
 			if idleness := visitOf(conn).idleness; idleness != nil && state != http.StateClosed {

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -37,6 +38,24 @@ func TestFirstRequestsWithBodiesShareAnHTTP2Origin(t *testing.T) {
 	})
 }
 
+func TestRequestsWithAndWithoutBodiesShareTheFirstHTTP2Connection(t *testing.T) {
+	r := newRig(t)
+	var conns atomic.Int64
+	server := r.serve(echoBody, func(s *httptest.Server) {
+		s.Config.ConnState = func(_ net.Conn, state http.ConnState) {
+			if state == http.StateNew {
+				conns.Add(1)
+			}
+		}
+	})
+	g := r.guest("s-1", "api", h1)
+	g.get(server.URL).want(200, "")
+	g.start("POST", server.URL, strings.NewReader("body")).finish().want(200, "body")
+	if g.get(server.URL).want(200, ""); conns.Load() != 1 {
+		t.Errorf("there were %d connections", conns.Load())
+	}
+}
+
 func TestABodyEndsItsConnectionOnceAnOriginDropsToHTTP1(t *testing.T) {
 	r := newRig(t)
 	var dropped atomic.Bool
@@ -63,15 +82,15 @@ func TestABodyEndsItsConnectionOnceAnOriginDropsToHTTP1(t *testing.T) {
 	if seen := server.Seen(); seen[0].From != seen[1].From {
 		t.Errorf("a body ended an HTTP/2 connection: %+v", seen)
 	}
-	r.awaitNoOrigins()
+	r.awaitOrigins(0)
 	post("/").want(200, "HTTP/1.1 true")
 }
 
-func (r *rig) awaitNoOrigins() {
+func (r *rig) awaitOrigins(want int) {
 	r.t.Helper()
 	testkit.Eventually(r.t, func() error {
-		if open := r.Stats().Origins; open > 0 {
-			return fmt.Errorf("%d connections to origins are open", open)
+		if open := r.Stats().Origins; open != want {
+			return fmt.Errorf("%d connections to origins are open; want %d", open, want)
 		}
 		return nil
 	})

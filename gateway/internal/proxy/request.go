@@ -141,7 +141,6 @@ func (x *exchange) forward() error {
 
 	ctx, cancel := context.WithCancel(x.r.Context())
 	defer cancel()
-	defer context.AfterFunc(x.link.ctx, cancel)()
 	if x.needsApproval {
 		release, why := x.proxy.held.take(x.payer)
 		if why != nil {

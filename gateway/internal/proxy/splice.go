@@ -13,7 +13,7 @@ import (
 // splice joins an uninspected tunnel to its origin.
 func (v *visit) splice() {
 	began := time.Now()
-	origin, why := v.link.origin.dial(v.target.Host)
+	origin, why := v.link.origin.dial(v.link.ctx, v.target.Host)
 	if why != nil {
 		v.refuse(why)
 		return
