@@ -19,13 +19,12 @@ var (
 	// A pattern is text around at most one hole.
 	patternParts = regexp.MustCompile(`^([^*{}]*)(?:(\*|\{[^*{}]+\})([^*{}]*))?$`)
 	paramName    = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_-]{0,62}$`)
-	// A param's value has nothing that a server could take for a list, a glob or a path.
-	paramValue = regexp.MustCompile(`^[A-Za-z0-9._~@+:-]+$`)
 )
 
+// A param's value has nothing that a server could take for a list, a glob or a path.
 func usableParam(value string) bool {
 	_, err := checkName(value)
-	return err == nil && paramValue.MatchString(value)
+	return err == nil && !strings.ContainsFunc(value, func(r rune) bool { return !isAlphanumeric(r) && !strings.ContainsRune("._~@+:-", r) })
 }
 
 // A pattern stands for one name of a path, or for one value of a query. At most one of wild, param

@@ -77,9 +77,11 @@ func splitPath(path string) (names []name, trailingSlash bool) {
 	if path == "" {
 		return nil, trailingSlash
 	}
+	names = make([]name, 0, strings.Count(path, "/"))
 	for segment := range strings.SplitSeq(strings.ReplaceAll(path[1:], "%2F", encodedSlash), "/") {
-		for i, raw := range strings.Split(segment, encodedSlash) {
-			names = append(names, name{raw: raw, joined: i > 0})
+		joined := false
+		for raw := range strings.SplitSeq(segment, encodedSlash) {
+			names, joined = append(names, name{raw: raw, joined: joined}), true
 		}
 	}
 	return names, trailingSlash

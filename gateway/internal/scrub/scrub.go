@@ -21,6 +21,8 @@ const (
 	mask = '*'
 	// minEncodedBytes keeps the stump that is left of a tiny secret's base64 from matching everywhere.
 	minEncodedBytes = 6
+	// usual are the bytes that most tokens are made of.
+	usual = `abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.~+/=%\`
 )
 
 var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
@@ -29,7 +31,7 @@ var percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
 type Secret struct {
 	forms             [][]byte
 	shortest, longest int
-	// alphabet holds the bytes of the forms.
+	// alphabet holds the bytes of the forms, and the usual ones, so that it says little of the secret.
 	alphabet [256]bool
 }
 
@@ -57,9 +59,9 @@ func NewSecret(value string) *Secret {
 		}
 		secret.forms = append(secret.forms, []byte(form))
 		secret.shortest, secret.longest = min(secret.shortest, len(form)), max(secret.longest, len(form))
-		for _, b := range []byte(form) {
-			secret.alphabet[b] = true
-		}
+	}
+	for _, b := range []byte(usual + strings.Join(forms, "")) {
+		secret.alphabet[b] = true
 	}
 	return secret
 }
@@ -157,8 +159,9 @@ func (s *Scrubber) inName(name string) bool {
 func (s *Scrubber) mask(text, out []byte) {
 	gone := len(text) - len(out)
 	for _, secret := range s.secrets {
+		start := secret.firstLongWord(text)
 		for _, form := range secret.forms {
-			for from, covered := 0, gone; ; from++ {
+			for from, covered := start, gone; ; from++ {
 				at := bytes.Index(text[from:], form)
 				if at < 0 {
 					break
@@ -170,4 +173,20 @@ func (s *Scrubber) mask(text, out []byte) {
 			}
 		}
 	}
+}
+
+// firstLongWord returns the first place at which a form could begin, or len(text). Most text has no run
+// of the alphabet that is long enough, which shows from a few of its bytes.
+func (s *Secret) firstLongWord(text []byte) int {
+	for start := 0; s.shortest <= len(text)-start; {
+		word := start + s.shortest
+		for word > start && s.alphabet[text[word-1]] {
+			word--
+		}
+		if word == start {
+			return start
+		}
+		start = word
+	}
+	return len(text)
 }

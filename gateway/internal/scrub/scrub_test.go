@@ -61,6 +61,18 @@ func TestEachSpellingIsRemoved(t *testing.T) {
 	}
 }
 
+func TestASecretIsFoundWhereverItIsAmongShortWords(t *testing.T) {
+	const words = `{"a": "few", "short": ["words", 1, 22, 333]} `
+	for _, value := range []string{"x", "token123", `two "words"`} {
+		scrubber := scrub.New(scrub.NewSecret(value))
+		for at := range len(words) + 1 {
+			if got := scrubber.String(words[:at] + value + words[at:]); got != words[:at]+stars(value)+words[at:] {
+				t.Errorf("got %q", got)
+			}
+		}
+	}
+}
+
 func TestHeaderNamesAreSearchedToo(t *testing.T) {
 	header := http.Header{"Other": {"a", "is tok-abc-DEF"}}
 	header.Set("x-tok-abc-DEF", "1")

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 )
@@ -62,8 +61,7 @@ func (w *window) lastWord() int {
 }
 
 func (w *window) inWord(b byte) bool {
-	const usual = `abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.~+/=%\`
-	return strings.IndexByte(usual, b) >= 0 || slices.ContainsFunc(w.secrets, func(s *Secret) bool { return s.alphabet[b] })
+	return slices.ContainsFunc(w.secrets, func(s *Secret) bool { return s.alphabet[b] })
 }
 
 // Copy passes on each piece of src as it comes, but for an unfinished last word. A piece that ends
