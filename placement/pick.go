@@ -9,7 +9,7 @@ import (
 // picker chooses a session's cores on one node.
 type picker struct {
 	*node
-	request *Request
+	request Request
 	group   *group // the session's relatives here, or nil
 	fresh   int    // how many threads it needs beyond theirs
 	// home is the memory that its VM already has, if any.
@@ -18,7 +18,7 @@ type picker struct {
 
 func newPicker(n *node, r *Request) picker {
 	g := n.groupOf(r)
-	return picker{node: n, request: r, group: g, fresh: g.freshThreads(r.VCPUs)}
+	return picker{node: n, request: *r, group: g, fresh: g.freshThreads(r.VCPUs)}
 }
 
 // countThreads returns how many threads have no owner, and how many of those isolation allows.
@@ -35,12 +35,17 @@ func (p *picker) countThreads() (idle, open int) {
 	return idle, open
 }
 
-// zone is the cores that a session could use on one NUMA node, or on all of them.
+// zone is the cores that a session could use on one NUMA node.
 type zone struct {
-	open, related []int
-	openThreads   int
-	missingMiB    int
+	// from and to bound its part of the list of open cores.
+	from, to    int
+	related     []int
+	openThreads int
+	missingMiB  int
 }
+
+// usualCores is how long a list of open cores can be and still cost no allocation.
+const usualCores = 128
 
 // pick returns cores that cost the tenant at most budget, or nil if there are none. It stays on one
 // NUMA node if it can, and otherwise on few.
@@ -48,56 +53,58 @@ func (p *picker) pick(budget int) []int {
 	affordable := func(cores []int) bool {
 		return cores != nil && p.coreCost(p.group, p.request.Isolation, cores) <= budget
 	}
-	zones := p.numaZones()
+	zones, open := p.numaZones(make([]int, 0, usualCores))
 	for _, z := range zones {
 		if z.openThreads < p.fresh {
 			continue
 		}
-		if cores := p.complete(p.takeFresh(z.open), z.related); affordable(cores) {
+		if cores := p.complete(p.takeFresh(open[z.from:z.to]), z.related); affordable(cores) {
 			return cores
 		}
 	}
 	slices.SortStableFunc(zones, func(a, b zone) int { return cmp.Compare(b.openThreads, a.openThreads) })
-	var all zone
+	var allOpen, related []int
 	for _, z := range zones {
-		all.open, all.related = append(all.open, z.open...), append(all.related, z.related...)
+		allOpen, related = append(allOpen, open[z.from:z.to]...), append(related, z.related...)
 	}
-	if cores := p.complete(p.takeFresh(all.open), all.related); affordable(cores) {
+	if cores := p.complete(p.takeFresh(allOpen), related); affordable(cores) {
 		return cores
 	}
-	if cores := p.complete(p.widestFirst(all.open, p.fresh), all.related); affordable(cores) {
+	if cores := p.complete(p.widestFirst(allOpen, p.fresh), related); affordable(cores) {
 		return cores
 	}
 	return nil
 }
 
 // numaZones returns a zone per NUMA node: those with the memory first, and among them the fullest.
-// Within a zone the fullest cache domains come first, which keeps others whole for cache isolation.
-func (p *picker) numaZones() []zone {
+// It adds their cores to open. Within a zone the fullest cache domains come first, which keeps others
+// whole for cache isolation.
+func (p *picker) numaZones(open []int) ([]zone, []int) {
 	zones := make([]zone, len(p.zones))
 	idle := func(core int) int { return p.caches[p.cores[core].cache].cores - p.caches[p.cores[core].cache].busy }
 	untouched := func(core int) int { return 1 - min(p.caches[p.cores[core].cache].busy, 1) }
 	for at, numa := range p.zones {
 		z := &zones[at]
-		z.missingMiB, z.open = p.missingMiB(numa), make([]int, 0, p.own.freeThreads.core/p.own.widestCore)
+		z.missingMiB, z.from = p.missingMiB(numa), len(open)
 		for i := range p.cores {
 			switch c := &p.cores[i]; {
 			case c.numa != numa:
 			case p.isOpen(c, p.group, p.request.Isolation):
-				z.open = append(z.open, i)
+				open = append(open, i)
 				z.openThreads += len(c.cpus)
 			case c.owner != nil && c.owner == p.group:
 				z.related = append(z.related, i)
 			}
 		}
-		slices.SortStableFunc(z.open, func(a, b int) int {
+		z.to = len(open)
+		slices.SortStableFunc(open[z.from:], func(a, b int) int {
 			return cmp.Or(untouched(a)-untouched(b), idle(a)-idle(b), p.cores[a].cache-p.cores[b].cache)
 		})
 	}
 	slices.SortStableFunc(zones, func(a, b zone) int {
 		return cmp.Or(a.missingMiB-b.missingMiB, a.openThreads-b.openThreads)
 	})
-	return zones
+	return zones, open
 }
 
 // missingMiB is how much of the session's memory would be on other NUMA nodes than this one.

@@ -6,12 +6,22 @@ import (
 )
 
 // NewPlacement is the inverse of Placement.Decode.
-func NewPlacement(p placement.Placement) *Placement {
-	encoded := &Placement{Node: p.Node, Cpus: Convert[uint32](p.CPUs), WarmVm: p.WarmVM}
-	for _, memory := range p.Memory {
-		encoded.Memory = append(encoded.Memory, &Memory{Numa: int32(memory.NUMA), Mib: uint32(memory.MiB)})
+func NewPlacement(p placement.Placement) *Placement { return new(Placement).Set(p) }
+
+// Set is NewPlacement into a message that nothing else refers to. It returns that message.
+func (p *Placement) Set(from placement.Placement) *Placement {
+	p.Node, p.WarmVm, p.Cpus = from.Node, from.WarmVM, p.Cpus[:0]
+	for _, cpu := range from.CPUs {
+		p.Cpus = append(p.Cpus, uint32(cpu))
 	}
-	return encoded
+	for len(p.Memory) < len(from.Memory) {
+		p.Memory = append(p.Memory, &Memory{})
+	}
+	p.Memory = p.Memory[:len(from.Memory)]
+	for i, memory := range from.Memory {
+		p.Memory[i].Numa, p.Memory[i].Mib = int32(memory.NUMA), uint32(memory.MiB)
+	}
+	return p
 }
 
 // Decode returns the placement in the placer's terms.

@@ -130,6 +130,7 @@ func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, strea
 		if err == nil && update != nil {
 			update.Term = v.Presence.term
 			err = stream.Send(update)
+			view.Recycle(update)
 		}
 		if err != nil {
 			return err

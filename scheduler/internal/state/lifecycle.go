@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -97,6 +98,7 @@ func (s *State) applyPlan(plan *wire.PlaceSessions) (result Result) {
 
 // placeSessions returns the ids that it accepted.
 func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
+	placed = slices.Grow(placed, len(command.GetSessions()))
 	for _, planned := range command.GetSessions() {
 		session, place := s.sessions[planned.GetSession()], planned.GetPlacement().Decode()
 		node := s.nodes[place.Node]
@@ -106,6 +108,7 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 		if s.placer.Assign(s.Request(session), place) != nil {
 			continue
 		}
+		place.Node = node.Name // The command's copy can then be collected.
 		session.phase, session.Pool, session.Placement = wire.Phase_PHASE_PLACED, s.fleet.Pools[session.Spec.GetPool()], place
 		if vm := s.warm[place.WarmVM]; vm != nil {
 			s.dropWarm(vm)

@@ -62,17 +62,19 @@ func (s *Session) scopes() [5]fleet.Scope {
 }
 
 func (s *Session) assignment() *wire.Assignment {
-	return &wire.Assignment{
+	assignment := spareAssignments.Get().(*wire.Assignment)
+	*assignment = wire.Assignment{
 		Session:     s.ID,
 		Spec:        s.Spec,
 		Pool:        s.Pool.Spec,
-		Placement:   wire.NewPlacement(s.Placement),
+		Placement:   assignment.Placement.Set(s.Placement),
 		Started:     s.Started(),
 		Termination: s.Termination,
 		Trips:       s.trips,
 		Wakes:       s.parking.wakes,
 		Waking:      s.Waking(),
 	}
+	return assignment
 }
 
 func bySequence(a, b *Session) int { return cmp.Compare(a.Sequence, b.Sequence) }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -14,8 +15,9 @@ import (
 
 // View remembers what one stream has told its node. The zero View has told it nothing.
 type View struct {
-	index    uint64
-	sessions map[string]bool
+	index uint64
+	// told are the ids of the node's sessions and warm VMs.
+	told []string
 	// pools are those of the node's live sessions and warm VMs, and heldAlone the sessions that it must be told
 	// of by name. With these, a wide pause or resume is passed on without a look at any session.
 	pools     map[string]bool
@@ -35,13 +37,13 @@ func (n *Node) mark() []byte {
 
 // Next returns what the node has yet to be told, or nil.
 func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
-	first := v.sessions == nil
+	first := v.pools == nil
 	if !first && node.changedIndex <= v.index {
 		return nil
 	}
 	update := &wire.FollowResponse{Position: s.Position(), Snapshot: first, Released: s.DrainOf(node).GetReleasing(), Mark: node.mark()}
 	if first {
-		v.sessions, v.pools = make(map[string]bool, len(node.sessions)), map[string]bool{}
+		v.pools = map[string]bool{}
 		if bytes.Equal(v.resumes, update.Mark) {
 			update.Snapshot, v.index = false, s.index
 		}
@@ -53,16 +55,32 @@ func (v *View) Next(s *State, node *Node) *wire.FollowResponse {
 	return update
 }
 
+var spareAssignments = sync.Pool{New: func() any { return &wire.Assignment{Placement: &wire.Placement{}} }}
+
+// Recycle lets later updates use the messages of one that Next returned, which nothing may refer to any more.
+func (*View) Recycle(update *wire.FollowResponse) {
+	for _, assignment := range update.GetAssignments() {
+		spareAssignments.Put(assignment)
+	}
+}
+
 // addSessions puts in the update those that have changed or gone.
 func (v *View) addSessions(s *State, node *Node, update *wire.FollowResponse) {
 	clear(v.pools)
-	v.heldAlone = nil
-	var changed []*Session
+	for _, id := range v.told {
+		if node.sessions[id] == nil && node.warm[id] == nil {
+			update.RemovedSessions = append(update.RemovedSessions, id)
+		}
+	}
+	slices.Sort(update.RemovedSessions)
+	v.heldAlone, v.told = nil, slices.Grow(v.told[:0], len(node.sessions)+len(node.warm))
+	const usualSessions = 128
+	changed := make([]*Session, 0, usualSessions)
 	for id, session := range node.sessions {
 		if update.Snapshot || session.changedIndex > v.index {
 			changed = append(changed, session)
 		}
-		if v.sessions[id] = true; !session.Ended() {
+		if v.told = append(v.told, id); !session.Ended() {
 			v.pools[session.Pool.Name] = true
 		}
 		if s.heldAlone(session) {
@@ -70,25 +88,16 @@ func (v *View) addSessions(s *State, node *Node, update *wire.FollowResponse) {
 		}
 	}
 	slices.SortFunc(changed, bySequence)
+	update.Assignments = slices.Grow(update.Assignments, len(changed))
 	for _, session := range changed {
 		update.Assignments = append(update.Assignments, s.assignmentOf(session))
 	}
 	for _, vm := range oldestFirst(maps.Values(node.warm)) {
-		v.sessions[vm.ID], v.pools[vm.Pool.Name] = true, true
+		v.told, v.pools[vm.Pool.Name] = append(v.told, vm.ID), true
 		if update.Snapshot || vm.changedIndex > v.index {
 			update.Assignments = append(update.Assignments, vm.assignment())
 		}
 	}
-	if len(v.sessions) == len(node.sessions)+len(node.warm) {
-		return
-	}
-	for id := range v.sessions {
-		if node.sessions[id] == nil && node.warm[id] == nil {
-			delete(v.sessions, id)
-			update.RemovedSessions = append(update.RemovedSessions, id)
-		}
-	}
-	slices.Sort(update.RemovedSessions)
 }
 
 // held lists the held scopes that the node has anything in.
