@@ -187,6 +187,14 @@ func (r Record) AppendTo(lines []byte) []byte {
 	return append(lines, ending...)
 }
 
+// SizeOf returns the most that AppendTo adds for these records.
+func SizeOf(records []Record) (size int) {
+	for i := range records {
+		size += len(records[i].hashed) + len(beforeHash) + hashDigits + len(disownedEnding)
+	}
+	return size
+}
+
 func printableASCII(text []byte) bool {
 	for _, b := range text {
 		if b-' ' > '~'-' ' {

@@ -97,10 +97,11 @@ const (
 
 // intake decides which events are kept, and counts the rest. It touches no disk.
 type intake struct {
-	limit   int64
-	offered chan struct{}
-	began   time.Time
-	seed    maphash.Seed
+	limit int64
+	began time.Time
+	seed  maphash.Seed
+	// offered is signalled for each event, and plenty once the queue would fill a piece.
+	offered, plenty chan struct{}
 
 	spooled            atomic.Int64
 	dropped, unshipped atomic.Uint64
@@ -114,7 +115,7 @@ type intake struct {
 
 func newIntake(limit int64) *intake {
 	return &intake{
-		limit: limit, offered: make(chan struct{}, 1), began: time.Now(), seed: maphash.MakeSeed(),
+		limit: limit, offered: make(chan struct{}, 1), plenty: make(chan struct{}, 1), began: time.Now(), seed: maphash.MakeSeed(),
 		sources: map[uint64]allowance{}, tallies: map[tally]uint64{},
 	}
 }
@@ -130,8 +131,14 @@ func (in *intake) offer(event *pb.AuditEvent) {
 		return
 	}
 	in.queue, in.queued = in.queue.add(encoded), in.queued+size
+	if signal(in.offered); in.queued >= maxPieceBytes {
+		signal(in.plenty)
+	}
+}
+
+func signal(wake chan<- struct{}) {
 	select {
-	case in.offered <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
 }

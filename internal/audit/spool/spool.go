@@ -34,7 +34,7 @@ const (
 
 	labelFile    = "spool.json"
 	labelVersion = 1
-	// writePause lets events share an fsync and a call.
+	// writePause lets events share an fsync and a call, until there are plenty.
 	writePause = 100 * time.Millisecond
 	// tallyPeriod is how often what was dropped is written down, and a disk that has failed is tried again.
 	tallyPeriod = time.Second
@@ -140,7 +140,7 @@ func (s *Spool) keepWriting(ctx context.Context) {
 	tallies := time.NewTicker(tallyPeriod)
 	defer tallies.Stop()
 	for {
-		due, pause := noTallies, writePause
+		due, pause, plenty := noTallies, writePause, s.intake.plenty
 		select {
 		case <-s.intake.offered:
 		case <-tallies.C:
@@ -150,10 +150,11 @@ func (s *Spool) keepWriting(ctx context.Context) {
 		}
 		if _, err := s.write(due); err != nil {
 			s.complaints.Do(func() { s.config.Log.Error().Err(err).Msg("cannot write the audit spool; events wait in memory") })
-			pause = tallyPeriod
+			pause, plenty = tallyPeriod, nil
 		}
 		select {
 		case <-time.After(pause):
+		case <-plenty:
 		case <-ctx.Done():
 		}
 	}
@@ -178,10 +179,7 @@ func (s *Spool) write(tallies tallying) (chain.Head, error) {
 		s.intake.putBack(left)
 	}
 	s.measure()
-	select {
-	case s.written <- struct{}{}:
-	default:
-	}
+	signal(s.written)
 	return s.log.Head(), err
 }
 

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -135,7 +136,7 @@ func (s *Store) segments(producer string) (segments []chain.Segment) {
 	return segments
 }
 
-var lineBuffers = sync.Pool{New: func() any { return new(make([]byte, 0, maxSegmentBytes)) }}
+var lineBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // Append adds those of the records that are new, which chain.Split has returned, and says where the chain
 // then ends. That is before the records if they would leave a gap. The anchor may be nil.
@@ -161,7 +162,7 @@ func (s *Store) Append(records []chain.Record, anchor *pb.AuditAnchor) (head cha
 		// Of the last record that has expired, not even the hash may be left.
 		unknown := head.Hash == "" && head.Sequence > 0 && head.Sequence == anchor.GetExpired()
 		buffer := lineBuffers.Get().(*[]byte)
-		lines := (*buffer)[:0]
+		lines := slices.Grow((*buffer)[:0], chain.SizeOf(fresh))
 		defer func() {
 			*buffer = lines
 			lineBuffers.Put(buffer)
