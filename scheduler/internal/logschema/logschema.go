@@ -7,6 +7,7 @@ package logschema
 import (
 	"cmp"
 	_ "embed"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -53,76 +54,108 @@ func parse(text string) Schema {
 	return schema
 }
 
-// Check refuses a command that a server which applies only this version would misread.
-func (s Schema) Check(command *wire.Command, version uint32) error {
-	return checker{s, version, map[protoreflect.MessageDescriptor][]suspect{}}.check(command.ProtoReflect())
+// A Checker holds commands to one version of the log. It is safe for concurrent use.
+type Checker struct {
+	schema  Schema
+	version uint32
+	// suspects has those of each message that a command can hold.
+	suspects map[protoreflect.MessageDescriptor]*suspects
 }
 
-// checker looks only at suspects, since one command may hold many thousands of messages.
-type checker struct {
-	schema   Schema
-	version  uint32
-	suspects map[protoreflect.MessageDescriptor][]suspect
+// Suspects are the fields of a message that are too new or hold messages, and its choices among fields.
+// Nothing else is looked at, since one command may hold many thousands of messages.
+type suspects struct {
+	fields  []protoreflect.FieldDescriptor
+	choices []protoreflect.OneofDescriptor
 }
 
-// A suspect is a field that is too new, or that holds messages.
-type suspect struct {
-	field protoreflect.FieldDescriptor
-	needs uint32
+// At returns the Checker for servers that apply only this version.
+func (s Schema) At(version uint32) *Checker {
+	c := &Checker{s, version, map[protoreflect.MessageDescriptor]*suspects{}}
+	c.study((&wire.Command{}).ProtoReflect().Descriptor())
+	return c
 }
 
-func (c checker) suspectsOf(message protoreflect.MessageDescriptor) []suspect {
-	suspects, known := c.suspects[message]
-	if known {
-		return suspects
+// Version returns what At was given.
+func (c *Checker) Version() uint32 { return c.version }
+
+func (c *Checker) study(message protoreflect.MessageDescriptor) {
+	if c.suspects[message] != nil {
+		return
 	}
+	found := &suspects{}
+	c.suspects[message] = found
 	for i := range message.Fields().Len() {
 		field := message.Fields().Get(i)
-		held := field
-		if field.IsMap() {
-			held = field.MapValue()
+		if held := messageIn(field); held != nil {
+			c.study(held)
+		} else if c.needs(field) <= c.version {
+			continue
 		}
-		if needs := cmp.Or(c.schema[Field{message.FullName(), field.Number()}], state.LogVersion); needs > c.version || held.Message() != nil {
-			suspects = append(suspects, suspect{field, needs})
+		if choice := field.ContainingOneof(); choice == nil {
+			found.fields = append(found.fields, field)
+		} else if !slices.Contains(found.choices, choice) {
+			found.choices = append(found.choices, choice)
 		}
 	}
-	c.suspects[message] = suspects
-	return suspects
 }
 
-func (c checker) check(message protoreflect.Message) (err error) {
+func messageIn(field protoreflect.FieldDescriptor) protoreflect.MessageDescriptor {
+	if field.IsMap() {
+		return field.MapValue().Message()
+	}
+	return field.Message()
+}
+
+func (c *Checker) needs(field protoreflect.FieldDescriptor) uint32 {
+	return cmp.Or(c.schema[Field{field.ContainingMessage().FullName(), field.Number()}], state.LogVersion)
+}
+
+// Check refuses a command that such servers would misread.
+func (c *Checker) Check(command *wire.Command) error { return c.check(command.ProtoReflect()) }
+
+func (c *Checker) check(message protoreflect.Message) (err error) {
 	// Today's servers would keep it unread, and a later release would give it a meaning on replay.
 	if len(message.GetUnknown()) > 0 {
 		return transport.Errorf(connect.CodeInvalidArgument,
 			"the %s has a field that this server does not know; upgrade the servers before clients and nodes", message.Descriptor().Name())
 	}
-	for _, s := range c.suspectsOf(message.Descriptor()) {
-		switch {
-		case !message.Has(s.field):
-		case s.needs > c.version:
-			err = upgradePending(s.field, s.needs, c.version)
-		case s.field.IsMap():
-			err = c.checkMap(message.Get(s.field).Map())
-		case s.field.IsList():
-			err = c.checkList(message.Get(s.field).List())
-		default:
-			err = c.check(message.Get(s.field).Message())
-		}
-		if err != nil {
-			return err
+	suspects := c.suspects[message.Descriptor()]
+	for _, field := range suspects.fields {
+		if err == nil && message.Has(field) {
+			err = c.checkField(field, message.Get(field))
 		}
 	}
-	return nil
+	for _, choice := range suspects.choices {
+		if field := message.WhichOneof(choice); err == nil && field != nil {
+			err = c.checkField(field, message.Get(field))
+		}
+	}
+	return err
 }
 
-func (c checker) checkList(items protoreflect.List) (err error) {
+func (c *Checker) checkField(field protoreflect.FieldDescriptor, value protoreflect.Value) error {
+	switch needs := c.needs(field); {
+	case needs > c.version:
+		return upgradePending(field, needs, c.version)
+	case messageIn(field) == nil:
+		return nil
+	case field.IsMap():
+		return c.checkMap(value.Map())
+	case field.IsList():
+		return c.checkList(value.List())
+	}
+	return c.check(value.Message())
+}
+
+func (c *Checker) checkList(items protoreflect.List) (err error) {
 	for i := 0; i < items.Len() && err == nil; i++ {
 		err = c.check(items.Get(i).Message())
 	}
 	return err
 }
 
-func (c checker) checkMap(items protoreflect.Map) (err error) {
+func (c *Checker) checkMap(items protoreflect.Map) (err error) {
 	items.Range(func(_ protoreflect.MapKey, item protoreflect.Value) bool {
 		err = c.check(item.Message())
 		return err == nil

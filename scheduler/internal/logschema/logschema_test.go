@@ -66,18 +66,27 @@ func TestACommandWaitsForTheVersionOfItsNewestField(t *testing.T) {
 	schema[Field{descriptor.FullName(), descriptor.Fields().ByName("user").Number()}] = state.LogVersion + 1
 	command := &wire.Command{Kind: &wire.Command_CreateSessions{CreateSessions: &wire.CreateSessions{Specs: []*pb.SessionSpec{{Pool: "a/x"}, spec}}}}
 
-	if err := schema.Check(command, state.LogVersion); err != nil {
+	if err := schema.At(state.LogVersion).Check(command); err != nil {
 		t.Errorf("without the new field: %v", err)
 	}
 	spec.User = "ada"
-	if err := schema.Check(command, state.LogVersion); api.RefusalOf(err).GetReason() != api.RefusalUpgradePending {
+	if err := schema.At(state.LogVersion).Check(command); api.RefusalOf(err).GetReason() != api.RefusalUpgradePending {
 		t.Errorf("with the new field, before the upgrade: %v", err)
 	}
-	if err := schema.Check(command, state.LogVersion+1); err != nil {
+	if err := schema.At(state.LogVersion + 1).Check(command); err != nil {
 		t.Errorf("with the new field, after the upgrade: %v", err)
 	}
 	spec.ProtoReflect().SetUnknown(protowire.AppendVarint(protowire.AppendTag(nil, 999, protowire.VarintType), 1))
-	if err := schema.Check(command, state.LogVersion+1); connect.CodeOf(err) != connect.CodeInvalidArgument {
+	if err := schema.At(state.LogVersion + 1).Check(command); connect.CodeOf(err) != connect.CodeInvalidArgument {
 		t.Errorf("with a field of a later release still: %v", err)
+	}
+}
+
+func TestANewKindOfCommandWaitsForItsVersion(t *testing.T) {
+	schema, command := maps.Clone(Current), &wire.Command{Kind: &wire.Command_CreateSessions{CreateSessions: &wire.CreateSessions{}}}
+	descriptor := command.ProtoReflect().Descriptor()
+	schema[Field{descriptor.FullName(), descriptor.Fields().ByName("create_sessions").Number()}] = state.LogVersion + 1
+	if err := schema.At(state.LogVersion).Check(command); api.RefusalOf(err).GetReason() != api.RefusalUpgradePending {
+		t.Errorf("before the upgrade: %v", err)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -40,12 +41,12 @@ func (s *Store) Propose(ctx context.Context, command *wire.Command) (state.Resul
 // ProposeWith is Propose with more commands, which directly follow in the same entry. They are applied
 // whatever becomes of the first, and their results are dropped.
 func (s *Store) ProposeWith(ctx context.Context, command *wire.Command, more ...*wire.Command) (state.Result, error) {
-	commands, version := append([]*wire.Command{command}, more...), s.logVersion()
+	commands, checker := append([]*wire.Command{command}, more...), s.currentChecker()
 	for _, command := range commands {
 		if command.GetKind() == nil { // It would halt every member, at every start.
 			return state.Result{}, errors.New("cannot commit an empty command")
 		}
-		if err := logschema.Current.Check(command, version); err != nil {
+		if err := checker.Check(command); err != nil {
 			return state.Result{}, err
 		}
 	}
@@ -89,6 +90,15 @@ func (s *Store) ProposeWith(ctx context.Context, command *wire.Command, more ...
 func (s *Store) logVersion() (version uint32) {
 	s.machine.store.Read(func(st *state.State) { version = st.LogVersion() })
 	return version
+}
+
+func (s *Store) currentChecker() *logschema.Checker {
+	checker, version := s.checker.Load(), s.logVersion()
+	if checker == nil || checker.Version() != version {
+		checker = logschema.Current.At(version)
+		s.checker.Store(checker)
+	}
+	return checker
 }
 
 // commit keeps one entry in flight, and looks at the urgent lane before each, so a stop waits
@@ -158,13 +168,15 @@ func (s *Store) replicate(ctx context.Context, proposals []*proposal) ([]state.R
 		s.stopInFlight.Store(&settled)
 		defer close(settled)
 	}
-	entry, err := proto.Marshal(&wire.Batch{Version: s.logVersion(), UnixNano: time.Now().UnixNano()})
+	head, err := proto.Marshal(&wire.Batch{Version: s.logVersion(), UnixNano: time.Now().UnixNano()})
 	if err != nil {
 		return nil, err
 	}
+	parts := [][]byte{head}
 	for _, p := range proposals {
-		entry = append(entry, p.encoded...)
+		parts = append(parts, p.encoded)
 	}
+	entry := slices.Concat(parts...)
 	defer s.machine.timer.since(StepCommit, time.Now())
 	future := s.raft.Apply(entry, 0)
 	if err := s.await(ctx, future); err != nil {

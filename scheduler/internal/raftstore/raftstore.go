@@ -22,6 +22,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/logschema"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
@@ -35,9 +36,11 @@ const (
 	retryPause   = 50 * time.Millisecond
 	// entriesPerMessage keeps a message to a follower that is catching up near 16 MiB at worst.
 	entriesPerMessage = 16
-	snapshotsKept     = 2
-	snapshotInterval  = 10 * time.Second
-	snapshotEntries   = 2048
+	// entriesCached spares replication from reading back what was just written.
+	entriesCached    = 4
+	snapshotsKept    = 2
+	snapshotInterval = 10 * time.Second
+	snapshotEntries  = 2048
 )
 
 // Config describes one member of a Raft cluster.
@@ -59,6 +62,7 @@ type Store struct {
 	id      raft.ServerID
 	peers   Transport
 
+	checker          atomic.Pointer[logschema.Checker]
 	urgent, ordinary chan *proposal
 	// stopped is closed once nothing reads the lanes.
 	stopped chan struct{}
@@ -130,7 +134,11 @@ func (s *Store) start(settings *raft.Config, snapshots raft.SnapshotStore) (err 
 		}
 	}()
 	peers := &persistent{Transport: s.peers, disk: s.logs}
-	s.raft, err = raft.NewRaft(settings, s.machine, s.logs, s.logs, snapshots, peers)
+	cached, err := raft.NewLogCache(entriesCached, s.logs)
+	if err != nil {
+		return err
+	}
+	s.raft, err = raft.NewRaft(settings, s.machine, cached, s.logs, snapshots, peers)
 	peers.member.Store(s.raft)
 	return err
 }
