@@ -66,6 +66,7 @@ func (c *client) follow(ctx context.Context) error {
 func (c *client) receive(updates *connect.ServerStreamForClient[wire.FollowResponse]) (update *wire.FollowResponse) {
 	for updates.Receive() {
 		part := updates.Msg()
+		part.RestorePools()
 		if update == nil {
 			update = part
 		} else {

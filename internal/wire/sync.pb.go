@@ -955,7 +955,8 @@ type Assignment struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	Spec    *v1.SessionSpec        `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
-	// The pool as it was when the session was placed, but with its present on_disconnect.
+	// The pool as it was when the session was placed, but with its present on_disconnect. It is left out
+	// where the assignment before, in the same message, has the same.
 	Pool      *v1.Pool   `protobuf:"bytes,3,opt,name=pool,proto3" json:"pool,omitempty"`
 	Placement *Placement `protobuf:"bytes,4,opt,name=placement,proto3" json:"placement,omitempty"`
 	// The command has been started, so it must never be started again.

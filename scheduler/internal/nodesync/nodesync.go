@@ -129,6 +129,7 @@ func (v *Service) Follow(ctx context.Context, request *wire.FollowRequest, strea
 		})
 		if err == nil && update != nil {
 			update.Term = v.Presence.term
+			update.OmitRepeatedPools()
 			err = stream.Send(update)
 			view.Recycle(update)
 		}
