@@ -18,8 +18,9 @@ import (
 const (
 	dialTimeout = 5 * time.Second
 	// A client pings a connection that has been quiet for pingAfter, and looks for a better one after
-	// maxSilence. If it finds none, it gives up pingTimeout after the ping.
-	pingAfter   = time.Second
+	// maxSilence. If it finds none, it gives up pingTimeout after the ping. With the default lease, that is one ping
+	// between two renewals, and not two.
+	pingAfter   = 1300 * time.Millisecond
 	maxSilence  = 3 * time.Second
 	pingTimeout = 19 * time.Second
 	idleTimeout = 30 * time.Second

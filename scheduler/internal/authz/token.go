@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"connectrpc.com/connect"
@@ -54,6 +53,9 @@ func identifyToken(s *state.State, hash []byte) (Caller, error) {
 	return caller, nil
 }
 
+// escortAfter spares brief calls a goroutine. Each is judged twice anyway, before and after its request is read.
+const escortAfter = 20 * time.Millisecond
+
 // dismissal is the cause of a context that ended because its token no longer allows the call.
 type dismissal struct{ error }
 
@@ -61,9 +63,9 @@ type dismissal struct{ error }
 // The handler must not return before it has called done.
 func escort(store *state.Store, caller Caller, w http.ResponseWriter, r *http.Request) (ctx context.Context, done func()) {
 	ctx, cancel := context.WithCancelCause(r.Context())
-	returned := make(chan struct{})
-	var watching sync.WaitGroup
-	watching.Go(func() {
+	returned, watched := make(chan struct{}), make(chan struct{})
+	watch := time.AfterFunc(escortAfter, func() {
+		defer close(watched)
 		err := awaitLapse(store, caller, r.URL.Path, returned)
 		if err == nil {
 			return
@@ -79,8 +81,9 @@ func escort(store *state.Store, caller Caller, w http.ResponseWriter, r *http.Re
 		}
 	})
 	return ctx, func() {
-		close(returned)
-		watching.Wait()
+		if close(returned); !watch.Stop() {
+			<-watched
+		}
 		cancel(nil)
 	}
 }

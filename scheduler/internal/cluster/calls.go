@@ -45,6 +45,7 @@ func (c *calls) run(request *http.Request, serve func(*http.Request) error) erro
 	c.mu.RLock()
 	refusing := c.refusing
 	if !refusing && !isStream(request.URL.Path) {
+		growStack(0)
 		c.brief.Add(1)
 		defer c.brief.Done()
 	}
@@ -53,6 +54,14 @@ func (c *calls) run(request *http.Request, serve func(*http.Request) error) erro
 		return raftstore.NoLeader(errStopping.Error())
 	}
 	return serve(within(c.open, request))
+}
+
+// growStack gives a call the stack that it will need, while there are few frames to copy.
+//
+//go:noinline
+func growStack(i int) byte {
+	var frame [10 << 10]byte
+	return frame[i]
 }
 
 func (r *router) drain() {

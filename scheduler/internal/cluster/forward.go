@@ -22,6 +22,9 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 )
 
+// maxForwarded is how many certificates of followers' callers are kept parsed, at about 5 KiB each.
+const maxForwarded = 1 << 14
+
 // A follower tells the leader who called it. These count only on a connection from a server.
 const (
 	callerAddressHeader     = "Bulkhead-Caller-Address"
@@ -30,7 +33,7 @@ const (
 
 // unwrap gives a forwarded request the address and certificate of the caller, in place of the
 // follower's, so that nothing behind the router can tell the difference.
-func unwrap(request *http.Request) (_ *http.Request, forwarded bool, err error) {
+func (r *router) unwrap(request *http.Request) (_ *http.Request, forwarded bool, err error) {
 	address := request.Header.Get(callerAddressHeader)
 	if address == "" || !fromServer(request.TLS) {
 		return request, false, nil
@@ -39,14 +42,29 @@ func unwrap(request *http.Request) (_ *http.Request, forwarded bool, err error) 
 	original.RemoteAddr, original.TLS = address, &connection
 	connection.PeerCertificates, connection.VerifiedChains = nil, nil
 	if encoded := request.Header.Get(callerCertificateHeader); encoded != "" {
-		der, err := base64.StdEncoding.DecodeString(encoded)
-		leaf, parseErr := x509.ParseCertificate(der)
-		if err = errors.Join(err, parseErr); err != nil {
+		leaf, err := r.parseForwarded(encoded)
+		if err != nil {
 			return request, true, transport.Errorf(connect.CodeInternal, "cannot read the certificate that a server passed on: %w", err)
 		}
 		connection.PeerCertificates, connection.VerifiedChains = []*x509.Certificate{leaf}, [][]*x509.Certificate{{leaf}}
 	}
 	return original, true, nil
+}
+
+// parseForwarded remembers certificates, since a node shows the same one with every call.
+func (r *router) parseForwarded(encoded string) (*x509.Certificate, error) {
+	if leaf, known := r.forwarded.Get(encoded); known {
+		return leaf.(*x509.Certificate), nil
+	}
+	der, err := base64.StdEncoding.DecodeString(encoded)
+	if err != nil {
+		return nil, err
+	}
+	leaf, err := x509.ParseCertificate(der)
+	if err == nil {
+		r.forwarded.Add(encoded, leaf)
+	}
+	return leaf, err
 }
 
 // forward passes a call to the leader as it is, whatever its protocol, so a follower need not know

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"connectrpc.com/connect"
+	"k8s.io/utils/lru"
 
 	public "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -42,7 +43,8 @@ type route struct {
 // router takes each call to where it can be answered.
 type router struct {
 	*Cluster
-	calls *calls
+	calls     *calls
+	forwarded *lru.Cache
 
 	mu sync.Mutex
 	// own is set for a term that this server leads, and other while it follows.
@@ -56,7 +58,7 @@ type router struct {
 }
 
 func newRouter(c *Cluster) *router {
-	r := &router{Cluster: c, calls: newCalls(), lostAt: time.Now(), changed: make(chan struct{})}
+	r := &router{Cluster: c, calls: newCalls(), forwarded: lru.New(maxForwarded), lostAt: time.Now(), changed: make(chan struct{})}
 	r.inTouch, r.loseTouch = context.WithCancelCause(context.Background())
 	return r
 }
@@ -185,7 +187,7 @@ func (r *router) catchUp(ctx context.Context) error {
 func (r *router) handler(work Work) http.Handler {
 	refusals := connect.NewErrorWriter()
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		request, forwarded, err := unwrap(request)
+		request, forwarded, err := r.unwrap(request)
 		if err == nil {
 			err = r.calls.run(request, func(request *http.Request) error { return r.dispatch(w, request, work, forwarded) })
 		}
