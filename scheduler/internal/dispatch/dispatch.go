@@ -20,8 +20,9 @@ import (
 )
 
 const (
-	// maxPlan bounds one pass, which keeps the state locked, and so how long it can delay a stop.
-	maxPlan = 1024
+	// maxPlan bounds one pass, which keeps the state locked, and so how long it can delay a stop:
+	// about as long as the largest create does.
+	maxPlan = 2048
 	// retryPeriod catches what no event announces: a failed commit, or a reserved node that went away.
 	retryPeriod = time.Second
 	maxRest     = 100 * time.Millisecond
