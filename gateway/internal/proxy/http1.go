@@ -172,7 +172,8 @@ func (b *http1Body) Close() error {
 }
 
 func (b *http1Body) end(why error) {
-	if b.ended = why; b.unwatch() && why == io.EOF && !b.last {
+	b.ended = why
+	if b.unwatch() && errors.Is(why, io.EOF) && !b.last && b.conn.reader.Buffered() == 0 {
 		b.conn.pool.put(b.conn)
 	} else {
 		b.conn.close()

@@ -137,7 +137,7 @@ func TestAGuestThatLeavesEndsItsRequestToAnHTTP1Origin(t *testing.T) {
 				fmt.Fprint(conn, answer)
 				leave()
 			})
-			if response, err := r.guest("s-1", "api", h1).RoundTrip(must(http.NewRequestWithContext(ctx, "GET", url, nil))); err == nil {
+			if response, err := r.guest("s-1", "api", h1).RoundTrip(must(http.NewRequestWithContext(ctx, http.MethodGet, url, nil))); err == nil {
 				_, _ = io.Copy(io.Discard, response.Body)
 				_ = response.Body.Close()
 			}

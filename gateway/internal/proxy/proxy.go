@@ -75,7 +75,7 @@ type Proxy struct {
 }
 
 // New returns a proxy that is ready for [Proxy.Serve]. It silences the standard library's log, where
-// net/http quotes whatever an origin sends past the end of a reply, secrets and all.
+// net/http may quote what an origin sent, secrets and all.
 func New(config Config) *Proxy {
 	log.SetOutput(io.Discard)
 	config.Limits = config.Limits.withDefaults()
