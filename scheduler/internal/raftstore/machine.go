@@ -97,5 +97,3 @@ func (s snapshot) Persist(sink raft.SnapshotSink) error {
 	}
 	return sink.Close()
 }
-
-func (snapshot) Release() {}

@@ -124,7 +124,9 @@ func Seed(dir string, member Member, store *state.Store) error {
 	if err != nil {
 		return err
 	}
-	if err := (snapshot{Snapshot: store.Snapshot()}).Persist(sink); err != nil {
+	taken := snapshot{Snapshot: store.Snapshot()}
+	defer taken.Release()
+	if err := taken.Persist(sink); err != nil {
 		return err
 	}
 	logs, err := raftboltdb.NewBoltStore(filepath.Join(dir, LogFile))

@@ -25,7 +25,9 @@ func (v recoveryService) Backup(ctx context.Context, _ *pb.BackupRequest, stream
 		return err
 	}
 	chunks := bufio.NewWriterSize(backupWriter{stream}, api.MaxChunkBytes)
-	if err := backup.Write(chunks, v.State.Snapshot(), taken); err != nil {
+	snapshot := v.State.Snapshot()
+	defer snapshot.Release()
+	if err := backup.Write(chunks, snapshot, taken); err != nil {
 		return err
 	}
 	return chunks.Flush()

@@ -106,7 +106,7 @@ func BenchmarkSnapshotOf100000(b *testing.B) {
 	b.Run("copy", func(b *testing.B) {
 		b.ReportAllocs()
 		for b.Loop() {
-			store.Snapshot()
+			store.Snapshot().Release()
 		}
 	})
 	b.Run("encode", func(b *testing.B) {

@@ -31,6 +31,7 @@ func (s *State) announceOnDisconnect(was *fleet.Compiled) {
 			if !session.Pool.KeepRunning {
 				count(node.keepRunning, session.Spec.GetPool(), +1)
 			}
+			s.preserve(session)
 			session.Pool = spared[session.Pool]
 			s.touchSession(session)
 		}

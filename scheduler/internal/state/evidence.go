@@ -20,6 +20,7 @@ func (s *State) revokeKeepingEvidence(hold *pb.Hold) (*Stop, error) {
 	order := &wire.Termination{Revoke: true, KeepEvidence: true}
 	for _, session := range slices.SortedFunc(s.sessionsIn(scope, s.reach(scope)), bySequence) {
 		if session.phase == wire.Phase_PHASE_PLACED && outranks(order, session.Termination) {
+			s.preserve(session)
 			session.Evidence = api.EvidenceCapturing
 			s.terminate(session, order, Account(ForTenants(hold)))
 		}

@@ -64,6 +64,7 @@ func (s *State) announceGrants(was *fleet.Compiled, granted map[string][]*wire.G
 	for _, node := range s.Nodes() {
 		for _, session := range node.sortedSessions() {
 			if changed[session.Spec.GetPool()] {
+				s.preserve(session)
 				s.touchSession(session)
 			}
 		}

@@ -109,6 +109,7 @@ func (s *State) placeSessions(command *wire.PlaceSessions) (placed []string) {
 			continue
 		}
 		place.Node = node.Name // The command's copy can then be collected.
+		s.preserve(session)
 		session.phase, session.Pool, session.Placement = wire.Phase_PHASE_PLACED, s.fleet.Pools[session.Spec.GetPool()], place
 		if vm := s.warm[place.WarmVM]; vm != nil {
 			s.dropWarm(vm)
@@ -148,6 +149,7 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 			continue
 		}
 		session := s.sessions[status.GetSession()]
+		s.preserve(session)
 		if status.GetStarted() && !session.Started() && !session.Ended() {
 			session.started, session.Isolation = s.now, status.GetIsolation()
 			s.touchSession(session)
@@ -197,6 +199,7 @@ func (s *State) terminate(session *Session, order *wire.Termination, reason stri
 	case session.Pending():
 		s.endSession(session, wire.Phase_PHASE_EXITED, reason+" before it was placed")
 	case !session.Ended() && outranks(order, session.Termination):
+		s.preserve(session)
 		session.Termination, session.Reason, s.ordered[session] = order, reason, true
 		s.wakeToStop(session)
 		s.touchSession(session)
@@ -218,6 +221,7 @@ func (s *State) endSession(session *Session, phase wire.Phase, reason string) {
 
 // vacate frees whatever an ended session had, and lets it be pruned.
 func (s *State) vacate(session *Session) {
+	s.preserve(session)
 	session.settleEvidence(nil)
 	if node := s.nodes[session.Placement.Node]; node != nil {
 		delete(node.sessions, session.ID)
@@ -233,6 +237,7 @@ func (s *State) vacate(session *Session) {
 
 // closeSession is the part of an ending that users see.
 func (s *State) closeSession(session *Session, phase wire.Phase, reason string) {
+	s.preserve(session)
 	wasPending := session.Pending()
 	session.phase, session.Reason, session.ended = phase, reason, s.now
 	if wasPending {

@@ -77,7 +77,12 @@ func (m meter) at(now int64) meter {
 	if m.clock == nil {
 		return m
 	}
-	elapsed, reading := now-m.settled, m.clock.read(now)
+	return m.by(m.clock.read(now), now)
+}
+
+// by is at, given what the meter's clock reads then.
+func (m meter) by(reading, now int64) meter {
+	elapsed := now - m.settled
 	m.coreUS += int64(m.millicores) * elapsed
 	if m.heldAlone {
 		m.heldMS += elapsed
@@ -137,6 +142,7 @@ func (s *State) setMeter(session *Session) {
 	if session.phase != wire.Phase_PHASE_PLACED {
 		return
 	}
+	s.preserve(session)
 	m := &session.meter
 	if m.clock == nil {
 		s.startMeter(session)
@@ -206,12 +212,14 @@ func milliTimestamp(unixMilli int64) *timestamppb.Timestamp {
 	return timestamppb.New(time.UnixMilli(unixMilli))
 }
 
-// record needs the meter to be settled as of the ledger's time.
-func (m meter) record() *wire.MeterRecord {
+// recordIn overwrites a record and returns it, or nil if the meter does not run. It needs the meter to be
+// settled as of the ledger's time.
+func (m meter) recordIn(record *wire.MeterRecord) *wire.MeterRecord {
 	if m.clock == nil {
 		return nil
 	}
-	return &wire.MeterRecord{PlacedUnixMilli: m.placed, CoreUs: m.coreUS, HeldMs: m.heldMS, ParkedMs: m.parkedMS, Destinations: m.traffic}
+	*record = wire.MeterRecord{PlacedUnixMilli: m.placed, CoreUs: m.coreUS, HeldMs: m.heldMS, ParkedMs: m.parkedMS, Destinations: m.traffic}
+	return record
 }
 
 // restoredMeter does not run until restartMeters.

@@ -102,6 +102,7 @@ func (s *State) wakeSession(planned *wire.PlacedSession) bool {
 	if session == nil || !s.MayWake(session) || place.Node != session.Placement.Node || s.placer.Wake(session.ID, place.CPUs) != nil {
 		return false
 	}
+	s.preserve(session)
 	s.cancelWake(session)
 	session.Placement.CPUs, session.parking = place.CPUs, parking{wakes: session.parking.wakes + 1}
 	s.touchSession(session)

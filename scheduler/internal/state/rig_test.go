@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 	"strings"
+	"testing"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -59,7 +60,22 @@ func apply(t tester, store *state.Store, i int, batch *wire.Batch) []state.Resul
 func (r *rig) do(commands ...*wire.Command) []state.Result {
 	r.t.Helper()
 	r.log = append(r.log, &wire.Batch{Version: state.LogVersion, UnixNano: r.now.UnixNano(), Commands: commands})
+	// Random histories encode their snapshots late themselves, and long ones would take too long.
+	if _, scripted := r.t.(*testing.T); scripted && len(r.log) <= 40 {
+		defer unchanged(r.t, r.store.Snapshot())()
+	}
 	return apply(r.t, r.store, len(r.log)-1, r.log[len(r.log)-1])
+}
+
+// unchanged returns a check that later entries have left a snapshot as it was, which then releases it.
+func unchanged(t tester, snapshot *state.Snapshot) (check func()) {
+	before := encode(t, snapshot)
+	return func() {
+		if !bytes.Equal(encode(t, snapshot), before) {
+			t.Fatalf("an entry changed a snapshot that was taken before it")
+		}
+		snapshot.Release()
+	}
 }
 
 // must returns the result of the last command.

@@ -18,7 +18,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 
-// Session is one VM's record, from its creation until it is pruned.
+// Session is one VM's record, from its creation until it is pruned. See State.preserve before changing one.
 type Session struct {
 	ID       string
 	Sequence uint64

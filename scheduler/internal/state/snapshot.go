@@ -3,11 +3,11 @@ package state
 import (
 	"bufio"
 	"crypto/sha256"
+	"encoding/binary"
 	"io"
 	"maps"
 	"slices"
 
-	"google.golang.org/protobuf/encoding/protodelim"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -22,20 +22,20 @@ type Snapshot struct {
 	// leading are the records that come before the sessions.
 	leading  []*wire.SnapshotRecord
 	keys     map[string]*createKey
-	sessions []Session
+	sessions *pastSessions
 	warm     []WarmVM
 	holds    []*wire.HoldRecord
 	secrets  map[Owner][]*wire.SealedSecret
 	ledger   Ledger
 }
 
-// Snapshot copies the state, and leaves encoding it until the lock is released.
+// Snapshot leaves encoding the state until the lock is released. It must be followed by Release.
 func (st *Store) Snapshot() *Snapshot {
-	st.mu.RLock()
-	defer st.mu.RUnlock()
+	st.mu.Lock()
+	defer st.mu.Unlock()
 	s := st.state
 
-	snapshot := &Snapshot{keys: maps.Clone(s.createKeys), holds: s.Holds(), sessions: make([]Session, 0, s.all.len())}
+	snapshot := &Snapshot{keys: maps.Clone(s.createKeys), holds: s.Holds(), sessions: st.keepPast()}
 	add := func(record *wire.SnapshotRecord) { snapshot.leading = append(snapshot.leading, record) }
 	add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Header{Header: &wire.SnapshotHeader{
 		Version: snapshotVersion, Index: s.index, Sequence: s.sequence,
@@ -91,16 +91,14 @@ func (st *Store) Snapshot() *Snapshot {
 		add(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_AuditAnchor{AuditAnchor: anchor}})
 	}
 	snapshot.secrets, snapshot.ledger = maps.Clone(s.vault.byOwner), s.Ledger("")
-	for session := range s.Sessions(0) {
-		copied := *session
-		copied.meter = session.meter.at(s.ledger.now)
-		snapshot.sessions = append(snapshot.sessions, copied)
-	}
 	for _, vm := range s.WarmVMs() {
 		snapshot.warm = append(snapshot.warm, *vm)
 	}
 	return snapshot
 }
+
+// Release spares the store from keeping what the snapshot needs. It cannot be encoded afterwards.
+func (sn *Snapshot) Release() { sn.sessions.release() }
 
 // Encode writes the snapshot in the form that Store.Restore reads.
 func (sn *Snapshot) Encode(w io.Writer) error {
@@ -112,8 +110,8 @@ func (sn *Snapshot) Encode(w io.Writer) error {
 	for _, key := range slices.Sorted(maps.Keys(sn.keys)) {
 		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_CreateKey{CreateKey: sn.keys[key].record}})
 	}
-	for i := range sn.sessions {
-		e.writeSession(&sn.sessions[i])
+	if err := sn.sessions.each(e.writeSession); err != nil {
+		return err
 	}
 	for _, vm := range sn.warm {
 		e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Warm{Warm: &wire.WarmRecord{
@@ -142,11 +140,23 @@ type encoder struct {
 	err            error
 	poolNumbers    map[*fleet.Pool]uint32
 	poolsByContent map[string]uint32
+
+	// The rest is used again for each record, or each session.
+	encoded   []byte
+	session   wire.SessionRecord
+	placement wire.Placement
+	meter     wire.MeterRecord
 }
 
 func (e *encoder) write(record *wire.SnapshotRecord) {
 	if e.err == nil {
-		_, e.err = protodelim.MarshalOptions{MarshalOptions: deterministic}.MarshalTo(e.w, record)
+		e.encoded, e.err = deterministic.MarshalAppend(e.encoded[:0], record)
+	}
+	if e.err == nil { // This is protodelim's framing.
+		_, e.err = e.w.Write(binary.AppendUvarint(e.w.AvailableBuffer(), uint64(len(e.encoded))))
+	}
+	if e.err == nil {
+		_, e.err = e.w.Write(e.encoded)
 	}
 }
 
@@ -157,15 +167,16 @@ func (e *encoder) flush() {
 }
 
 func (e *encoder) writeSession(s *Session) {
-	record := &wire.SessionRecord{
+	record := &e.session
+	*record = wire.SessionRecord{
 		Id: s.ID, Sequence: s.Sequence, Spec: s.Spec, Phase: s.phase,
 		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason, Evidence: s.Evidence,
 		CreatedUnixNano: s.created, StartedUnixNano: s.started, EndedUnixNano: s.ended,
-		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips, Meter: s.meter.record(),
+		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips, Meter: s.meter.recordIn(&e.meter),
 		Wakes: s.parking.wakes, ParkedUnixNano: s.parking.since, WakeSequence: s.parking.wakeSequence,
 	}
 	if s.Pool != nil {
-		record.Pool, record.Placement = e.poolNumber(s.Pool), wire.NewPlacement(s.Placement)
+		record.Pool, record.Placement = e.poolNumber(s.Pool), e.placement.Set(s.Placement)
 	}
 	e.write(&wire.SnapshotRecord{Kind: &wire.SnapshotRecord_Session{Session: record}})
 }

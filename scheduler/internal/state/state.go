@@ -73,6 +73,9 @@ type State struct {
 	warmPools     []*fleet.Pool     // those that want warm VMs, by name
 	warmPerPool   map[string]int    // without those that are retired
 
+	// pasts are those of the snapshots that have yet to be released.
+	pasts []*pastSessions
+
 	// now is the time of the batch being applied, and changes is what it has touched.
 	now     int64
 	changes changes

@@ -130,6 +130,7 @@ func (s *State) changeSupervision(ticket *wire.Ticket, action string, over *pb.S
 		s.announce(scope, stop)
 		for _, session := range slices.SortedFunc(s.sessionsIn(scope, stop.Nodes), bySequence) {
 			if !session.Pending() {
+				s.preserve(session)
 				s.touchSession(session)
 			}
 		}

@@ -50,6 +50,7 @@ func (s *State) countSessionTraffic(traffic *wire.SessionTraffic, mark *wire.Tra
 	record := &pb.UsageRecord{Kind: api.UsageTraffic, Session: traffic.GetSession(), Pool: traffic.GetPool()}
 	if session != nil && session.Pool != nil {
 		if sum := addTraffic(session.meter.traffic, traffic); !session.Ended() && len(sum) <= maxMeteredDestinations {
+			s.preserve(session)
 			session.meter.traffic = sum
 			return
 		}

@@ -55,6 +55,7 @@ func (s *State) takeTrips(command *wire.TakeTrips) (taken []*pb.Trip) {
 		counts := map[string]uint32{}
 		maps.Copy(counts, session.trips) // Snapshots and streams may have the old map.
 		counts[report.GetTripwire()] = report.GetRound() + 1
+		s.preserve(session)
 		session.trips = counts
 		s.touchSession(session)
 
