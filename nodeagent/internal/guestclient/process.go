@@ -24,7 +24,29 @@ func (c *Client) Attach(ctx context.Context, id string, offset uint64, emit func
 	if err := c.open(call, guestproto.Request{Op: guestproto.OpAttach, ID: id, Offset: offset}); err != nil {
 		return 0, err
 	}
-	err = call.receiveAll(func(frame guestproto.Frame) error {
+	return call.follow(offset, emit)
+}
+
+// Run is Bind, Start and Attach in one call. It calls started before any emit.
+func (c *Client) Run(ctx context.Context, binding Binding, process Process, offset uint64, started func(), emit func(Output) error) (exitCode int, err error) {
+	return c.run(ctx, guestproto.Request{Op: guestproto.OpRun, Binding: binding, Process: process, Offset: offset}, started, emit)
+}
+
+func (c *Client) run(ctx context.Context, request guestproto.Request, started func(), emit func(Output) error) (exitCode int, err error) {
+	call := c.newCall(ctx)
+	defer call.close()
+	if err := c.open(call, request); err != nil {
+		return 0, err
+	}
+	if err := call.awaitReady(); err != nil {
+		return 0, err
+	}
+	started()
+	return call.follow(request.Offset, emit)
+}
+
+func (c *call) follow(offset uint64, emit func(Output) error) (exitCode int, err error) {
+	err = c.receiveAll(func(frame guestproto.Frame) error {
 		output, err := frame.Output()
 		if err != nil {
 			return broken(err)
@@ -38,7 +60,7 @@ func (c *Client) Attach(ctx context.Context, id string, offset uint64, emit func
 	if err != nil {
 		return 0, err
 	}
-	return call.exitCode()
+	return c.exitCode()
 }
 
 // Wait returns a process's exit code. It takes no output, so a process that writes much does not exit

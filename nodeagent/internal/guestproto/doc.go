@@ -5,6 +5,7 @@
 //
 //	OpWriteStdin, OpUpload  host: Request Data* EOF   guest: Result
 //	OpAttach                host: Request             guest: Output* Result
+//	OpRun, OpRehearse       host: Request             guest: Ready Output* Result
 //	OpDownload              host: Request             guest: Data* Result
 //	OpDial                  host: Request Data* EOF   guest: Ready Data* EOF Result
 //	all others              host: Request             guest: Result

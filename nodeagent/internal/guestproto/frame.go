@@ -24,7 +24,7 @@ const (
 	KindOutput
 	// KindEOF is empty, and ends its sender's data.
 	KindEOF
-	// KindReady is empty, and says that OpDial has connected.
+	// KindReady is empty, and says that OpDial has connected, or that OpRun has started its process.
 	KindReady
 )
 

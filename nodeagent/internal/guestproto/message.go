@@ -14,6 +14,7 @@ const (
 	OpSetClock   Op = "set_clock"
 	OpRehearse   Op = "rehearse"
 	OpBind       Op = "bind"
+	OpRun        Op = "run"
 	OpStart      Op = "start"
 	OpAttach     Op = "attach"
 	OpWriteStdin Op = "write_stdin"
@@ -44,7 +45,7 @@ type Request struct {
 // Result ends a call.
 type Result struct {
 	Error *Error `json:"error,omitzero"`
-	// ExitCode answers OpAttach and OpWait.
+	// ExitCode answers OpRun, OpRehearse, OpAttach and OpWait.
 	ExitCode *uint8 `json:"exit_code,omitzero"`
 }
 

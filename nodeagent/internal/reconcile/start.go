@@ -24,7 +24,7 @@ var (
 )
 
 // start gets the session a VM. Nothing of the tenant's has run when it returns, and nothing is recorded.
-func (w *worker) start(ctx context.Context) (err error) {
+func (w *worker) start(ctx context.Context) error {
 	if w.assignment.GetStarted() {
 		return errors.New("its node has no record of it, and a session is never started twice")
 	}
@@ -38,13 +38,13 @@ func (w *worker) start(ctx context.Context) (err error) {
 	defer stopWatching()
 
 	if w.claimed != nil {
-		err = w.takeOver(ctx)
-	} else {
-		err = w.bootUninterrupted(ctx)
+		return w.takeOver(ctx)
 	}
-	if err != nil {
-		return err
-	}
+	return w.bootUninterrupted(ctx)
+}
+
+// prepare gives a session that has its VM a log, its listeners and a record, which is yet to be saved.
+func (w *worker) prepare() error {
 	crashpoint.Reach("create: booted")
 	run, err := w.newRun()
 	if err != nil {

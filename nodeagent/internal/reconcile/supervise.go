@@ -32,7 +32,7 @@ func (w *worker) supervise(ctx context.Context, adopted bool) (exitCode int, err
 	defer helpers.Wait()
 	defer end(nil)
 
-	// A new session's first record is written while its guest is prepared.
+	// A new session's first record is written while its guest's clock is set.
 	recorded := make(chan error, 1)
 	helpers.Go(func() {
 		var err error
@@ -46,7 +46,6 @@ func (w *worker) supervise(ctx context.Context, adopted bool) (exitCode int, err
 	helpers.Go(func() { end(w.tendCores(ctx)) })
 	helpers.Go(func() { end(w.watchLifetime(ctx)) })
 	helpers.Go(func() { end(w.watchForStop(ctx, &helpers)) })
-	helpers.Go(func() { w.keepTime(ctx) })
 	if exitCode, err = w.runCommand(ctx, recorded); err != nil {
 		return 0, cmp.Or(context.Cause(ctx), err)
 	}
@@ -54,30 +53,24 @@ func (w *worker) supervise(ctx context.Context, adopted bool) (exitCode int, err
 	return exitCode, nil
 }
 
-// runCommand is the same for an adopted VM: the guest ignores a repeated Bind or Start.
+// runCommand is the same for an adopted VM: the guest binds and starts only once.
 func (w *worker) runCommand(ctx context.Context, recorded <-chan error) (exitCode int, err error) {
-	guest := w.machine.Guest()
-	if err := w.r.await(ctx, w.s.answers); err != nil {
-		return 0, err
-	}
-	if err := w.callGuest(ctx, "start the command", func(ctx context.Context) error { return guest.Bind(ctx, w.binding()) }); err != nil {
-		return 0, err
-	}
 	if err := <-recorded; err != nil {
 		return 0, err
 	}
 	crashpoint.Reach("create: recorded")
-	if err := w.callGuest(ctx, "start the command", func(ctx context.Context) error { return guest.Start(ctx, w.mainProcess()) }); err != nil {
+	if err := w.r.await(ctx, w.s.answers); err != nil {
 		return 0, err
 	}
-	crashpoint.Reach("create: started")
-	w.r.update(func() {
-		w.s.started = true
-		w.r.announce()
+	started := sync.OnceFunc(func() {
+		crashpoint.Reach("create: started")
+		w.r.update(func() {
+			w.s.started = true
+			w.r.announce()
+		})
+		w.log.Info().Str("isolation", w.run.GetIsolation()).Msg("running")
+		w.r.record(w.assignment, audit.KindSession, "run", "with isolation "+w.run.GetIsolation())
 	})
-	w.log.Info().Str("isolation", w.run.GetIsolation()).Msg("running")
-	w.r.record(w.assignment, audit.KindSession, "run", "with isolation "+w.run.GetIsolation())
-
 	var warn sync.Once
 	keep := func(output guestclient.Output) error {
 		w.s.writing.begin()
@@ -87,8 +80,8 @@ func (w *worker) runCommand(ctx context.Context, recorded <-chan error) (exitCod
 		}
 		return nil
 	}
-	err = w.callGuest(ctx, "follow the command", func(ctx context.Context) (err error) {
-		exitCode, err = guest.Attach(ctx, api.MainProcess, w.output.Offset(), keep)
+	err = w.callGuest(ctx, "start the command", func(ctx context.Context) (err error) {
+		exitCode, err = w.machine.Guest().Run(ctx, w.binding(), w.mainProcess(), w.output.Offset(), started, keep)
 		return err
 	})
 	return exitCode, err

@@ -12,8 +12,12 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
 
-// rehearsalTimeout bounds how much longer a warm VM keeps its cores once it has booted.
-const rehearsalTimeout = time.Minute
+const (
+	// rehearsalTimeout bounds how much longer a warm VM keeps its cores once it has booted.
+	rehearsalTimeout = time.Minute
+	// settleTime lets a guest finish what a rehearsal leaves to its timers. It would otherwise do that when it is claimed.
+	settleTime = 250 * time.Millisecond
+)
 
 var (
 	errNotWarm = errors.New("its node no longer has it: a warm VM does not outlast the node agent")
@@ -60,6 +64,12 @@ func (w *worker) rehearse(booting context.Context, machine *vm.VM) {
 	defer cancel()
 	if err := machine.Guest().Rehearse(ctx); booting.Err() == nil {
 		w.note(err, "rehearse a start")
+	}
+	if machine.Isolation() != vm.Process {
+		select {
+		case <-time.After(settleTime):
+		case <-ctx.Done():
+		}
 	}
 }
 

@@ -132,8 +132,21 @@ func (w *worker) live(ctx context.Context) *wire.Outcome {
 	err, adopted := w.fault, w.run != nil
 	if err == nil && !adopted {
 		err = w.start(ctx)
-	} else if err == nil {
+	}
+	if err != nil {
+		return failure(err)
+	}
+	// A guest's first call after a thaw is slow, so it goes out before the node does its own part.
+	ctx, end := context.WithCancel(ctx)
+	var clock sync.WaitGroup
+	defer clock.Wait()
+	defer end()
+	clock.Go(func() { w.keepTime(ctx) })
+
+	if adopted {
 		err = w.bind(w.run, true)
+	} else {
+		err = w.prepare()
 	}
 	var code int
 	if err == nil {

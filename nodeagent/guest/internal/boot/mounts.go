@@ -60,8 +60,8 @@ func switchRoot() error {
 	}
 	if err := mountAll(
 		mount{image, "/image", "ext4", unix.MS_RDONLY, ""},
-		// Zeroing inode tables would only fill the sparse file on the host.
-		mount{scratch, "/scratch", "ext4", unix.MS_NOATIME, "noinit_itable"},
+		// Zeroing inode tables would only fill the sparse file on the host. The prefetch comes at random, maybe during a start.
+		mount{scratch, "/scratch", "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"},
 	); err != nil {
 		return err
 	}

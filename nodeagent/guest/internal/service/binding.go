@@ -53,7 +53,7 @@ func (s *service) bind(spec guestproto.Binding) error {
 	if err := s.setHostname(spec.Hostname); err != nil {
 		return err
 	}
-	if err := trust(s.etc, spec.CA); err != nil {
+	if err := s.addCA(spec.CA); err != nil {
 		return invalid("cannot add the session's CA to the image's roots: %v", err)
 	}
 	if err := b.makeDirs(b.workdir); err != nil {
@@ -64,8 +64,26 @@ func (s *service) bind(spec guestproto.Binding) error {
 			return invalid("cannot write the file %q: %v", file.Path, err)
 		}
 	}
-	s.binding = b
+	s.trust.close()
+	s.binding, s.trust = b, nil
 	return nil
+}
+
+func (s *service) addCA(ca []byte) error {
+	if len(ca) == 0 {
+		return nil
+	}
+	if err := s.openTrust(); err != nil {
+		return err
+	}
+	return s.trust.add(ca)
+}
+
+func (s *service) openTrust() (err error) {
+	if s.trust == nil {
+		s.trust, err = openTrustStore(s.etc)
+	}
+	return err
 }
 
 func (s *service) setHostname(name string) error {

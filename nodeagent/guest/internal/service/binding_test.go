@@ -1,7 +1,9 @@
 package service
 
 import (
+	"fmt"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
@@ -23,6 +25,33 @@ func TestBindingGivesDefaultsOnce(t *testing.T) {
 	tool := guestclient.Process{Argv: []string{"tool"}, Env: []string{"B=process"}}
 	g.expect(g.start(tool), outcome{Stdout: "session process " + dir + "/new/work\n"})
 	g.expect(g.start(guestclient.Process{Argv: []string{"pwd"}, Workdir: "bin"}), outcome{Stdout: dir + "/new/work/bin\n"})
+}
+
+func TestRunBindsAndStartsOnceAndCarriesOnFromAnOffset(t *testing.T) {
+	g, dir := startGuest(t), t.TempDir()
+	process := sh("echo $A >>runs; cat runs; exit 3")
+	process.ID = guestproto.MainProcess
+	run := func(binding guestclient.Binding, offset uint64) (events string, _ error) {
+		code, err := g.Run(t.Context(), binding, process, offset, func() { events += "started, " }, func(o guestclient.Output) error {
+			events += string(o.Data)
+			return nil
+		})
+		return fmt.Sprint(events, code), err
+	}
+
+	events, err := run(guestclient.Binding{User: "ghost"}, 0)
+	wantRefusal(t, err, guestclient.CodeInvalid, "ghost")
+	if strings.Contains(events, "started") {
+		t.Errorf("a refused binding led to %q", events)
+	}
+	for offset, value := range []string{"first", "again"} {
+		events, err := run(guestclient.Binding{Env: []string{"A=" + value}, Workdir: dir}, uint64(offset))
+		if want := "started, " + "first\n3"[offset:]; events != want || err != nil {
+			t.Errorf("from offset %d came %q (%v), want %q", offset, events, err, want)
+		}
+	}
+	g.expect(g.start(sh("cat runs")), outcome{Stdout: "first\n"})
+	wantRefusal(t, g.Rehearse(t.Context()), guestclient.CodeInvalid, "bound")
 }
 
 func TestFaultyBindingIsRefusedAndBindsNothing(t *testing.T) {

@@ -61,7 +61,9 @@ func (s *service) dispatch(c *call) error {
 	case guestproto.OpSetClock:
 		return s.setClock(c.Time)
 	case guestproto.OpRehearse:
-		return s.rehearse(c.Binding)
+		return s.run(c, s.rehearse)
+	case guestproto.OpRun:
+		return s.run(c, s.bind)
 	case guestproto.OpBind:
 		return s.bind(c.Binding)
 	case guestproto.OpStart:
@@ -85,6 +87,21 @@ func (s *service) dispatch(c *call) error {
 	default:
 		return tooNew(c.Op)
 	}
+}
+
+// run is a bind, a start and an attach in one call, which is cheaper than three.
+func (s *service) run(c *call, bind func(guestproto.Binding) error) error {
+	if err := bind(c.Binding); err != nil {
+		return err
+	}
+	if err := s.processes.start(c.Process, s.defaults()); err != nil {
+		return err
+	}
+	if err := c.send(guestproto.Frame{Kind: guestproto.KindReady}); err != nil {
+		return err
+	}
+	c.ID = c.Process.ID
+	return s.withProcess(c, attach)
 }
 
 func (s *service) withProcess(c *call, handle func(*call, *process) error) error {

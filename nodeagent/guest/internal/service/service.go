@@ -48,7 +48,8 @@ type service struct {
 	processes *table
 
 	bindMu  sync.Mutex
-	binding *binding // nil until bound
+	binding *binding   // nil until bound
+	trust   trustStore // open from a rehearsal or a first try until bound
 
 	clockMu  sync.Mutex
 	clockSet time.Time

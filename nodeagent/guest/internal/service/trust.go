@@ -1,7 +1,6 @@
 package service
 
 import (
-	"bytes"
 	"errors"
 	"io/fs"
 	"os"
@@ -27,40 +26,89 @@ var anchorDirs = []string{"../usr/local/share/ca-certificates", "pki/ca-trust/so
 
 const anchorFile = "bulkhead-session.crt"
 
-// trust makes the image's tools trust the session's CA besides their own roots. It can be repeated.
-func trust(etc string, ca []byte) error {
-	if len(ca) == 0 {
-		return nil
+// A trustStore is the files in which the image's tools look for roots, open and waiting for a session's CA.
+// Finding and copying them is most of the work and needs no CA, so a warm VM does that ahead.
+type trustStore []trustFile
+
+type trustFile struct {
+	*os.File
+	// end is where the image's own roots end.
+	end int64
+	// required is false for the image's store: whatever is odd about it, the variables still lead to ours.
+	required bool
+}
+
+func openTrustStore(etc string) (store trustStore, err error) {
+	open := func(name string, required bool) error {
+		file, err := openTrustFile(filepath.Join(etc, name))
+		if err == nil {
+			file.required = required
+			store = append(store, file)
+		}
+		return err
 	}
+	create := func(name string, content []byte, required bool) error {
+		if err := writePublic(filepath.Join(etc, name), content); err != nil {
+			return err
+		}
+		return open(name, required)
+	}
+
 	var roots []byte
 	for _, name := range systemBundles {
-		path := filepath.Join(etc, name)
-		bundle, err := readRegular(path)
-		if err != nil {
-			continue
+		if bundle, err := readRegular(filepath.Join(etc, name)); err == nil {
+			_ = open(name, false)
+			if roots == nil {
+				roots = bundle
+			}
 		}
-		if !bytes.Contains(bundle, ca) {
-			bundle = slices.Concat(bundle, []byte("\n"), ca)
-			// Whatever is odd about the image's store, the variables still lead to ours.
-			_ = os.WriteFile(path, bundle, 0o644)
-		}
-		if roots == nil {
-			roots = bundle
-		}
-	}
-	if roots == nil {
-		roots = ca
 	}
 	if _, err := os.Stat(filepath.Join(etc, systemBundles[0])); errors.Is(err, fs.ErrNotExist) {
-		_ = writePublic(filepath.Join(etc, systemBundles[0]), roots)
+		_ = create(systemBundles[0], roots, false)
 	}
 	for i, dir := range anchorDirs {
 		// Debian's and Alpine's is made in any case, for when ca-certificates is installed later.
 		if _, err := os.Stat(filepath.Join(etc, dir)); err == nil || i == 0 {
-			_ = writePublic(filepath.Join(etc, dir, anchorFile), ca)
+			_ = create(filepath.Join(dir, anchorFile), nil, false)
 		}
 	}
-	return errors.Join(writePublic(filepath.Join(etc, guestproto.CAFile), ca), writePublic(filepath.Join(etc, guestproto.BundleFile), roots))
+	if err := errors.Join(create(guestproto.CAFile, nil, true), create(guestproto.BundleFile, roots, true)); err != nil {
+		store.close()
+		return nil, err
+	}
+	return store, nil
+}
+
+func openTrustFile(path string) (trustFile, error) {
+	file, err := openPlain(path, os.O_WRONLY)
+	if err != nil {
+		return trustFile{}, err
+	}
+	info, err := file.Stat()
+	if err != nil {
+		return trustFile{}, errors.Join(err, file.Close())
+	}
+	return trustFile{File: file, end: info.Size()}, nil
+}
+
+// add puts the CA after the roots. A repeat, or a second name for one file, writes the same bytes again.
+func (s trustStore) add(ca []byte) error {
+	for _, file := range s {
+		content := ca
+		if file.end > 0 {
+			content = slices.Concat([]byte("\n"), ca)
+		}
+		if _, err := file.WriteAt(content, file.end); err != nil && file.required {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s trustStore) close() {
+	for _, file := range s {
+		closeFiles(file.File)
+	}
 }
 
 func readRegular(path string) ([]byte, error) {
@@ -80,17 +128,4 @@ func writePublic(path string, content []byte) error {
 	}
 	_ = os.Remove(path)
 	return overwrite(path, content)
-}
-
-// prepareTrust does what trust would that needs no CA: it makes our own files, empty, and has the overlay copy the image's bundles up.
-func prepareTrust(etc string) {
-	_ = os.MkdirAll(filepath.Join(etc, filepath.Dir(systemBundles[0])), 0o755)
-	for _, name := range []string{filepath.Join(anchorDirs[0], anchorFile), guestproto.CAFile, guestproto.BundleFile} {
-		_ = writePublic(filepath.Join(etc, name), nil)
-	}
-	for _, name := range slices.Concat(systemBundles, anchorDirs) {
-		if _, err := readRegular(filepath.Join(etc, name)); err == nil {
-			_ = writePlain(filepath.Join(etc, name), 0, nil)
-		}
-	}
 }

@@ -37,8 +37,10 @@ func TestTrustOnEachKindOfImage(t *testing.T) {
 				must(t, os.Symlink(filepath.Join(etc, target), filepath.Join(etc, link)))
 				stores = append(stores, link)
 			}
-			must(t, trust(etc, []byte(ca)))
-			must(t, trust(etc, []byte(ca)))
+			s := &service{etc: etc}
+			must(t, s.addCA([]byte(ca)))
+			must(t, s.addCA([]byte(ca)))
+			s.trust.close()
 
 			holds := func(path, want string) {
 				t.Helper()
@@ -70,7 +72,7 @@ func TestARehearsalLeavesTheRootsAsTheyWereAndBindsNothing(t *testing.T) {
 	s := &service{etc: etc, accounts: accounts{dir: etc}}
 	files := func() (contents string) {
 		must(t, filepath.WalkDir(filepath.Dir(etc), func(path string, _ fs.DirEntry, err error) error {
-			if content, _ := readRegular(path); len(content) > 0 {
+			if content, _ := readRegular(path); len(content) > 0 && path != filepath.Join(etc, guestproto.BundleFile) {
 				contents += path + ": " + string(content) + "\n"
 			}
 			return err
@@ -81,6 +83,13 @@ func TestARehearsalLeavesTheRootsAsTheyWereAndBindsNothing(t *testing.T) {
 	must(t, s.rehearse(guestproto.Binding{Hostname: "rehearsal", CA: []byte("rehearsal")}))
 	if after := files(); after != before || s.binding != nil {
 		t.Errorf("the binding is %v, and the files went from\n%s\nto\n%s", s.binding, before, after)
+	}
+
+	must(t, s.bind(guestproto.Binding{CA: []byte("CA")}))
+	for path, want := range map[string]string{systemBundles[0]: "roots\nCA", guestproto.BundleFile: "roots\nCA", guestproto.CAFile: "CA"} {
+		if got, err := os.ReadFile(filepath.Join(etc, path)); string(got) != want {
+			t.Errorf("after the bind %s has %q (%v), want %q", path, got, err, want)
+		}
 	}
 }
 
