@@ -1,5 +1,7 @@
 PREFIX ?= /usr/local
 GO ?= go
+VERSION ?= $(shell scripts/version)
+ARCHES ?= amd64 arm64
 TESTFLAGS ?=
 LABFLAGS ?=
 SCALEFLAGS ?=
@@ -11,16 +13,17 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/nomad/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench microbench scale install clean
+.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench microbench scale install dist test-dist clean
+
+build_flags = -trimpath -ldflags='-s -X github.com/bulkhead-fleet/bulkhead/internal/cli.release=$(VERSION)'
 
 build:
-	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o bin/ ./cmd/...
+	CGO_ENABLED=0 $(GO) build $(build_flags) -o bin/ ./cmd/...
 
 setup:
 	@scripts/setup run
 
 demo: setup build
-	CGO_ENABLED=0 $(GO) build -trimpath -ldflags=-s -o .cache/demo/ ./internal/dev/tickets
 	@scripts/as-root "run VMs, each in a cgroup and a network namespace of its own" scripts/demo
 
 demo-nomad: setup build
@@ -65,7 +68,7 @@ lint:
 	@scripts/setup lint
 	CGO_ENABLED=0 $(GO) vet ./...
 	CGO_ENABLED=0 golangci-lint run
-	shellcheck $$(find examples -name '*.sh') scripts/* deploy/lab/* .ci/run
+	shellcheck $$(find examples -name '*.sh') scripts/* deploy/lab/* deploy/debian/p* $$(find internal/e2e/testdata/machine -type f) .ci/run
 	promtool check config deploy/prometheus/prometheus.yml
 	promtool test rules deploy/prometheus/alerts_test.yml
 	buf lint
@@ -92,5 +95,16 @@ scale:
 install: setup build
 	@scripts/install "$(PREFIX)" "$(DESTDIR)"
 
+dist: build
+	for arch in $(ARCHES); do CGO_ENABLED=0 GOARCH=$$arch $(GO) build $(build_flags) -o .cache/dist/$$arch/ ./cmd/... || exit; done
+	@scripts/dist "$(VERSION)" $(ARCHES)
+
+test-dist:
+	@scripts/setup test
+	$(MAKE) dist ARCHES=amd64
+	@scripts/as-root "install Bulkhead and run VMs, on throw-away hosts in namespaces of their own" \
+		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_DIST="$(CURDIR)/dist" \
+		$(GO) test -count 1 -vet=off -timeout 60m -run '^TestDist' $(TESTFLAGS) ./internal/e2e
+
 clean:
-	rm -rf bin lib .cache
+	rm -rf bin lib dist .cache

@@ -8,6 +8,9 @@ import (
 	"github.com/spf13/cobra"
 )
 
+// release is set by the Makefile.
+var release string
+
 func (a *app) versionCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "version",
@@ -19,6 +22,7 @@ func (a *app) versionCommand() *cobra.Command {
 			if build, ok := debug.ReadBuildInfo(); ok {
 				version = cmp.Or(build.Main.Version, version)
 			}
+			version = cmp.Or(release, version)
 			platform := runtime.GOOS + "/" + runtime.GOARCH
 			return a.print(map[string]string{"version": version, "go": runtime.Version(), "platform": platform}, func(p *page) {
 				p.linef("bulkhead %s %s %s", version, runtime.Version(), platform)

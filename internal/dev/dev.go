@@ -73,6 +73,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	defer unlock()
 
+	f.fetchGuestFiles(ctx)
 	f.children = &children{dir: f.Dir, notify: f.Notify}
 	if err := errors.Join(durable.Remove(f.path(envFile)), f.children.endLeftovers(), f.freezeVMs()); err != nil {
 		return err

@@ -1,4 +1,4 @@
-// Command tickets is the demo's ticket service, and a client for a guest that has none.
+// Command bulkhead-tickets is the ticket service of the tutorial and the demo, and a client for a guest that has none.
 //
 // The service answers HTTPS on loopback to whoever has the token in $TICKETS_TOKEN, and writes its CA
 // and its port to a directory. The client knows of no token, proxy or CA.
@@ -22,7 +22,7 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	err := errors.New("usage: tickets serve HOST DIRECTORY, or tickets get URL")
+	err := errors.New("usage: bulkhead-tickets serve HOST DIRECTORY, or bulkhead-tickets get URL")
 	switch args := os.Args[1:]; {
 	case len(args) == 3 && args[0] == "serve":
 		err = serve(args[1], args[2], os.Getenv("TICKETS_TOKEN"))
@@ -59,9 +59,10 @@ func serve(host, dir, token string) error {
 	if err != nil {
 		return err
 	}
+	port := listener.Addr().(*net.TCPAddr).Port
 	if err := errors.Join(
 		os.WriteFile(filepath.Join(dir, "tickets.pem"), pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.CertificateDER()}), 0o644),
-		os.WriteFile(filepath.Join(dir, "tickets.port"), fmt.Append(nil, listener.Addr().(*net.TCPAddr).Port), 0o644),
+		os.WriteFile(filepath.Join(dir, "tickets.port"), fmt.Append(nil, port), 0o644),
 	); err != nil {
 		return err
 	}
@@ -74,5 +75,6 @@ func serve(host, dir, token string) error {
 		fmt.Println("GET", r.URL.Path, "with the token")
 		fmt.Fprintf(w, "Ticket %s: the printer is on fire\n", r.PathValue("id"))
 	})
+	log.Printf("serving https://%s:%d", host, port)
 	return http.Serve(listener, nil)
 }
