@@ -30,7 +30,7 @@ import (
 var admitted = func() map[string][]string {
 	const (
 		anyToken = " GetBundle GetOwnToken GetReceipt "
-		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetSession ListSessions WatchSessions ExplainSession ListWarmPools ListHolds ListReceipts GetDrillStatus "
+		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetFleetStatus GetSession ListSessions WatchSessions ExplainSession ListWarmPools ListHolds ListReceipts GetDrillStatus "
 		readAll  = read + "ExportAudit CheckAuditManifest ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
 		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward Wake PutSecret ListSecrets DeleteSecret "
 		identity = " IssueX509SVID IssueJWTSVID "
@@ -51,8 +51,8 @@ var admitted = func() map[string][]string {
 		"the tenant's verifier":     "GetBundle GetOwnToken Introspect WatchRevocations",
 		"another tenant's verifier": "GetBundle GetOwnToken",
 		// These name nothing, and so are answered from the caller's own part of the fleet.
-		"another tenant's admin": "GetArtifact DownloadArtifact ApproveArtifact RejectArtifact GetBundle GetOwnToken GetFleet ListTokens ListHolds ListReceipts",
-		"another pool's harness": "GetArtifact DownloadArtifact GetBundle GetOwnToken GetFleet ListHolds ListReceipts",
+		"another tenant's admin": "GetArtifact DownloadArtifact ApproveArtifact RejectArtifact GetBundle GetOwnToken GetFleet GetFleetStatus ListTokens ListHolds ListReceipts",
+		"another pool's harness": "GetArtifact DownloadArtifact GetBundle GetOwnToken GetFleet GetFleetStatus ListHolds ListReceipts",
 		"a suspended operator":   anyToken + "Pause",
 		"a suspended auditor":    anyToken,
 		"a node":                 identity + "AdmitTask GetBundle RenewCertificate Register Follow Renew Report ShipTrail ConfirmErasure",

@@ -1031,6 +1031,7 @@ func (x *FleetChanges) GetWarnings() []string {
 	return nil
 }
 
+// Change is what happens to one tenant, destination or pool.
 type Change struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "create", "update" or "delete".
@@ -1102,6 +1103,7 @@ func (x *Change) GetFields() []*FieldChange {
 	return nil
 }
 
+// FieldChange is one field's value before and after, as text for a person.
 type FieldChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Field         string                 `protobuf:"bytes,1,opt,name=field,proto3" json:"field,omitempty"`
@@ -1300,7 +1302,7 @@ var File_bulkhead_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1abulkhead/v1/artifact.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x01\n" +
+	"\x17bulkhead/v1/fleet.proto\x12\vbulkhead.v1\x1a\x1abulkhead/v1/artifact.proto\x1a\x18bulkhead/v1/status.proto\x1a\x1abulkhead/v1/tripwire.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x01\n" +
 	"\x05Fleet\x12-\n" +
 	"\atenants\x18\x01 \x03(\v2\x13.bulkhead.v1.TenantR\atenants\x12<\n" +
 	"\fdestinations\x18\x02 \x03(\v2\x18.bulkhead.v1.DestinationR\fdestinations\x12'\n" +
@@ -1427,10 +1429,11 @@ const file_bulkhead_v1_fleet_proto_rawDesc = "" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\"G\n" +
 	"\x13DeleteTenantRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x18\n" +
-	"\acascade\x18\x02 \x01(\bR\acascade2\xa6\x02\n" +
+	"\acascade\x18\x02 \x01(\bR\acascade2\xfb\x02\n" +
 	"\fFleetService\x12=\n" +
 	"\x05Apply\x12\x19.bulkhead.v1.ApplyRequest\x1a\x19.bulkhead.v1.FleetChanges\x12A\n" +
-	"\bGetFleet\x12\x1c.bulkhead.v1.GetFleetRequest\x1a\x12.bulkhead.v1.Fleet\"\x03\x90\x02\x01\x12G\n" +
+	"\bGetFleet\x12\x1c.bulkhead.v1.GetFleetRequest\x1a\x12.bulkhead.v1.Fleet\"\x03\x90\x02\x01\x12S\n" +
+	"\x0eGetFleetStatus\x12\".bulkhead.v1.GetFleetStatusRequest\x1a\x18.bulkhead.v1.FleetStatus\"\x03\x90\x02\x01\x12G\n" +
 	"\n" +
 	"DeletePool\x12\x1e.bulkhead.v1.DeletePoolRequest\x1a\x19.bulkhead.v1.FleetChanges\x12K\n" +
 	"\fDeleteTenant\x12 .bulkhead.v1.DeleteTenantRequest\x1a\x19.bulkhead.v1.FleetChangesB?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
@@ -1471,6 +1474,8 @@ var file_bulkhead_v1_fleet_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
 	(*Tripwires)(nil),             // 20: bulkhead.v1.Tripwires
 	(*ArtifactPolicy)(nil),        // 21: bulkhead.v1.ArtifactPolicy
+	(*GetFleetStatusRequest)(nil), // 22: bulkhead.v1.GetFleetStatusRequest
+	(*FleetStatus)(nil),           // 23: bulkhead.v1.FleetStatus
 }
 var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.v1.Fleet.tenants:type_name -> bulkhead.v1.Tenant
@@ -1494,14 +1499,16 @@ var file_bulkhead_v1_fleet_proto_depIdxs = []int32{
 	11, // 18: bulkhead.v1.Change.fields:type_name -> bulkhead.v1.FieldChange
 	8,  // 19: bulkhead.v1.FleetService.Apply:input_type -> bulkhead.v1.ApplyRequest
 	12, // 20: bulkhead.v1.FleetService.GetFleet:input_type -> bulkhead.v1.GetFleetRequest
-	13, // 21: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
-	14, // 22: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
-	9,  // 23: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
-	0,  // 24: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
-	9,  // 25: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
-	9,  // 26: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
-	23, // [23:27] is the sub-list for method output_type
-	19, // [19:23] is the sub-list for method input_type
+	22, // 21: bulkhead.v1.FleetService.GetFleetStatus:input_type -> bulkhead.v1.GetFleetStatusRequest
+	13, // 22: bulkhead.v1.FleetService.DeletePool:input_type -> bulkhead.v1.DeletePoolRequest
+	14, // 23: bulkhead.v1.FleetService.DeleteTenant:input_type -> bulkhead.v1.DeleteTenantRequest
+	9,  // 24: bulkhead.v1.FleetService.Apply:output_type -> bulkhead.v1.FleetChanges
+	0,  // 25: bulkhead.v1.FleetService.GetFleet:output_type -> bulkhead.v1.Fleet
+	23, // 26: bulkhead.v1.FleetService.GetFleetStatus:output_type -> bulkhead.v1.FleetStatus
+	9,  // 27: bulkhead.v1.FleetService.DeletePool:output_type -> bulkhead.v1.FleetChanges
+	9,  // 28: bulkhead.v1.FleetService.DeleteTenant:output_type -> bulkhead.v1.FleetChanges
+	24, // [24:29] is the sub-list for method output_type
+	19, // [19:24] is the sub-list for method input_type
 	19, // [19:19] is the sub-list for extension type_name
 	19, // [19:19] is the sub-list for extension extendee
 	0,  // [0:19] is the sub-list for field type_name
@@ -1513,6 +1520,7 @@ func file_bulkhead_v1_fleet_proto_init() {
 		return
 	}
 	file_bulkhead_v1_artifact_proto_init()
+	file_bulkhead_v1_status_proto_init()
 	file_bulkhead_v1_tripwire_proto_init()
 	file_bulkhead_v1_fleet_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}

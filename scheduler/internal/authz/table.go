@@ -71,6 +71,8 @@ var table = map[string]rule{
 	public.FleetServiceDeletePoolProcedure:   admins,
 	public.FleetServiceDeleteTenantProcedure: operators,
 
+	public.FleetServiceGetFleetStatusProcedure: readers,
+
 	public.SessionServiceCreateSessionsProcedure: runners,
 	public.SessionServiceGetSessionProcedure:     readers.orDriver(),
 	public.SessionServiceListSessionsProcedure:   readers,

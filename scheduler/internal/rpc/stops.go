@@ -177,26 +177,36 @@ func (v stopService) ListHolds(ctx context.Context, request *pb.ListHoldsRequest
 	if err := cmp.Or(checkScopeFilter(request.GetScope()), err); err != nil {
 		return nil, err
 	}
-	caller, local, page := authz.CallerOf(ctx), v.Presence.LocalHolds(), &pb.ListHoldsResponse{}
-	v.State.Read(func(s *state.State) {
-		records := s.HoldsAndSupervisions()
+	page := &pb.ListHoldsResponse{}
+	for _, record := range v.holdsSeenBy(authz.CallerOf(ctx), func(fleet.Scope) bool { return false }) {
+		if record.GetSequence() <= after || !passesScopeFilter(request.GetScope(), record.GetHold().GetScope()) {
+			continue
+		}
+		if len(page.Holds) == pageSize(request.GetPageSize()) {
+			page.NextPageToken = pageToken(after)
+			break
+		}
+		page.Holds, after = append(page.Holds, record.GetHold()), record.GetSequence()
+	}
+	return page, nil
+}
+
+// holdsSeenBy returns the holds and supervisions on the caller's own scopes and on those that also admits,
+// oldest first, and then the local ones.
+func (b *Backend) holdsSeenBy(caller authz.Caller, also func(fleet.Scope) bool) (records []*wire.HoldRecord) {
+	local := b.Presence.LocalHolds()
+	b.State.Read(func(s *state.State) {
+		records = s.HoldsAndSupervisions()
 		for i, hold := range local {
 			// A node can name any scope, and must not get to write in the list of a tenant that it does not run.
-			if !caller.Confined() || s.HoldsLocally(hold, fleet.ScopeOf(hold.GetScope())) {
+			if !caller.Confined() || s.HoldsLocally(hold, fleet.Scope{Kind: api.ScopeTenant, Name: caller.Tenant}) {
 				records = append(records, &wire.HoldRecord{Sequence: firstLocalHold + uint64(i), Hold: hold})
 			}
 		}
-		for _, record := range records {
-			hold := record.GetHold()
-			if record.GetSequence() <= after || !passesScopeFilter(request.GetScope(), hold.GetScope()) || !caller.Owns(s, fleet.ScopeOf(hold.GetScope())) {
-				continue
-			}
-			if len(page.Holds) == pageSize(request.GetPageSize()) {
-				page.NextPageToken = pageToken(after)
-				return
-			}
-			page.Holds, after = append(page.Holds, hold), record.GetSequence()
-		}
+		records = slices.DeleteFunc(records, func(record *wire.HoldRecord) bool {
+			scope := fleet.ScopeOf(record.GetHold().GetScope())
+			return !caller.Owns(s, scope) && !also(scope)
+		})
 	})
-	return page, nil
+	return records
 }

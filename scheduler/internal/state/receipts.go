@@ -36,6 +36,17 @@ func (s *State) Owed(node string) iter.Seq[*wire.ReceiptRecord] {
 	}
 }
 
+// OwedByAny returns, oldest first, the receipts that some node or gateway has yet to confirm, and still can.
+func (s *State) OwedByAny() []*wire.ReceiptRecord {
+	records := map[string]*wire.ReceiptRecord{}
+	for _, ids := range s.receipts.owed {
+		for id := range ids {
+			records[id] = s.receipts.byID[id]
+		}
+	}
+	return slices.SortedFunc(maps.Values(records), byReceiptAge)
+}
+
 func (s *State) applyAddHold(command *wire.AddHold) Result {
 	hold := command.GetHold()
 	return s.once(command.GetTicket(), hold.GetAction(), hold.GetScope(), func() (*Stop, error) {

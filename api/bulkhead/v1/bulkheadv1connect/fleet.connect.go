@@ -37,6 +37,9 @@ const (
 	FleetServiceApplyProcedure = "/bulkhead.v1.FleetService/Apply"
 	// FleetServiceGetFleetProcedure is the fully-qualified name of the FleetService's GetFleet RPC.
 	FleetServiceGetFleetProcedure = "/bulkhead.v1.FleetService/GetFleet"
+	// FleetServiceGetFleetStatusProcedure is the fully-qualified name of the FleetService's
+	// GetFleetStatus RPC.
+	FleetServiceGetFleetStatusProcedure = "/bulkhead.v1.FleetService/GetFleetStatus"
 	// FleetServiceDeletePoolProcedure is the fully-qualified name of the FleetService's DeletePool RPC.
 	FleetServiceDeletePoolProcedure = "/bulkhead.v1.FleetService/DeletePool"
 	// FleetServiceDeleteTenantProcedure is the fully-qualified name of the FleetService's DeleteTenant
@@ -50,6 +53,8 @@ type FleetServiceClient interface {
 	Apply(context.Context, *v1.ApplyRequest) (*v1.FleetChanges, error)
 	// GetFleet returns the fleet in force, normalised.
 	GetFleet(context.Context, *v1.GetFleetRequest) (*v1.Fleet, error)
+	// GetFleetStatus says what runs, what waits and what is stopped. ListServers says how the servers are.
+	GetFleetStatus(context.Context, *v1.GetFleetStatusRequest) (*v1.FleetStatus, error)
 	// DeletePool refuses while the pool has sessions that have not ended.
 	DeletePool(context.Context, *v1.DeletePoolRequest) (*v1.FleetChanges, error)
 	// DeleteTenant refuses while the tenant has live sessions or nodes of its own.
@@ -80,6 +85,13 @@ func NewFleetServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
+		getFleetStatus: connect.NewClient[v1.GetFleetStatusRequest, v1.FleetStatus](
+			httpClient,
+			baseURL+FleetServiceGetFleetStatusProcedure,
+			connect.WithSchema(fleetServiceMethods.ByName("GetFleetStatus")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
 		deletePool: connect.NewClient[v1.DeletePoolRequest, v1.FleetChanges](
 			httpClient,
 			baseURL+FleetServiceDeletePoolProcedure,
@@ -97,10 +109,11 @@ func NewFleetServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 
 // fleetServiceClient implements FleetServiceClient.
 type fleetServiceClient struct {
-	apply        *connect.Client[v1.ApplyRequest, v1.FleetChanges]
-	getFleet     *connect.Client[v1.GetFleetRequest, v1.Fleet]
-	deletePool   *connect.Client[v1.DeletePoolRequest, v1.FleetChanges]
-	deleteTenant *connect.Client[v1.DeleteTenantRequest, v1.FleetChanges]
+	apply          *connect.Client[v1.ApplyRequest, v1.FleetChanges]
+	getFleet       *connect.Client[v1.GetFleetRequest, v1.Fleet]
+	getFleetStatus *connect.Client[v1.GetFleetStatusRequest, v1.FleetStatus]
+	deletePool     *connect.Client[v1.DeletePoolRequest, v1.FleetChanges]
+	deleteTenant   *connect.Client[v1.DeleteTenantRequest, v1.FleetChanges]
 }
 
 // Apply calls bulkhead.v1.FleetService.Apply.
@@ -115,6 +128,15 @@ func (c *fleetServiceClient) Apply(ctx context.Context, req *v1.ApplyRequest) (*
 // GetFleet calls bulkhead.v1.FleetService.GetFleet.
 func (c *fleetServiceClient) GetFleet(ctx context.Context, req *v1.GetFleetRequest) (*v1.Fleet, error) {
 	response, err := c.getFleet.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// GetFleetStatus calls bulkhead.v1.FleetService.GetFleetStatus.
+func (c *fleetServiceClient) GetFleetStatus(ctx context.Context, req *v1.GetFleetStatusRequest) (*v1.FleetStatus, error) {
+	response, err := c.getFleetStatus.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -145,6 +167,8 @@ type FleetServiceHandler interface {
 	Apply(context.Context, *v1.ApplyRequest) (*v1.FleetChanges, error)
 	// GetFleet returns the fleet in force, normalised.
 	GetFleet(context.Context, *v1.GetFleetRequest) (*v1.Fleet, error)
+	// GetFleetStatus says what runs, what waits and what is stopped. ListServers says how the servers are.
+	GetFleetStatus(context.Context, *v1.GetFleetStatusRequest) (*v1.FleetStatus, error)
 	// DeletePool refuses while the pool has sessions that have not ended.
 	DeletePool(context.Context, *v1.DeletePoolRequest) (*v1.FleetChanges, error)
 	// DeleteTenant refuses while the tenant has live sessions or nodes of its own.
@@ -171,6 +195,13 @@ func NewFleetServiceHandler(svc FleetServiceHandler, opts ...connect.HandlerOpti
 		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
+	fleetServiceGetFleetStatusHandler := connect.NewUnaryHandlerSimple(
+		FleetServiceGetFleetStatusProcedure,
+		svc.GetFleetStatus,
+		connect.WithSchema(fleetServiceMethods.ByName("GetFleetStatus")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
 	fleetServiceDeletePoolHandler := connect.NewUnaryHandlerSimple(
 		FleetServiceDeletePoolProcedure,
 		svc.DeletePool,
@@ -189,6 +220,8 @@ func NewFleetServiceHandler(svc FleetServiceHandler, opts ...connect.HandlerOpti
 			fleetServiceApplyHandler.ServeHTTP(w, r)
 		case FleetServiceGetFleetProcedure:
 			fleetServiceGetFleetHandler.ServeHTTP(w, r)
+		case FleetServiceGetFleetStatusProcedure:
+			fleetServiceGetFleetStatusHandler.ServeHTTP(w, r)
 		case FleetServiceDeletePoolProcedure:
 			fleetServiceDeletePoolHandler.ServeHTTP(w, r)
 		case FleetServiceDeleteTenantProcedure:
@@ -208,6 +241,10 @@ func (UnimplementedFleetServiceHandler) Apply(context.Context, *v1.ApplyRequest)
 
 func (UnimplementedFleetServiceHandler) GetFleet(context.Context, *v1.GetFleetRequest) (*v1.Fleet, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.FleetService.GetFleet is not implemented"))
+}
+
+func (UnimplementedFleetServiceHandler) GetFleetStatus(context.Context, *v1.GetFleetStatusRequest) (*v1.FleetStatus, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.FleetService.GetFleetStatus is not implemented"))
 }
 
 func (UnimplementedFleetServiceHandler) DeletePool(context.Context, *v1.DeletePoolRequest) (*v1.FleetChanges, error) {
