@@ -2,7 +2,8 @@ version: v2
 modules:
   - path: api
     lint:
-      use: [STANDARD]
+      # The comments are the reference.
+      use: [STANDARD, COMMENT_SERVICE, COMMENT_RPC]
       except:
         # RPCs return the resource itself, so that the API and `--json` share one shape.
         - RPC_REQUEST_RESPONSE_UNIQUE

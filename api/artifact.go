@@ -23,14 +23,3 @@ const (
 	// FindingHeld means that the session was under a hold when it ended.
 	FindingHeld = "held"
 )
-
-const (
-	// MaxArtifactPaths is how many a pool may declare.
-	MaxArtifactPaths = 16
-	// MaxArtifactMiB is the highest max_size.
-	MaxArtifactMiB = 256
-	// MaxArtifactEntries bounds the files, links and directories in one artifact.
-	MaxArtifactEntries = 10_000
-	// MaxFindings is how many an artifact's record lists. The rest are only counted.
-	MaxFindings = 8
-)

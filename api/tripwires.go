@@ -13,8 +13,3 @@ const (
 
 // ActionLog is the action of a tripwire that stops nothing. The others are ActionPause and ActionRevoke.
 const ActionLog = "log"
-
-// Tripwires returns the names of those that one session can trip.
-func Tripwires() []string {
-	return []string{TripwireDNSTunnel, TripwireAddressProbe, TripwireDenialBurst, TripwireOutboundVolume, TripwireCanary}
-}

@@ -29,8 +29,8 @@ func (a *agent) expireArtifacts(ctx context.Context, store *artifact.Store) erro
 }
 
 // examineScanner only warns: without the scanner sessions still run, and nothing passes unscanned.
-func examineScanner() Finding {
-	finding := Finding{Check: "scanner", Status: doctor.OK, Seen: artifact.ScannerPath()}
+func examineScanner() doctor.Finding {
+	finding := doctor.Finding{Check: "scanner", Status: doctor.OK, Seen: artifact.ScannerPath()}
 	if _, err := exec.LookPath(finding.Seen); err != nil {
 		finding.Status, finding.Fix = doctor.Warn, "run `make install`, which puts it beside bulkhead"
 		finding.Seen += " is missing or cannot be run, so every artifact will be flagged"

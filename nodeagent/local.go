@@ -15,6 +15,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -31,16 +32,21 @@ const (
 	maxWhoBytes    = 64
 )
 
-// WholeHost is the scope of a local hold on every session.
-var WholeHost = local.Host
-
 // LocalHold is a hold that was placed on the host itself. Only ResumeLocally lifts it.
-type LocalHold = local.Hold
+type LocalHold struct {
+	Hold *pb.Hold
+	// Durable is false for a hold that a reboot would lose.
+	Durable bool
+}
 
 // LocalPause is what PauseLocally has done.
 type LocalPause struct {
-	local.Placed
-	Frozen []FrozenVM
+	LocalHold
+	// DiskError is why the hold is not durable.
+	DiskError error
+	// KilledAgent is the id of the agent's process, if that was stuck in a thaw.
+	KilledAgent int
+	Frozen      []FrozenVM
 }
 
 // FrozenVM is a VM that was seen frozen. One that is warm, or was still booting, has no session or pool.
@@ -64,7 +70,7 @@ func existingLayout(dataDir string) (layout, error) {
 
 func checkLocalScope(scope fleet.Scope) (err error) {
 	switch {
-	case scope == WholeHost:
+	case scope == local.Host:
 	case scope.Kind == api.ScopePool:
 		_, _, err = fleet.SplitPool(scope.Name)
 	case scope.Kind == api.ScopeTenant, scope.Kind == api.ScopeSession:
@@ -79,8 +85,10 @@ func checkLocalScope(scope fleet.Scope) (err error) {
 }
 
 // PauseLocally holds a scope on the node in dataDir, and needs neither its agent nor the servers.
+// The scope is a tenant, a pool, a session or, for the whole host, the kind "node" with no name.
 // Once it has returned nil, the VMs in scope have been seen frozen, and nothing thaws or starts one.
-func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, reason string) (*LocalPause, error) {
+func PauseLocally(ctx context.Context, dataDir string, on *pb.Scope, who, reason string) (*LocalPause, error) {
+	scope := fleet.ScopeOf(on)
 	if err := checkLocalScope(scope); err != nil {
 		return nil, err
 	}
@@ -97,7 +105,7 @@ func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, r
 	defer cancel()
 	placed, placeErr := l.localHolds().Place(placing, scope, clip(who, maxWhoBytes), clip(reason, maxReasonBytes), func() {
 		var runs map[string]*wire.Run
-		if scope != WholeHost {
+		if scope != local.Host {
 			runs = reconcile.RunsByVM(l.sessions())
 		}
 		// This pass only begins the freezes. The one below sees them through, and reports what fails.
@@ -119,7 +127,7 @@ func PauseLocally(ctx context.Context, dataDir string, scope fleet.Scope, who, r
 	case err != nil:
 		return nil, fmt.Errorf("the hold stands, but not every VM has been seen frozen; run this again to check:\n%w", err)
 	}
-	return &LocalPause{placed, frozen}, nil
+	return &LocalPause{LocalHold{placed.Hold.Hold, placed.Durable}, placed.DiskError, placed.KilledAgent, frozen}, nil
 }
 
 // freezeScope also freezes any VM whose session it does not know. Such a one is warm, and frozen
@@ -155,7 +163,8 @@ func freezeScope(ctx context.Context, tree *cgroup.Tree, scope fleet.Scope, runs
 
 // ResumeLocally lifts the local holds on exactly this scope, and returns them and all the others.
 // It thaws nothing: the agent does, while it has a lease.
-func ResumeLocally(dataDir string, scope fleet.Scope) (lifted, remaining []LocalHold, err error) {
+func ResumeLocally(dataDir string, on *pb.Scope) (lifted, remaining []LocalHold, err error) {
+	scope := fleet.ScopeOf(on)
 	if err := checkLocalScope(scope); err != nil {
 		return nil, nil, err
 	}
@@ -163,8 +172,8 @@ func ResumeLocally(dataDir string, scope fleet.Scope) (lifted, remaining []Local
 	if err != nil {
 		return nil, nil, err
 	}
-	lifted, err = l.localHolds().Lift(scope)
-	return lifted, l.localHolds().List(), err
+	gone, err := l.localHolds().Lift(scope)
+	return exportHolds(gone), exportHolds(l.localHolds().List()), err
 }
 
 // LocalHolds returns the local holds of the node in dataDir, oldest first.
@@ -173,5 +182,12 @@ func LocalHolds(dataDir string) ([]LocalHold, error) {
 	if err != nil {
 		return nil, err
 	}
-	return l.localHolds().List(), nil
+	return exportHolds(l.localHolds().List()), nil
+}
+
+func exportHolds(holds []local.Hold) (exported []LocalHold) {
+	for _, hold := range holds {
+		exported = append(exported, LocalHold{hold.Hold, hold.Durable})
+	}
+	return exported
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -95,7 +96,7 @@ func TestArtifacts(t *testing.T) {
 	equal(t, "the sizes of the pages", []int{len(first.GetArtifacts()), len(flagged)}, []int{1, 2})
 	clean, fixture, leak := first.GetArtifacts()[0], flagged[0], flagged[1]
 	equal(t, "how many are flagged", len(list(admin, &pb.ListArtifactsRequest{States: []string{api.ArtifactFlagged}}).GetArtifacts()), 2)
-	equal(t, "the findings kept, and counted", []int{len(leak.GetFindings()), int(leak.GetFindingCount())}, []int{api.MaxFindings, 9})
+	equal(t, "the findings kept, and counted", []int{len(leak.GetFindings()), int(leak.GetFindingCount())}, []int{fleet.MaxFindings, 9})
 	equal(t, "a node's text", leak.GetFindings()[0].GetPath(), `\u001b`+strings.Repeat("x", 154))
 	wantCode(t, failure(s.Artifacts.ListArtifacts(t.Context(), &pb.ListArtifactsRequest{States: []string{"flaged"}})), connect.CodeInvalidArgument, "flagged")
 

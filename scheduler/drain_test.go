@@ -28,7 +28,7 @@ func (s *server) drain(t *testing.T, node string, deadline *durationpb.Duration)
 	return get(s.Nodes.DrainNode(t.Context(), &pb.DrainNodeRequest{Name: node, Deadline: deadline}))(t)
 }
 
-func (s *server) release(t *testing.T, node string, wait time.Duration) (*pb.Release, error) {
+func (s *server) release(t *testing.T, node string, wait time.Duration) (*pb.NodeRelease, error) {
 	return s.Nodes.ReleaseNode(t.Context(), &pb.ReleaseNodeRequest{Name: node, Wait: durationpb.New(wait)})
 }
 
@@ -115,7 +115,7 @@ func TestAClaimEndsOnlyWhenTheNodeConfirmsItsErasure(t *testing.T) {
 	s.awaitNode(t, "n", api.NodeDrained, "")
 
 	node.stop()
-	want := &pb.Release{Name: "n", Partition: internalFor("claimable"), ClaimedBy: "acme"}
+	want := &pb.NodeRelease{Name: "n", Partition: internalFor("claimable"), ClaimedBy: "acme"}
 	equal(t, "the release of a silent node", get(s.release(t, "n", time.Millisecond))(t), want)
 	s.stop()
 	s.run(t)

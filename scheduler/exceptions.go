@@ -10,6 +10,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/rpc"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/signing"
 )
 
 const maxAccountBytes = 1024
@@ -42,14 +43,14 @@ func (c *Config) lastingWeakenings() (found []rpc.Weakening) {
 			found = append(found, rpc.Weakening{Kind: kind, Detail: fmt.Sprintf("%s %v, and not %v", setting, set, usual)})
 		}
 	}
-	var signing Signing
-	_ = signing.Complete()
+	var keys signing.Config
+	_ = keys.Complete()
 	certificates, _ := nodesync.CertificateLifetime(0)
 	trail := DefaultAuditLimits()
 	add(c.Lease > defaultLease, api.ExceptionLongLease, "a node that is cut off runs on for", c.Lease, defaultLease)
 	add(c.NodeCertificateLifetime > certificates, api.ExceptionLongLivedKeys, "a node's certificate lasts", c.NodeCertificateLifetime, certificates)
-	add(c.Signing.RotateEvery > signing.RotateEvery, api.ExceptionLongLivedKeys, "a key signs identities for", c.Signing.RotateEvery, signing.RotateEvery)
-	add(c.Signing.RefreshHint > signing.RefreshHint, api.ExceptionLongLivedKeys, "verifiers refresh their keys every", c.Signing.RefreshHint, signing.RefreshHint)
+	add(c.Signing.RotateEvery > keys.RotateEvery, api.ExceptionLongLivedKeys, "a key signs identities for", c.Signing.RotateEvery, keys.RotateEvery)
+	add(c.Signing.RefreshHint > keys.RefreshHint, api.ExceptionLongLivedKeys, "verifiers refresh their keys every", c.Signing.RefreshHint, keys.RefreshHint)
 	add(c.AuditLimits.Age < trail.Age, api.ExceptionShortAudit, "audit records are kept for", c.AuditLimits.Age, trail.Age)
 	add(c.AuditLimits.Bytes < trail.Bytes, api.ExceptionShortAudit, "the audit trail is limited to", fleet.FormatSize(c.AuditLimits.Bytes>>20), fleet.FormatSize(trail.Bytes>>20))
 	return found

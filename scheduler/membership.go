@@ -13,8 +13,8 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"google.golang.org/protobuf/encoding/protojson"
 
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/internal/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"

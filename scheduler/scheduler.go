@@ -31,6 +31,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/auditserver"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/cluster"
+	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/console"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/keyring"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/monitor"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
@@ -96,12 +97,6 @@ type Config struct {
 	Log          zerolog.Logger
 }
 
-// Signing says how the keys that sign sessions' identities are made, replaced and published.
-type Signing = signing.Config
-
-// Nomad says how to reach the Nomad whose tasks are admitted, if any.
-type Nomad = nomad.Config
-
 // complete fills in the defaults, and refuses what is wrong before anything is written.
 func (c *Config) complete() error {
 	if c.DataDir == "" {
@@ -116,7 +111,7 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
-	if err := cmp.Or(c.completeAddresses(), c.AuditLimits.Complete(), c.checkExceptions(), c.TenantLimits.Complete(maxRequestBytes), c.Signing.Complete(), c.Webhook.Check()); err != nil {
+	if err := cmp.Or(c.completeAddresses(), c.completeGroups(), c.checkExceptions()); err != nil {
 		return err
 	}
 	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
@@ -181,7 +176,7 @@ func Run(ctx context.Context, config Config) error {
 	if err := config.complete(); err != nil {
 		return err
 	}
-	toNomad, err := nomad.New(config.Nomad)
+	toNomad, err := nomad.New(nomad.Config(config.Nomad))
 	if err != nil {
 		return err
 	}
@@ -195,8 +190,8 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 
-	s := &server{Config: config, nomad: toNomad, state: state.NewStore(), limiter: authz.NewLimiter(config.TenantLimits), audit: audit.Discard}
-	s.webhook = webhook.New(config.Webhook, config.Log)
+	s := &server{Config: config, nomad: toNomad, state: state.NewStore(), limiter: authz.NewLimiter(authz.Limits(config.TenantLimits)), audit: audit.Discard}
+	s.webhook = webhook.New(webhook.Config(config.Webhook), config.Log)
 	s.monitor = monitor.New(s.state)
 	defer s.monitor.Start(ctx, s.MetricsListener, s.DataDir, s.Log, metrics.Collector(s.webhook.Collect), metrics.Collector(s.collectTrail))()
 	defer s.closeTrail()
@@ -220,7 +215,7 @@ func (s *server) open(ctx context.Context) (err error) {
 	if err := s.openTrail(); err != nil {
 		return err
 	}
-	s.keys = signing.NewKeys(s.Signing, s.state, s.ring, s.ca.TrustDomain())
+	s.keys = signing.NewKeys(signing.Config(s.Signing), s.state, s.ring, s.ca.TrustDomain())
 	s.emit = authz.RecordTo(s.audit, s.state, s.monitor.Counting(authz.LogTo(s.Log)))
 	s.options = connect.WithHandlerOptions(transport.WithJSON(), transport.WithoutCompression(), connect.WithReadMaxBytes(maxRequestBytes),
 		connect.WithInterceptors(authz.Observe(s.emit), authz.Veil(s.state), cluster.Interruptions()))
@@ -246,9 +241,13 @@ func (s *server) run(ctx context.Context) error {
 	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
 	lingering, stopTrail := s.runTrail(ctx)
 	defer stopTrail()
+	documents := s.keys.Documents()
 	return s.cluster.Run(lingering, cluster.Work{
-		Local: s.guard(local), Documents: s.keys.Documents(), Lead: s.lead,
-		Serve: func(ctx context.Context, server transport.Server) error { return server.Serve(ctx, s.Listener) },
+		Local: s.guard(local), Documents: documents, Lead: s.lead,
+		Serve: func(ctx context.Context, server transport.Server) error {
+			server.Handler = console.Before(server.Handler, documents)
+			return server.Serve(ctx, s.Listener)
+		},
 	})
 }
 

@@ -10,17 +10,9 @@ import (
 
 const auditDir = "audit"
 
-// AuditLimits say how much of the audit trail the servers keep. The leader's count. A zero is given its default.
-type AuditLimits = auditstore.Limits
-
-// DefaultAuditLimits returns those defaults.
-func DefaultAuditLimits() AuditLimits {
-	return AuditLimits{Bytes: auditstore.DefaultBytes, Age: auditstore.DefaultAge}
-}
-
 func (s *server) openTrail() error {
 	trail, err := auditserver.Open(auditserver.Config{
-		Dir: s.path(auditDir), ID: s.membership.GetId(), Limits: s.AuditLimits, SpoolBytes: s.AuditSpoolBytes, State: s.state, Keyring: s.ring, Log: s.Log,
+		Dir: s.path(auditDir), ID: s.membership.GetId(), Limits: auditstore.Limits(s.AuditLimits), SpoolBytes: s.AuditSpoolBytes, State: s.state, Keyring: s.ring, Log: s.Log,
 	})
 	if err == nil {
 		s.audit = trail.Spool

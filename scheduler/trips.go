@@ -2,11 +2,7 @@ package scheduler
 
 import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/webhook"
 )
-
-// Webhook says where the operator is told of trips.
-type Webhook = webhook.Config
 
 // tripped tells the operator of a trip that has been acted on.
 func (s *server) tripped(trip *pb.Trip) {

@@ -14,9 +14,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/archive"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -139,7 +139,7 @@ func deliver(artifact *pb.Artifact, content *os.File, target string) error {
 	if !artifact.Directory {
 		return os.Rename(content.Name(), target)
 	}
-	options := archive.Options{Name: path.Base(artifact.Path), MaxBytes: int64(artifact.SizeBytes), MaxEntries: api.MaxArtifactEntries}
+	options := archive.Options{Name: path.Base(artifact.Path), MaxBytes: int64(artifact.SizeBytes), MaxEntries: fleet.MaxArtifactEntries}
 	// The name is new, so nothing is there that an entry could be written through.
 	if err := archive.Unpack(content, target, options); err != nil {
 		return errors.Join(err, os.RemoveAll(target))

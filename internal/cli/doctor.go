@@ -25,7 +25,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			}
 			err := a.print(map[string]any{"findings": findings}, func(p *page) {
 				for _, finding := range findings {
-					p.row(string(finding.Status), finding.Check, finding.Message())
+					p.row(finding.Status, finding.Check, finding.Message())
 				}
 			})
 			if err == nil && failed > 0 {

@@ -18,7 +18,7 @@ func TestDoctorReportsEveryCheckAndFails(t *testing.T) {
 	var report struct{ Findings []nodeagent.Finding }
 	must(t, json.Unmarshal([]byte(s.command(line+" --json").exits(1).stdout.String()), &report))
 	equal(t, len(report.Findings), strings.Count(text, "\n"))
-	equal(t, report.Findings[1].Check+" "+string(report.Findings[1].Status), "containerd fail")
+	equal(t, report.Findings[1].Check+" "+report.Findings[1].Status, "containerd fail")
 
 	contains(t, s.command("doctor --runtime docker").exits(1, "1 check failed").stdout.String(), "choose auto, kata, microvm or runc")
 }

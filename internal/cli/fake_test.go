@@ -20,7 +20,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	rpc "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
+	"github.com/bulkhead-fleet/bulkhead/internal/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
@@ -35,6 +35,8 @@ type fakeFleet struct {
 	rpc.UnimplementedNodeServiceHandler
 	rpc.UnimplementedIdentityServiceHandler
 	rpc.UnimplementedStopServiceHandler
+	rpc.UnimplementedSessionServiceHandler
+	rpc.UnimplementedGuestServiceHandler
 	*shell
 	server *httptest.Server
 

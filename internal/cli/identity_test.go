@@ -11,7 +11,7 @@ import (
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/identity"
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
+	"github.com/bulkhead-fleet/bulkhead/internal/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 )
 

@@ -10,6 +10,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent"
 )
 
+var wholeHost = fleet.Scope{Kind: api.ScopeNode}
+
 func (a *app) nodeLocalCommand() *cobra.Command {
 	return noun("local", "Stop sessions on this host, as root, without the servers", a.localPauseCommand(), a.localResumeCommand(), a.localListCommand())
 }
@@ -23,13 +25,13 @@ func scopedLocally(cmd *cobra.Command, run func(dir string, scope fleet.Scope) e
 	flags.String(api.ScopeSession, "", "only the session with this `id`")
 	cmd.Args = takes()
 	cmd.RunE = func(*cobra.Command, []string) error {
-		scope := nodeagent.WholeHost
+		scope := wholeHost
 		for _, kind := range []string{api.ScopeTenant, api.ScopePool, api.ScopeSession} {
 			// An empty value, as from an unset variable, must not widen the scope to the whole host.
 			if !flags.Changed(kind) {
 				continue
 			}
-			if scope != nodeagent.WholeHost {
+			if scope != wholeHost {
 				return usagef("cannot use --%s with --%s: a hold has one scope", scope.Kind, kind)
 			}
 			scope = fleet.Scope{Kind: kind, Name: flags.Lookup(kind).Value.String()}
@@ -49,7 +51,7 @@ func (a *app) localPauseCommand() *cobra.Command {
 	}
 	reason := cmd.Flags().String("reason", "", "why, for the record")
 	return scopedLocally(cmd, func(dir string, scope fleet.Scope) error {
-		pause, err := nodeagent.PauseLocally(cmd.Context(), dir, scope, cmp.Or(a.getenv("SUDO_USER"), "root"), *reason)
+		pause, err := nodeagent.PauseLocally(cmd.Context(), dir, scope.Proto(), cmp.Or(a.getenv("SUDO_USER"), "root"), *reason)
 		if err != nil {
 			return err
 		}
@@ -59,9 +61,9 @@ func (a *app) localPauseCommand() *cobra.Command {
 		if !pause.Durable {
 			a.notef("the hold is in force, but a reboot would lose it: %v; make room, and run this again", pause.DiskError)
 		}
-		result := map[string]any{"hold": messageJSON{pause.Hold.Hold}, "durable": pause.Durable, "frozen": append([]nodeagent.FrozenVM{}, pause.Frozen...)}
+		result := map[string]any{"hold": messageJSON{pause.Hold}, "durable": pause.Durable, "frozen": append([]nodeagent.FrozenVM{}, pause.Frozen...)}
 		return a.print(result, func(p *page) {
-			p.linef("Paused %s, as hold %s.", formatLocalScope(scope), pause.GetId())
+			p.linef("Paused %s, as hold %s.", formatLocalScope(scope), pause.Hold.GetId())
 			if len(pause.Frozen) == 0 {
 				p.linef("It covers no VM on this host now.")
 				return
@@ -87,7 +89,7 @@ func (a *app) localResumeCommand() *cobra.Command {
 			"It thaws nothing. The node agent does, once it has a lease and no other hold is left.",
 		Example: "  bulkhead node local resume --pool acme/support",
 	}, func(dir string, scope fleet.Scope) error {
-		lifted, remaining, err := nodeagent.ResumeLocally(dir, scope)
+		lifted, remaining, err := nodeagent.ResumeLocally(dir, scope.Proto())
 		if err != nil {
 			return err
 		}
@@ -134,9 +136,9 @@ func localHoldsJSON(holds []nodeagent.LocalHold) []any {
 
 func renderLocalHolds(p *page, holds []nodeagent.LocalHold) {
 	p.row("HOLD", "SCOPE", "BY", "SINCE", "KEPT", "REASON")
-	for _, hold := range holds {
-		kept := "on disk"
-		if !hold.Durable {
+	for _, local := range holds {
+		hold, kept := local.Hold, "on disk"
+		if !local.Durable {
 			kept = "until a reboot"
 		}
 		p.row(hold.Id, formatLocalScope(fleet.ScopeOf(hold.Scope)), hold.Who, formatTime(hold.CreatedAt), kept, hold.Reason)
@@ -144,7 +146,7 @@ func renderLocalHolds(p *page, holds []nodeagent.LocalHold) {
 }
 
 func formatLocalScope(scope fleet.Scope) string {
-	if scope == nodeagent.WholeHost {
+	if scope == wholeHost {
 		return "the whole host"
 	}
 	return scope.String()

@@ -9,9 +9,19 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet/spell"
+)
+
+const (
+	// MaxArtifactPaths is how many a pool may declare.
+	MaxArtifactPaths = 16
+	// MaxArtifactMiB is the highest max_size.
+	MaxArtifactMiB = 256
+	// MaxArtifactEntries bounds the files, links and directories in one artifact.
+	MaxArtifactEntries = 10_000
+	// MaxFindings is how many an artifact's record lists. The rest are only counted.
+	MaxFindings = 8
 )
 
 const (
@@ -30,7 +40,7 @@ func normalizeArtifacts(at site, policy *pb.ArtifactPolicy) {
 	if len(policy.Paths) == 0 {
 		at.field("paths").failf("is missing; list the files and directories that leave a session, or remove artifacts")
 	}
-	if at.field("paths").atMost(len(policy.Paths), api.MaxArtifactPaths) {
+	if at.field("paths").atMost(len(policy.Paths), MaxArtifactPaths) {
 		seen := declared{}
 		for i, text := range policy.Paths {
 			at := at.field("paths").index(i)
@@ -38,7 +48,7 @@ func normalizeArtifacts(at site, policy *pb.ArtifactPolicy) {
 			seen.once(at, policy.Paths[i], spell.Quote(text)+" is listed twice; remove one")
 		}
 	}
-	policy.MaxSize = normalizeSize(at.field("max_size"), cmp.Or(policy.MaxSize, defaultArtifactSize), mebibyte, api.MaxArtifactMiB)
+	policy.MaxSize = normalizeSize(at.field("max_size"), cmp.Or(policy.MaxSize, defaultArtifactSize), mebibyte, MaxArtifactMiB)
 	keep := cmp.Or(policy.Keep, durationpb.New(defaultKeep)).AsDuration()
 	if keep < minKeep || keep > maxKeep {
 		at.field("keep").failf("%s is out of range; write a duration from %s to %s", formatDuration(keep), formatDuration(minKeep), formatDuration(maxKeep))

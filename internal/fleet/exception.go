@@ -19,7 +19,7 @@ func poolWeakenings(p *pb.Pool) (found []weakening) {
 	if p.GetWorkloadApi() {
 		found = append(found, weakening{api.ExceptionWorkloadAPI, "guests may hold their own keys and SVIDs"})
 	}
-	if loose := slices.DeleteFunc(api.Tripwires(), func(name string) bool { return !isLoose(p.GetTripwires(), name) }); len(loose) > 0 {
+	if loose := slices.DeleteFunc(TripwireNames(), func(name string) bool { return !isLoose(p.GetTripwires(), name) }); len(loose) > 0 {
 		found = append(found, weakening{api.ExceptionLooseTripwire, "it takes more than by default to trip " + strings.Join(loose, ", ")})
 	}
 	return found

@@ -21,6 +21,11 @@ const (
 
 var tripwireActions = []string{api.ActionLog, api.ActionPause, api.ActionRevoke}
 
+// TripwireNames returns those that one session can trip.
+func TripwireNames() []string {
+	return []string{api.TripwireDNSTunnel, api.TripwireAddressProbe, api.TripwireDenialBurst, api.TripwireOutboundVolume, api.TripwireCanary}
+}
+
 // Tripwire takes its action once Threshold has been counted within a time.
 type Tripwire struct {
 	Action    string
@@ -105,7 +110,7 @@ func normalizePausePool(at site, all *pb.Tripwires) {
 	}
 	checkCount(after, all.PausePoolAfter, maxPausePoolAfter)
 	all.PausePoolWithin = normalizeWithin(within, all.PausePoolWithin, defaultPausePoolWithin)
-	if !slices.ContainsFunc(api.Tripwires(), func(name string) bool { return TripwireOf(all, name).Stops() }) {
+	if !slices.ContainsFunc(TripwireNames(), func(name string) bool { return TripwireOf(all, name).Stops() }) {
 		after.failf("counts the sessions that tripwires stop, and all of this pool's only log; give one the action pause or revoke")
 	}
 }

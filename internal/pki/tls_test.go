@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/identity"
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
+	"github.com/bulkhead-fleet/bulkhead/internal/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )

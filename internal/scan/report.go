@@ -8,6 +8,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -32,7 +33,7 @@ type report struct {
 func newReport() *report { return &report{byKind: map[string][]*pb.ArtifactFinding{}} }
 
 func (r *report) add(kind, rule, label string, line int) {
-	if r.count++; len(r.byKind[kind]) < api.MaxFindings {
+	if r.count++; len(r.byKind[kind]) < fleet.MaxFindings {
 		r.byKind[kind] = append(r.byKind[kind], &pb.ArtifactFinding{Kind: kind, Rule: rule, Path: label, Line: uint32(line)})
 	}
 }
@@ -49,9 +50,9 @@ func (r *report) addSecret(found secret, label string) bool {
 // result lets the kinds take turns, so that many of one cannot hide another from the reviewer.
 func (r *report) result() *wire.ScanResult {
 	result := &wire.ScanResult{Version: wire.ScanVersion, FindingCount: uint32(r.count)}
-	for i := range api.MaxFindings {
+	for i := range fleet.MaxFindings {
 		for _, kind := range kinds {
-			if i < len(r.byKind[kind]) && len(result.Findings) < api.MaxFindings {
+			if i < len(r.byKind[kind]) && len(result.Findings) < fleet.MaxFindings {
 				finding := r.byKind[kind][i]
 				finding.Path = audit.Printable(r.redact(finding.Path), maxLabelBytes)
 				result.Findings = append(result.Findings, finding)

@@ -11,7 +11,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 )
 
 // Main scans stdin, whose name is the one argument (empty for a directory), and returns an exit code.
@@ -38,13 +38,13 @@ func run(name string) error {
 	}
 	var content bytes.Buffer
 	if info, err := os.Stdin.Stat(); err == nil {
-		content.Grow(int(min(info.Size(), api.MaxArtifactMiB<<20)) + bytes.MinRead)
+		content.Grow(int(min(info.Size(), fleet.MaxArtifactMiB<<20)) + bytes.MinRead)
 	}
-	if _, err := content.ReadFrom(io.LimitReader(os.Stdin, api.MaxArtifactMiB<<20+1)); err != nil {
+	if _, err := content.ReadFrom(io.LimitReader(os.Stdin, fleet.MaxArtifactMiB<<20+1)); err != nil {
 		return err
 	}
-	if content.Len() > api.MaxArtifactMiB<<20 {
-		return fmt.Errorf("the file is over %d MiB", api.MaxArtifactMiB)
+	if content.Len() > fleet.MaxArtifactMiB<<20 {
+		return fmt.Errorf("the file is over %d MiB", fleet.MaxArtifactMiB)
 	}
 	w := walker{secrets: secrets, report: newReport(), bytesLeft: maxExpandedBytes, entriesLeft: maxEntries}
 	w.examine(context.Background(), place{label: name, name: name}, content.Bytes())

@@ -16,6 +16,7 @@ import (
 	"github.com/mholt/archives"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 )
 
 // These bound what all the archives in one artifact unpack to. Going over any of them is a finding.
@@ -185,7 +186,7 @@ func (w *walker) expand(r io.ReadCloser, err error) ([]byte, error) {
 		return nil, err
 	}
 	defer r.Close()
-	limit := max(0, min(w.bytesLeft, api.MaxArtifactMiB<<20))
+	limit := max(0, min(w.bytesLeft, fleet.MaxArtifactMiB<<20))
 	content, err := io.ReadAll(io.LimitReader(r, limit+1))
 	if w.bytesLeft -= int64(len(content)); int64(len(content)) > limit {
 		return nil, errTooLarge

@@ -9,9 +9,9 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/metrics"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -45,7 +45,7 @@ type Reporter struct {
 // NewReporter tells the servers nothing until Run.
 func NewReporter(trail audit.Recorder, log zerolog.Logger) *Reporter {
 	r := &Reporter{trail: audit.OrDiscard(trail), log: log, news: make(chan struct{}, 1), totals: map[string]uint64{}}
-	for _, name := range api.Tripwires() {
+	for _, name := range fleet.TripwireNames() {
 		r.totals[name] = 0
 	}
 	return r

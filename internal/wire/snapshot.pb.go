@@ -240,7 +240,7 @@ func (x *SnapshotRecord) GetDrain() *DrainRecord {
 	return nil
 }
 
-func (x *SnapshotRecord) GetRelease() *v1.Release {
+func (x *SnapshotRecord) GetRelease() *v1.NodeRelease {
 	if x != nil {
 		if x, ok := x.Kind.(*SnapshotRecord_Release); ok {
 			return x.Release
@@ -436,7 +436,7 @@ type SnapshotRecord_Drain struct {
 
 type SnapshotRecord_Release struct {
 	// Releases that were confirmed, oldest first.
-	Release *v1.Release `protobuf:"bytes,10,opt,name=release,proto3,oneof"`
+	Release *v1.NodeRelease `protobuf:"bytes,10,opt,name=release,proto3,oneof"`
 }
 
 type SnapshotRecord_Receipt struct {
@@ -909,7 +909,8 @@ type SessionRecord struct {
 	// Zero unless it is parked.
 	ParkedUnixNano int64 `protobuf:"varint,19,opt,name=parked_unix_nano,json=parkedUnixNano,proto3" json:"parked_unix_nano,omitempty"`
 	// Zero unless it waits for cores.
-	WakeSequence  uint64 `protobuf:"varint,20,opt,name=wake_sequence,json=wakeSequence,proto3" json:"wake_sequence,omitempty"`
+	WakeSequence  uint64   `protobuf:"varint,20,opt,name=wake_sequence,json=wakeSequence,proto3" json:"wake_sequence,omitempty"`
+	Timeout       *Timeout `protobuf:"bytes,21,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1089,6 +1090,13 @@ func (x *SessionRecord) GetWakeSequence() uint64 {
 		return x.WakeSequence
 	}
 	return 0
+}
+
+func (x *SessionRecord) GetTimeout() *Timeout {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
 }
 
 type WarmRecord struct {
@@ -1300,7 +1308,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x0esnapshot.proto\x12\x10bulkhead.wire.v1\x1a\faccess.proto\x1a\x0eartifact.proto\x1a\x17bulkhead/v1/audit.proto\x1a\x17bulkhead/v1/fleet.proto\x1a\x16bulkhead/v1/node.proto\x1a\x19bulkhead/v1/session.proto\x1a\vdrill.proto\x1a\rgateway.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\n" +
 	"join.proto\x1a\tlog.proto\x1a\vnomad.proto\x1a\x0erecovery.proto\x1a\vstops.proto\x1a\n" +
-	"sync.proto\x1a\vtrips.proto\x1a\vusage.proto\"\xf1\v\n" +
+	"sync.proto\x1a\vtrips.proto\x1a\vusage.proto\"\xf5\v\n" +
 	"\x0eSnapshotRecord\x12:\n" +
 	"\x06header\x18\x01 \x01(\v2 .bulkhead.wire.v1.SnapshotHeaderH\x00R\x06header\x12/\n" +
 	"\x05token\x18\x02 \x01(\v2\x17.bulkhead.wire.v1.TokenH\x00R\x05token\x12<\n" +
@@ -1312,9 +1320,9 @@ const file_snapshot_proto_rawDesc = "" +
 	"create_key\x18\x06 \x01(\v2\x1b.bulkhead.wire.v1.CreateKeyH\x00R\tcreateKey\x12;\n" +
 	"\asession\x18\a \x01(\v2\x1f.bulkhead.wire.v1.SessionRecordH\x00R\asession\x122\n" +
 	"\x04hold\x18\b \x01(\v2\x1c.bulkhead.wire.v1.HoldRecordH\x00R\x04hold\x125\n" +
-	"\x05drain\x18\t \x01(\v2\x1d.bulkhead.wire.v1.DrainRecordH\x00R\x05drain\x120\n" +
+	"\x05drain\x18\t \x01(\v2\x1d.bulkhead.wire.v1.DrainRecordH\x00R\x05drain\x124\n" +
 	"\arelease\x18\n" +
-	" \x01(\v2\x14.bulkhead.v1.ReleaseH\x00R\arelease\x12;\n" +
+	" \x01(\v2\x18.bulkhead.v1.NodeReleaseH\x00R\arelease\x12;\n" +
 	"\areceipt\x18\v \x01(\v2\x1f.bulkhead.wire.v1.ReceiptRecordH\x00R\areceipt\x12>\n" +
 	"\brecovery\x18\f \x01(\v2 .bulkhead.wire.v1.RecoveryRecordH\x00R\brecovery\x12B\n" +
 	"\fserver_grant\x18\r \x01(\v2\x1d.bulkhead.wire.v1.ServerGrantH\x00R\vserverGrant\x12;\n" +
@@ -1365,7 +1373,7 @@ const file_snapshot_proto_rawDesc = "" +
 	"\tCreateKey\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\fR\x06digest\x12\x1a\n" +
-	"\bsessions\x18\x03 \x03(\tR\bsessions\"\x8c\a\n" +
+	"\bsessions\x18\x03 \x03(\tR\bsessions\"\xc1\a\n" +
 	"\rSessionRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12,\n" +
@@ -1388,7 +1396,8 @@ const file_snapshot_proto_rawDesc = "" +
 	"\x05meter\x18\x19 \x01(\v2\x1d.bulkhead.wire.v1.MeterRecordR\x05meter\x12\x14\n" +
 	"\x05wakes\x18\x12 \x01(\x04R\x05wakes\x12(\n" +
 	"\x10parked_unix_nano\x18\x13 \x01(\x03R\x0eparkedUnixNano\x12#\n" +
-	"\rwake_sequence\x18\x14 \x01(\x04R\fwakeSequence\x1a8\n" +
+	"\rwake_sequence\x18\x14 \x01(\x04R\fwakeSequence\x123\n" +
+	"\atimeout\x18\x15 \x01(\v2\x19.bulkhead.wire.v1.TimeoutR\atimeout\x1a8\n" +
 	"\n" +
 	"TripsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1454,7 +1463,7 @@ var file_snapshot_proto_goTypes = []any{
 	(*JoinGrant)(nil),           // 12: bulkhead.wire.v1.JoinGrant
 	(*v1.Pool)(nil),             // 13: bulkhead.v1.Pool
 	(*HoldRecord)(nil),          // 14: bulkhead.wire.v1.HoldRecord
-	(*v1.Release)(nil),          // 15: bulkhead.v1.Release
+	(*v1.NodeRelease)(nil),      // 15: bulkhead.v1.NodeRelease
 	(*ReceiptRecord)(nil),       // 16: bulkhead.wire.v1.ReceiptRecord
 	(*RecoveryRecord)(nil),      // 17: bulkhead.wire.v1.RecoveryRecord
 	(*ServerGrant)(nil),         // 18: bulkhead.wire.v1.ServerGrant
@@ -1475,7 +1484,8 @@ var file_snapshot_proto_goTypes = []any{
 	(*Placement)(nil),           // 33: bulkhead.wire.v1.Placement
 	(*Termination)(nil),         // 34: bulkhead.wire.v1.Termination
 	(*MeterRecord)(nil),         // 35: bulkhead.wire.v1.MeterRecord
-	(*durationpb.Duration)(nil), // 36: google.protobuf.Duration
+	(*Timeout)(nil),             // 36: bulkhead.wire.v1.Timeout
+	(*durationpb.Duration)(nil), // 37: google.protobuf.Duration
 }
 var file_snapshot_proto_depIdxs = []int32{
 	2,  // 0: bulkhead.wire.v1.SnapshotRecord.header:type_name -> bulkhead.wire.v1.SnapshotHeader
@@ -1487,7 +1497,7 @@ var file_snapshot_proto_depIdxs = []int32{
 	6,  // 6: bulkhead.wire.v1.SnapshotRecord.session:type_name -> bulkhead.wire.v1.SessionRecord
 	14, // 7: bulkhead.wire.v1.SnapshotRecord.hold:type_name -> bulkhead.wire.v1.HoldRecord
 	8,  // 8: bulkhead.wire.v1.SnapshotRecord.drain:type_name -> bulkhead.wire.v1.DrainRecord
-	15, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.Release
+	15, // 9: bulkhead.wire.v1.SnapshotRecord.release:type_name -> bulkhead.v1.NodeRelease
 	16, // 10: bulkhead.wire.v1.SnapshotRecord.receipt:type_name -> bulkhead.wire.v1.ReceiptRecord
 	17, // 11: bulkhead.wire.v1.SnapshotRecord.recovery:type_name -> bulkhead.wire.v1.RecoveryRecord
 	18, // 12: bulkhead.wire.v1.SnapshotRecord.server_grant:type_name -> bulkhead.wire.v1.ServerGrant
@@ -1514,15 +1524,16 @@ var file_snapshot_proto_depIdxs = []int32{
 	34, // 33: bulkhead.wire.v1.SessionRecord.termination:type_name -> bulkhead.wire.v1.Termination
 	10, // 34: bulkhead.wire.v1.SessionRecord.trips:type_name -> bulkhead.wire.v1.SessionRecord.TripsEntry
 	35, // 35: bulkhead.wire.v1.SessionRecord.meter:type_name -> bulkhead.wire.v1.MeterRecord
-	33, // 36: bulkhead.wire.v1.WarmRecord.placement:type_name -> bulkhead.wire.v1.Placement
-	36, // 37: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
-	36, // 38: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
-	4,  // 39: bulkhead.wire.v1.NodeRecord.WarmFailuresEntry.value:type_name -> bulkhead.wire.v1.WarmFailure
-	40, // [40:40] is the sub-list for method output_type
-	40, // [40:40] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	36, // 36: bulkhead.wire.v1.SessionRecord.timeout:type_name -> bulkhead.wire.v1.Timeout
+	33, // 37: bulkhead.wire.v1.WarmRecord.placement:type_name -> bulkhead.wire.v1.Placement
+	37, // 38: bulkhead.wire.v1.DrainRecord.deadline:type_name -> google.protobuf.Duration
+	37, // 39: bulkhead.wire.v1.DrainRecord.grace:type_name -> google.protobuf.Duration
+	4,  // 40: bulkhead.wire.v1.NodeRecord.WarmFailuresEntry.value:type_name -> bulkhead.wire.v1.WarmFailure
+	41, // [41:41] is the sub-list for method output_type
+	41, // [41:41] is the sub-list for method input_type
+	41, // [41:41] is the sub-list for extension type_name
+	41, // [41:41] is the sub-list for extension extendee
+	0,  // [0:41] is the sub-list for field type_name
 }
 
 func init() { file_snapshot_proto_init() }

@@ -324,6 +324,7 @@ func (x *ArtifactFinding) GetLine() uint32 {
 	return 0
 }
 
+// ArtifactReview is a person's decision on a flagged artifact.
 type ArtifactReview struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Approved      bool                   `protobuf:"varint,1,opt,name=approved,proto3" json:"approved,omitempty"`

@@ -454,6 +454,7 @@ func (x *RecordDrillRequest) GetReport() *DrillReport {
 	return nil
 }
 
+// SignedDrillReport is a report that the servers vouch for.
 type SignedDrillReport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The completed DrillReport as JSON, exactly as it was signed.
@@ -553,6 +554,7 @@ func (x *GetDrillStatusRequest) GetPool() string {
 	return ""
 }
 
+// DrillStatus says whether a pool needs a drill, and which it has passed.
 type DrillStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Pool  string                 `protobuf:"bytes,1,opt,name=pool,proto3" json:"pool,omitempty"`
@@ -615,6 +617,7 @@ func (x *DrillStatus) GetPasses() []*DrillPass {
 	return nil
 }
 
+// DrillPass is a drill that a pool has passed on one runtime.
 type DrillPass struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The drill's id.

@@ -333,6 +333,7 @@ func (x *CaptureManifest) GetFiles() []*CaptureFile {
 	return nil
 }
 
+// CaptureFile is one file of a capture.
 type CaptureFile struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "disk.ext4", "memory.raw" and, if the isolation is "process", "memory.maps".

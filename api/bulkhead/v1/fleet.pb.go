@@ -25,10 +25,13 @@ const (
 
 // Fleet is what operators declare. Its JSON form is a valid fleet file.
 type Fleet struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenants       []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
-	Destinations  []*Destination         `protobuf:"bytes,2,rep,name=destinations,proto3" json:"destinations,omitempty"`
-	Pools         []*Pool                `protobuf:"bytes,3,rep,name=pools,proto3" json:"pools,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Who owns the pools and destinations.
+	Tenants []*Tenant `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	// What pools may be granted.
+	Destinations []*Destination `protobuf:"bytes,2,rep,name=destinations,proto3" json:"destinations,omitempty"`
+	// What sessions are made from.
+	Pools         []*Pool `protobuf:"bytes,3,rep,name=pools,proto3" json:"pools,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -87,8 +90,10 @@ func (x *Fleet) GetPools() []*Pool {
 // Tenant owns pools and destinations.
 type Tenant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Quota *Quota                 `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
+	// Lower-case letters, digits and inner hyphens. Not "shared" or "claimable".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What its placed sessions may hold. An absent field is unlimited; zero allows none.
+	Quota *Quota `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
 	// The Nomad namespaces whose jobs run as this tenant. Only an operator may set them.
 	NomadNamespaces []string `protobuf:"bytes,3,rep,name=nomad_namespaces,json=nomadNamespaces,proto3" json:"nomad_namespaces,omitempty"`
 	unknownFields   protoimpl.UnknownFields
@@ -148,12 +153,16 @@ func (x *Tenant) GetNomadNamespaces() []string {
 
 // Quota caps what a tenant's placed sessions hold. An absent field is unlimited; zero allows none.
 type Quota struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	Sessions *uint32                `protobuf:"varint,1,opt,name=sessions,proto3,oneof" json:"sessions,omitempty"`
-	Vcpus    *uint32                `protobuf:"varint,2,opt,name=vcpus,proto3,oneof" json:"vcpus,omitempty"`
-	Cores    *uint32                `protobuf:"varint,3,opt,name=cores,proto3,oneof" json:"cores,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many sessions may be placed at once.
+	Sessions *uint32 `protobuf:"varint,1,opt,name=sessions,proto3,oneof" json:"sessions,omitempty"`
+	// The vCPUs of those sessions.
+	Vcpus *uint32 `protobuf:"varint,2,opt,name=vcpus,proto3,oneof" json:"vcpus,omitempty"`
+	// The physical cores that they hold.
+	Cores *uint32 `protobuf:"varint,3,opt,name=cores,proto3,oneof" json:"cores,omitempty"`
 	// A size with its unit, such as "512GiB".
-	Memory        *string `protobuf:"bytes,4,opt,name=memory,proto3,oneof" json:"memory,omitempty"`
+	Memory *string `protobuf:"bytes,4,opt,name=memory,proto3,oneof" json:"memory,omitempty"`
+	// How many claimable nodes the tenant may claim.
 	ClaimedNodes  *uint32 `protobuf:"varint,5,opt,name=claimed_nodes,json=claimedNodes,proto3,oneof" json:"claimed_nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -226,18 +235,24 @@ func (x *Quota) GetClaimedNodes() uint32 {
 
 // Destination is a host and port that a tenant's pools may be granted.
 type Destination struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Lower-case letters, digits and inner hyphens. Unique within the tenant.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The tenant that owns it.
+	Tenant string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	// The origin, with no path: "https://tickets.example.test". A wildcard host, "http" and "tcp"
 	// each need their own field set too.
-	Url        string      `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
-	Owner      string      `protobuf:"bytes,4,opt,name=owner,proto3" json:"owner,omitempty"`
-	Purpose    string      `protobuf:"bytes,5,opt,name=purpose,proto3" json:"purpose,omitempty"`
+	Url string `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
+	// Who answers for it.
+	Owner string `protobuf:"bytes,4,opt,name=owner,proto3" json:"owner,omitempty"`
+	// Why sessions need it.
+	Purpose string `protobuf:"bytes,5,opt,name=purpose,proto3" json:"purpose,omitempty"`
+	// What the gateway adds to requests, outside the guest.
 	Credential *Credential `protobuf:"bytes,6,opt,name=credential,proto3" json:"credential,omitempty"`
 	// Private and loopback CIDR ranges that the host may resolve to.
 	PrivateRanges []string `protobuf:"bytes,7,rep,name=private_ranges,json=privateRanges,proto3" json:"private_ranges,omitempty"`
-	Tools         []*Tool  `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
+	// The kinds of request that pools may be granted.
+	Tools []*Tool `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
 	// When the destination stops being reachable. Absent means never.
 	Expires *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expires,proto3" json:"expires,omitempty"`
 	// Requests that the tools must allow or deny, or the fleet is refused.
@@ -485,10 +500,13 @@ func (x *Credential) GetUsername() string {
 
 // Tool is one method and path pattern on a destination. On an uninspected one it has only a name and users.
 type Tool struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Method string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
-	Path   string                 `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Lower-case letters, digits and inner hyphens. Unique within the destination.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// One HTTP method, such as "GET".
+	Method string `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	// A pattern such as "/tickets/{ticket}". {NAME} is the session's own param, * is one segment, and ** is the rest.
+	Path string `protobuf:"bytes,3,opt,name=path,proto3" json:"path,omitempty"`
 	// If there are any, only sessions that act for one of these users may use the tool.
 	Users []string `protobuf:"bytes,4,rep,name=users,proto3" json:"users,omitempty"`
 	// The query keys that a request may have, each with the pattern of its value.
@@ -610,11 +628,14 @@ func (x *Tool) GetRead() bool {
 // Example is a request, such as "GET /tickets/41", from a session that has all of a destination's tools.
 type Example struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Exactly one of allow and deny is set.
-	Allow         string            `protobuf:"bytes,1,opt,name=allow,proto3" json:"allow,omitempty"`
-	Deny          string            `protobuf:"bytes,2,opt,name=deny,proto3" json:"deny,omitempty"`
-	Params        map[string]string `protobuf:"bytes,3,rep,name=params,proto3" json:"params,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	User          string            `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	// A request that must be allowed: a method, then a path or a URL. Exactly one of allow and deny is set.
+	Allow string `protobuf:"bytes,1,opt,name=allow,proto3" json:"allow,omitempty"`
+	// A request that must be denied, written as allow is.
+	Deny string `protobuf:"bytes,2,opt,name=deny,proto3" json:"deny,omitempty"`
+	// The params of the session that asks.
+	Params map[string]string `protobuf:"bytes,3,rep,name=params,proto3" json:"params,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Whom that session acts for.
+	User          string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -679,13 +700,17 @@ func (x *Example) GetUser() string {
 
 // Pool is the template that sessions are made from. Its full name is "tenant/name".
 type Pool struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Name   string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Lower-case letters, digits and inner hyphens. Unique within the tenant.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The tenant that owns it.
+	Tenant string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	// "public", "internal", "confidential" or "restricted".
 	Sensitivity string `protobuf:"bytes,3,opt,name=sensitivity,proto3" json:"sensitivity,omitempty"`
 	// "builtin:busybox", "REGISTRY/REPOSITORY[:TAG]@sha256:..." or "oci:/LAYOUT[:TAG]@sha256:...".
+	// In a fleet file the digest may be left out, and `bulkhead apply` adds it.
 	Image string `protobuf:"bytes,4,opt,name=image,proto3" json:"image,omitempty"`
+	// How many vCPUs each session has.
 	Vcpus uint32 `protobuf:"varint,5,opt,name=vcpus,proto3" json:"vcpus,omitempty"`
 	// A size with its unit, such as "128MiB".
 	Memory string `protobuf:"bytes,6,opt,name=memory,proto3" json:"memory,omitempty"`
@@ -697,7 +722,8 @@ type Pool struct {
 	Overcommit uint32 `protobuf:"varint,9,opt,name=overcommit,proto3" json:"overcommit,omitempty"`
 	// How long a session may run. Time spent held does not count; time spent parked does.
 	Ttl *durationpb.Duration `protobuf:"bytes,10,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	Env map[string]string    `protobuf:"bytes,11,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Environment variables. The guest sees them, so they are no place for secrets.
+	Env map[string]string `protobuf:"bytes,11,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Grants, each "destination/tool". "destination/*" is expanded into the tools that it has then.
 	Tools []string `protobuf:"bytes,12,rep,name=tools,proto3" json:"tools,omitempty"`
 	// What a node that has lost its lease does with the pool's VMs: "freeze" or "keep_running".
@@ -711,7 +737,8 @@ type Pool struct {
 	// Take no ordinary session until a drill has passed for the pool's present image, policy and runtime.
 	RequireDrill bool `protobuf:"varint,17,opt,name=require_drill,json=requireDrill,proto3" json:"require_drill,omitempty"`
 	// Who answers for the pool's exceptions, such as keep_running and workload_api, and why it needs them.
-	ExceptionOwner   string `protobuf:"bytes,18,opt,name=exception_owner,json=exceptionOwner,proto3" json:"exception_owner,omitempty"`
+	ExceptionOwner string `protobuf:"bytes,18,opt,name=exception_owner,json=exceptionOwner,proto3" json:"exception_owner,omitempty"`
+	// Why the pool needs its exceptions.
 	ExceptionPurpose string `protobuf:"bytes,19,opt,name=exception_purpose,json=exceptionPurpose,proto3" json:"exception_purpose,omitempty"`
 	// From then on the pool takes no new session, for as long as it has an exception. Absent means never.
 	ExceptionExpires *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=exception_expires,json=exceptionExpires,proto3" json:"exception_expires,omitempty"`

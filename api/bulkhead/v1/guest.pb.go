@@ -9,6 +9,8 @@ package bulkheadv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -30,14 +32,18 @@ type StartProcessRequest struct {
 	Command []string `protobuf:"bytes,3,rep,name=command,proto3" json:"command,omitempty"`
 	// Added to the session's environment.
 	Env map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The image's, if empty.
+	// The image's, if empty. "~" is the user's home.
 	Workdir string `protobuf:"bytes,5,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	// "name", "uid", "name:group" or "uid:gid"; the image's, if empty.
 	UnixUser string `protobuf:"bytes,6,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
 	// Keep standard input open for WriteStdin.
 	Stdin bool `protobuf:"varint,7,opt,name=stdin,proto3" json:"stdin,omitempty"`
 	// Run on a terminal of this size. All output then arrives as stdout.
-	Terminal      *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// The guest kills the process's group after this long. A pause counts for at most a second.
+	Timeout *durationpb.Duration `protobuf:"bytes,9,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// Once a reader has come and gone, old output is dropped where the process would wait for the next reader.
+	DropUnread    bool `protobuf:"varint,10,opt,name=drop_unread,json=dropUnread,proto3" json:"drop_unread,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -128,9 +134,25 @@ func (x *StartProcessRequest) GetTerminal() *TerminalSize {
 	return nil
 }
 
+func (x *StartProcessRequest) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *StartProcessRequest) GetDropUnread() bool {
+	if x != nil {
+		return x.DropUnread
+	}
+	return false
+}
+
 type StartProcessResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Process       string                 `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Process string                 `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
+	// Its number in the guest, or zero if the command could not be run.
+	Pid           uint32 `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -172,6 +194,196 @@ func (x *StartProcessResponse) GetProcess() string {
 	return ""
 }
 
+func (x *StartProcessResponse) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+type ListProcessesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListProcessesRequest) Reset() {
+	*x = ListProcessesRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListProcessesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListProcessesRequest) ProtoMessage() {}
+
+func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListProcessesRequest.ProtoReflect.Descriptor instead.
+func (*ListProcessesRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ListProcessesRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+type ListProcessesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Processes     []*Process             `protobuf:"bytes,1,rep,name=processes,proto3" json:"processes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListProcessesResponse) Reset() {
+	*x = ListProcessesResponse{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListProcessesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListProcessesResponse) ProtoMessage() {}
+
+func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListProcessesResponse.ProtoReflect.Descriptor instead.
+func (*ListProcessesResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ListProcessesResponse) GetProcesses() []*Process {
+	if x != nil {
+		return x.Processes
+	}
+	return nil
+}
+
+// Process is one that runs in a guest. Its command, env and workdir are as StartProcess was given
+// them, and are cut short after 8 KiB together.
+type Process struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Pid      uint32                 `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	Command  []string               `protobuf:"bytes,3,rep,name=command,proto3" json:"command,omitempty"`
+	Env      map[string]string      `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Workdir  string                 `protobuf:"bytes,5,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	Terminal bool                   `protobuf:"varint,6,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// The offset of the first output that no reader has been sent.
+	UnreadOffset  uint64 `protobuf:"varint,7,opt,name=unread_offset,json=unreadOffset,proto3" json:"unread_offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Process) Reset() {
+	*x = Process{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Process) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Process) ProtoMessage() {}
+
+func (x *Process) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Process.ProtoReflect.Descriptor instead.
+func (*Process) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Process) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Process) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Process) GetCommand() []string {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
+func (x *Process) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *Process) GetWorkdir() string {
+	if x != nil {
+		return x.Workdir
+	}
+	return ""
+}
+
+func (x *Process) GetTerminal() bool {
+	if x != nil {
+		return x.Terminal
+	}
+	return false
+}
+
+func (x *Process) GetUnreadOffset() uint64 {
+	if x != nil {
+		return x.UnreadOffset
+	}
+	return 0
+}
+
 type AttachProcessRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -186,7 +398,7 @@ type AttachProcessRequest struct {
 
 func (x *AttachProcessRequest) Reset() {
 	*x = AttachProcessRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[2]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -198,7 +410,7 @@ func (x *AttachProcessRequest) String() string {
 func (*AttachProcessRequest) ProtoMessage() {}
 
 func (x *AttachProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[2]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -211,7 +423,7 @@ func (x *AttachProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachProcessRequest.ProtoReflect.Descriptor instead.
 func (*AttachProcessRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{2}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *AttachProcessRequest) GetSession() string {
@@ -242,6 +454,7 @@ func (x *AttachProcessRequest) GetNoFollow() bool {
 	return false
 }
 
+// ProcessEvent is one thing that a process, or its session, has done.
 type ProcessEvent struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Event:
@@ -256,7 +469,7 @@ type ProcessEvent struct {
 
 func (x *ProcessEvent) Reset() {
 	*x = ProcessEvent{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[3]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -268,7 +481,7 @@ func (x *ProcessEvent) String() string {
 func (*ProcessEvent) ProtoMessage() {}
 
 func (x *ProcessEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[3]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -281,7 +494,7 @@ func (x *ProcessEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProcessEvent.ProtoReflect.Descriptor instead.
 func (*ProcessEvent) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{3}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ProcessEvent) GetEvent() isProcessEvent_Event {
@@ -344,6 +557,7 @@ func (*ProcessEvent_ExitCode) isProcessEvent_Event() {}
 
 func (*ProcessEvent_SessionState) isProcessEvent_Event() {}
 
+// Output is a piece of what a process wrote.
 type Output struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Where data begins. If that is past the expected offset, the bytes between were dropped.
@@ -356,7 +570,7 @@ type Output struct {
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[4]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -368,7 +582,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[4]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -381,7 +595,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{4}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Output) GetOffset() uint64 {
@@ -414,14 +628,16 @@ type WriteStdinRequest struct {
 	// At most 256 KiB.
 	Data []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
 	// End the input after data.
-	Close         bool `protobuf:"varint,5,opt,name=close,proto3" json:"close,omitempty"`
+	Close bool `protobuf:"varint,5,opt,name=close,proto3" json:"close,omitempty"`
+	// Write after all earlier input, in place of giving an offset. Such a call is not safe to repeat.
+	Append        bool `protobuf:"varint,6,opt,name=append,proto3" json:"append,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteStdinRequest) Reset() {
 	*x = WriteStdinRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -433,7 +649,7 @@ func (x *WriteStdinRequest) String() string {
 func (*WriteStdinRequest) ProtoMessage() {}
 
 func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[5]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -446,7 +662,7 @@ func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinRequest.ProtoReflect.Descriptor instead.
 func (*WriteStdinRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{5}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *WriteStdinRequest) GetSession() string {
@@ -484,6 +700,13 @@ func (x *WriteStdinRequest) GetClose() bool {
 	return false
 }
 
+func (x *WriteStdinRequest) GetAppend() bool {
+	if x != nil {
+		return x.Append
+	}
+	return false
+}
+
 type WriteStdinResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -492,7 +715,7 @@ type WriteStdinResponse struct {
 
 func (x *WriteStdinResponse) Reset() {
 	*x = WriteStdinResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -504,7 +727,7 @@ func (x *WriteStdinResponse) String() string {
 func (*WriteStdinResponse) ProtoMessage() {}
 
 func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[6]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -517,7 +740,7 @@ func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinResponse.ProtoReflect.Descriptor instead.
 func (*WriteStdinResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{6}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{9}
 }
 
 type SignalProcessRequest struct {
@@ -532,7 +755,7 @@ type SignalProcessRequest struct {
 
 func (x *SignalProcessRequest) Reset() {
 	*x = SignalProcessRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -544,7 +767,7 @@ func (x *SignalProcessRequest) String() string {
 func (*SignalProcessRequest) ProtoMessage() {}
 
 func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[7]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -557,7 +780,7 @@ func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessRequest.ProtoReflect.Descriptor instead.
 func (*SignalProcessRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{7}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SignalProcessRequest) GetSession() string {
@@ -589,7 +812,7 @@ type SignalProcessResponse struct {
 
 func (x *SignalProcessResponse) Reset() {
 	*x = SignalProcessResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -601,7 +824,7 @@ func (x *SignalProcessResponse) String() string {
 func (*SignalProcessResponse) ProtoMessage() {}
 
 func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[8]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -614,7 +837,7 @@ func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessResponse.ProtoReflect.Descriptor instead.
 func (*SignalProcessResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{8}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{11}
 }
 
 type ResizeTerminalRequest struct {
@@ -628,7 +851,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -640,7 +863,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[9]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -653,7 +876,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ResizeTerminalRequest) GetSession() string {
@@ -685,7 +908,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +920,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[10]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +933,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{13}
 }
 
 type UploadRequest struct {
@@ -726,7 +949,7 @@ type UploadRequest struct {
 
 func (x *UploadRequest) Reset() {
 	*x = UploadRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +961,7 @@ func (x *UploadRequest) String() string {
 func (*UploadRequest) ProtoMessage() {}
 
 func (x *UploadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[11]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +974,7 @@ func (x *UploadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadRequest.ProtoReflect.Descriptor instead.
 func (*UploadRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UploadRequest) GetSession() string {
@@ -783,7 +1006,7 @@ type UploadResponse struct {
 
 func (x *UploadResponse) Reset() {
 	*x = UploadResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -795,7 +1018,7 @@ func (x *UploadResponse) String() string {
 func (*UploadResponse) ProtoMessage() {}
 
 func (x *UploadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[12]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -808,7 +1031,7 @@ func (x *UploadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadResponse.ProtoReflect.Descriptor instead.
 func (*UploadResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 type DownloadRequest struct {
@@ -821,7 +1044,7 @@ type DownloadRequest struct {
 
 func (x *DownloadRequest) Reset() {
 	*x = DownloadRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -833,7 +1056,7 @@ func (x *DownloadRequest) String() string {
 func (*DownloadRequest) ProtoMessage() {}
 
 func (x *DownloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[13]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -846,7 +1069,7 @@ func (x *DownloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadRequest.ProtoReflect.Descriptor instead.
 func (*DownloadRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DownloadRequest) GetSession() string {
@@ -872,7 +1095,7 @@ type DownloadResponse struct {
 
 func (x *DownloadResponse) Reset() {
 	*x = DownloadResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[14]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -884,7 +1107,7 @@ func (x *DownloadResponse) String() string {
 func (*DownloadResponse) ProtoMessage() {}
 
 func (x *DownloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[14]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -897,7 +1120,7 @@ func (x *DownloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadResponse.ProtoReflect.Descriptor instead.
 func (*DownloadResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DownloadResponse) GetData() []byte {
@@ -905,6 +1128,509 @@ func (x *DownloadResponse) GetData() []byte {
 		return x.Data
 	}
 	return nil
+}
+
+// FileRequest names one file. Calls on files have root's rights, whoever the user is.
+type FileRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// A relative path starts at the image's workdir, and "~" is the user's home.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Who owns whatever the call makes. As in StartProcessRequest.
+	UnixUser      string `protobuf:"bytes,3,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileRequest) Reset() {
+	*x = FileRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileRequest) ProtoMessage() {}
+
+func (x *FileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileRequest.ProtoReflect.Descriptor instead.
+func (*FileRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *FileRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *FileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *FileRequest) GetUnixUser() string {
+	if x != nil {
+		return x.UnixUser
+	}
+	return ""
+}
+
+// FileInfo describes a file. For a link, all but path and link_target are of what it leads to, if anything.
+type FileInfo struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absolute.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// "regular", "directory" or "other".
+	Kind string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
+	Size uint64 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	// Permission bits.
+	Mode uint32 `protobuf:"varint,4,opt,name=mode,proto3" json:"mode,omitempty"`
+	// Names, or numbers if the guest has no names for them.
+	Owner      string                 `protobuf:"bytes,5,opt,name=owner,proto3" json:"owner,omitempty"`
+	Group      string                 `protobuf:"bytes,6,opt,name=group,proto3" json:"group,omitempty"`
+	ModifiedAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=modified_at,json=modifiedAt,proto3" json:"modified_at,omitempty"`
+	// Empty unless the file is a symbolic link.
+	LinkTarget    string `protobuf:"bytes,8,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileInfo) Reset() {
+	*x = FileInfo{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileInfo) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileInfo) ProtoMessage() {}
+
+func (x *FileInfo) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileInfo.ProtoReflect.Descriptor instead.
+func (*FileInfo) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *FileInfo) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *FileInfo) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *FileInfo) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *FileInfo) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *FileInfo) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *FileInfo) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *FileInfo) GetModifiedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ModifiedAt
+	}
+	return nil
+}
+
+func (x *FileInfo) GetLinkTarget() string {
+	if x != nil {
+		return x.LinkTarget
+	}
+	return ""
+}
+
+type ReadFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadFileResponse) Reset() {
+	*x = ReadFileResponse{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadFileResponse) ProtoMessage() {}
+
+func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadFileResponse.ProtoReflect.Descriptor instead.
+func (*ReadFileResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ReadFileResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type WriteFileRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Session, path and user are as in FileRequest, and are read from the first message.
+	Session  string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Path     string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	UnixUser string `protobuf:"bytes,3,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
+	// At most 256 KiB.
+	Data          []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFileRequest) Reset() {
+	*x = WriteFileRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFileRequest) ProtoMessage() {}
+
+func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFileRequest.ProtoReflect.Descriptor instead.
+func (*WriteFileRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *WriteFileRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *WriteFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *WriteFileRequest) GetUnixUser() string {
+	if x != nil {
+		return x.UnixUser
+	}
+	return ""
+}
+
+func (x *WriteFileRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type ListDirectoryRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Session, path and user are as in FileRequest.
+	Session  string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Path     string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	UnixUser string `protobuf:"bytes,3,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
+	// How many levels to list; 1 if zero.
+	Depth         uint32 `protobuf:"varint,4,opt,name=depth,proto3" json:"depth,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDirectoryRequest) Reset() {
+	*x = ListDirectoryRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDirectoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDirectoryRequest) ProtoMessage() {}
+
+func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
+func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ListDirectoryRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *ListDirectoryRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *ListDirectoryRequest) GetUnixUser() string {
+	if x != nil {
+		return x.UnixUser
+	}
+	return ""
+}
+
+func (x *ListDirectoryRequest) GetDepth() uint32 {
+	if x != nil {
+		return x.Depth
+	}
+	return 0
+}
+
+type ListDirectoryResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Files         []*FileInfo            `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDirectoryResponse) Reset() {
+	*x = ListDirectoryResponse{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDirectoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDirectoryResponse) ProtoMessage() {}
+
+func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
+func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *ListDirectoryResponse) GetFiles() []*FileInfo {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+type MoveFileRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Session, path and user are as in FileRequest.
+	Session  string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Path     string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	UnixUser string `protobuf:"bytes,3,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
+	// The new path.
+	Destination   string `protobuf:"bytes,4,opt,name=destination,proto3" json:"destination,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MoveFileRequest) Reset() {
+	*x = MoveFileRequest{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MoveFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MoveFileRequest) ProtoMessage() {}
+
+func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
+func (*MoveFileRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *MoveFileRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetUnixUser() string {
+	if x != nil {
+		return x.UnixUser
+	}
+	return ""
+}
+
+func (x *MoveFileRequest) GetDestination() string {
+	if x != nil {
+		return x.Destination
+	}
+	return ""
+}
+
+type RemoveFileResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveFileResponse) Reset() {
+	*x = RemoveFileResponse{}
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveFileResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveFileResponse) ProtoMessage() {}
+
+func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
+func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{25}
 }
 
 type ForwardRequest struct {
@@ -920,7 +1646,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[15]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -932,7 +1658,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[15]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -945,7 +1671,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ForwardRequest) GetSession() string {
@@ -978,7 +1704,7 @@ type ForwardResponse struct {
 
 func (x *ForwardResponse) Reset() {
 	*x = ForwardResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[16]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -990,7 +1716,7 @@ func (x *ForwardResponse) String() string {
 func (*ForwardResponse) ProtoMessage() {}
 
 func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[16]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1003,7 +1729,7 @@ func (x *ForwardResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardResponse.ProtoReflect.Descriptor instead.
 func (*ForwardResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{16}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ForwardResponse) GetData() []byte {
@@ -1022,7 +1748,7 @@ type WakeRequest struct {
 
 func (x *WakeRequest) Reset() {
 	*x = WakeRequest{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1034,7 +1760,7 @@ func (x *WakeRequest) String() string {
 func (*WakeRequest) ProtoMessage() {}
 
 func (x *WakeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[17]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1047,7 +1773,7 @@ func (x *WakeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
 func (*WakeRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{17}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *WakeRequest) GetSession() string {
@@ -1065,7 +1791,7 @@ type WakeResponse struct {
 
 func (x *WakeResponse) Reset() {
 	*x = WakeResponse{}
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1077,7 +1803,7 @@ func (x *WakeResponse) String() string {
 func (*WakeResponse) ProtoMessage() {}
 
 func (x *WakeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_guest_proto_msgTypes[18]
+	mi := &file_bulkhead_v1_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1090,14 +1816,14 @@ func (x *WakeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeResponse.ProtoReflect.Descriptor instead.
 func (*WakeResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{18}
+	return file_bulkhead_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
 var File_bulkhead_v1_guest_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x17bulkhead/v1/guest.proto\x12\vbulkhead.v1\x1a\x19bulkhead/v1/session.proto\"\xdc\x02\n" +
+	"\x17bulkhead/v1/guest.proto\x12\vbulkhead.v1\x1a\x19bulkhead/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x03\n" +
 	"\x13StartProcessRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
 	"\aprocess\x18\x02 \x01(\tR\aprocess\x12\x18\n" +
@@ -1106,12 +1832,32 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\aworkdir\x18\x05 \x01(\tR\aworkdir\x12\x1b\n" +
 	"\tunix_user\x18\x06 \x01(\tR\bunixUser\x12\x14\n" +
 	"\x05stdin\x18\a \x01(\bR\x05stdin\x125\n" +
-	"\bterminal\x18\b \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x1a6\n" +
+	"\bterminal\x18\b \x01(\v2\x19.bulkhead.v1.TerminalSizeR\bterminal\x123\n" +
+	"\atimeout\x18\t \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x1f\n" +
+	"\vdrop_unread\x18\n" +
+	" \x01(\bR\n" +
+	"dropUnread\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"0\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
 	"\x14StartProcessResponse\x12\x18\n" +
-	"\aprocess\x18\x01 \x01(\tR\aprocess\"\x7f\n" +
+	"\aprocess\x18\x01 \x01(\tR\aprocess\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\rR\x03pid\"0\n" +
+	"\x14ListProcessesRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\"K\n" +
+	"\x15ListProcessesResponse\x122\n" +
+	"\tprocesses\x18\x01 \x03(\v2\x14.bulkhead.v1.ProcessR\tprocesses\"\x89\x02\n" +
+	"\aProcess\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x18\n" +
+	"\acommand\x18\x03 \x03(\tR\acommand\x12/\n" +
+	"\x03env\x18\x04 \x03(\v2\x1d.bulkhead.v1.Process.EnvEntryR\x03env\x12\x18\n" +
+	"\aworkdir\x18\x05 \x01(\tR\aworkdir\x12\x1a\n" +
+	"\bterminal\x18\x06 \x01(\bR\bterminal\x12#\n" +
+	"\runread_offset\x18\a \x01(\x04R\funreadOffset\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x7f\n" +
 	"\x14AttachProcessRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
 	"\aprocess\x18\x02 \x01(\tR\aprocess\x12\x16\n" +
@@ -1125,13 +1871,14 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\x06Output\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x16\n" +
 	"\x06stderr\x18\x02 \x01(\bR\x06stderr\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\x89\x01\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\xa1\x01\n" +
 	"\x11WriteStdinRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
 	"\aprocess\x18\x02 \x01(\tR\aprocess\x12\x16\n" +
 	"\x06offset\x18\x03 \x01(\x04R\x06offset\x12\x12\n" +
 	"\x04data\x18\x04 \x01(\fR\x04data\x12\x14\n" +
-	"\x05close\x18\x05 \x01(\bR\x05close\"\x14\n" +
+	"\x05close\x18\x05 \x01(\bR\x05close\x12\x16\n" +
+	"\x06append\x18\x06 \x01(\bR\x06append\"\x14\n" +
 	"\x12WriteStdinResponse\"b\n" +
 	"\x14SignalProcessRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x18\n" +
@@ -1152,7 +1899,42 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\"&\n" +
 	"\x10DownloadResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"R\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"X\n" +
+	"\vFileRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tunix_user\x18\x03 \x01(\tR\bunixUser\"\xe4\x01\n" +
+	"\bFileInfo\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\x12\x12\n" +
+	"\x04mode\x18\x04 \x01(\rR\x04mode\x12\x14\n" +
+	"\x05owner\x18\x05 \x01(\tR\x05owner\x12\x14\n" +
+	"\x05group\x18\x06 \x01(\tR\x05group\x12;\n" +
+	"\vmodified_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"modifiedAt\x12\x1f\n" +
+	"\vlink_target\x18\b \x01(\tR\n" +
+	"linkTarget\"&\n" +
+	"\x10ReadFileResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"q\n" +
+	"\x10WriteFileRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tunix_user\x18\x03 \x01(\tR\bunixUser\x12\x12\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\"w\n" +
+	"\x14ListDirectoryRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tunix_user\x18\x03 \x01(\tR\bunixUser\x12\x14\n" +
+	"\x05depth\x18\x04 \x01(\rR\x05depth\"D\n" +
+	"\x15ListDirectoryResponse\x12+\n" +
+	"\x05files\x18\x01 \x03(\v2\x15.bulkhead.v1.FileInfoR\x05files\"~\n" +
+	"\x0fMoveFileRequest\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tunix_user\x18\x03 \x01(\tR\bunixUser\x12 \n" +
+	"\vdestination\x18\x04 \x01(\tR\vdestination\"\x14\n" +
+	"\x12RemoveFileResponse\"R\n" +
 	"\x0eForwardRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x12\n" +
@@ -1161,16 +1943,26 @@ const file_bulkhead_v1_guest_proto_rawDesc = "" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"'\n" +
 	"\vWakeRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\"\x0e\n" +
-	"\fWakeResponse2\xe1\x05\n" +
+	"\fWakeResponse2\xbc\n" +
+	"\n" +
 	"\fGuestService\x12X\n" +
 	"\fStartProcess\x12 .bulkhead.v1.StartProcessRequest\x1a!.bulkhead.v1.StartProcessResponse\"\x03\x90\x02\x02\x12O\n" +
-	"\rAttachProcess\x12!.bulkhead.v1.AttachProcessRequest\x1a\x19.bulkhead.v1.ProcessEvent0\x01\x12R\n" +
+	"\rAttachProcess\x12!.bulkhead.v1.AttachProcessRequest\x1a\x19.bulkhead.v1.ProcessEvent0\x01\x12[\n" +
+	"\rListProcesses\x12!.bulkhead.v1.ListProcessesRequest\x1a\".bulkhead.v1.ListProcessesResponse\"\x03\x90\x02\x01\x12R\n" +
 	"\n" +
 	"WriteStdin\x12\x1e.bulkhead.v1.WriteStdinRequest\x1a\x1f.bulkhead.v1.WriteStdinResponse\"\x03\x90\x02\x02\x12V\n" +
 	"\rSignalProcess\x12!.bulkhead.v1.SignalProcessRequest\x1a\".bulkhead.v1.SignalProcessResponse\x12^\n" +
 	"\x0eResizeTerminal\x12\".bulkhead.v1.ResizeTerminalRequest\x1a#.bulkhead.v1.ResizeTerminalResponse\"\x03\x90\x02\x02\x12C\n" +
 	"\x06Upload\x12\x1a.bulkhead.v1.UploadRequest\x1a\x1b.bulkhead.v1.UploadResponse(\x01\x12I\n" +
-	"\bDownload\x12\x1c.bulkhead.v1.DownloadRequest\x1a\x1d.bulkhead.v1.DownloadResponse0\x01\x12H\n" +
+	"\bDownload\x12\x1c.bulkhead.v1.DownloadRequest\x1a\x1d.bulkhead.v1.DownloadResponse0\x01\x12E\n" +
+	"\bReadFile\x12\x18.bulkhead.v1.FileRequest\x1a\x1d.bulkhead.v1.ReadFileResponse0\x01\x12C\n" +
+	"\tWriteFile\x12\x1d.bulkhead.v1.WriteFileRequest\x1a\x15.bulkhead.v1.FileInfo(\x01\x12@\n" +
+	"\bStatFile\x12\x18.bulkhead.v1.FileRequest\x1a\x15.bulkhead.v1.FileInfo\"\x03\x90\x02\x01\x12]\n" +
+	"\rListDirectory\x12!.bulkhead.v1.ListDirectoryRequest\x1a\".bulkhead.v1.ListDirectoryResponse\"\x03\x90\x02\x010\x01\x12@\n" +
+	"\rMakeDirectory\x12\x18.bulkhead.v1.FileRequest\x1a\x15.bulkhead.v1.FileInfo\x12?\n" +
+	"\bMoveFile\x12\x1c.bulkhead.v1.MoveFileRequest\x1a\x15.bulkhead.v1.FileInfo\x12L\n" +
+	"\n" +
+	"RemoveFile\x12\x18.bulkhead.v1.FileRequest\x1a\x1f.bulkhead.v1.RemoveFileResponse\"\x03\x90\x02\x02\x12H\n" +
 	"\aForward\x12\x1b.bulkhead.v1.ForwardRequest\x1a\x1c.bulkhead.v1.ForwardResponse(\x010\x01\x12@\n" +
 	"\x04Wake\x12\x18.bulkhead.v1.WakeRequest\x1a\x19.bulkhead.v1.WakeResponse\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
@@ -1186,58 +1978,93 @@ func file_bulkhead_v1_guest_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_guest_proto_rawDescData
 }
 
-var file_bulkhead_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_bulkhead_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_bulkhead_v1_guest_proto_goTypes = []any{
 	(*StartProcessRequest)(nil),    // 0: bulkhead.v1.StartProcessRequest
 	(*StartProcessResponse)(nil),   // 1: bulkhead.v1.StartProcessResponse
-	(*AttachProcessRequest)(nil),   // 2: bulkhead.v1.AttachProcessRequest
-	(*ProcessEvent)(nil),           // 3: bulkhead.v1.ProcessEvent
-	(*Output)(nil),                 // 4: bulkhead.v1.Output
-	(*WriteStdinRequest)(nil),      // 5: bulkhead.v1.WriteStdinRequest
-	(*WriteStdinResponse)(nil),     // 6: bulkhead.v1.WriteStdinResponse
-	(*SignalProcessRequest)(nil),   // 7: bulkhead.v1.SignalProcessRequest
-	(*SignalProcessResponse)(nil),  // 8: bulkhead.v1.SignalProcessResponse
-	(*ResizeTerminalRequest)(nil),  // 9: bulkhead.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil), // 10: bulkhead.v1.ResizeTerminalResponse
-	(*UploadRequest)(nil),          // 11: bulkhead.v1.UploadRequest
-	(*UploadResponse)(nil),         // 12: bulkhead.v1.UploadResponse
-	(*DownloadRequest)(nil),        // 13: bulkhead.v1.DownloadRequest
-	(*DownloadResponse)(nil),       // 14: bulkhead.v1.DownloadResponse
-	(*ForwardRequest)(nil),         // 15: bulkhead.v1.ForwardRequest
-	(*ForwardResponse)(nil),        // 16: bulkhead.v1.ForwardResponse
-	(*WakeRequest)(nil),            // 17: bulkhead.v1.WakeRequest
-	(*WakeResponse)(nil),           // 18: bulkhead.v1.WakeResponse
-	nil,                            // 19: bulkhead.v1.StartProcessRequest.EnvEntry
-	(*TerminalSize)(nil),           // 20: bulkhead.v1.TerminalSize
+	(*ListProcessesRequest)(nil),   // 2: bulkhead.v1.ListProcessesRequest
+	(*ListProcessesResponse)(nil),  // 3: bulkhead.v1.ListProcessesResponse
+	(*Process)(nil),                // 4: bulkhead.v1.Process
+	(*AttachProcessRequest)(nil),   // 5: bulkhead.v1.AttachProcessRequest
+	(*ProcessEvent)(nil),           // 6: bulkhead.v1.ProcessEvent
+	(*Output)(nil),                 // 7: bulkhead.v1.Output
+	(*WriteStdinRequest)(nil),      // 8: bulkhead.v1.WriteStdinRequest
+	(*WriteStdinResponse)(nil),     // 9: bulkhead.v1.WriteStdinResponse
+	(*SignalProcessRequest)(nil),   // 10: bulkhead.v1.SignalProcessRequest
+	(*SignalProcessResponse)(nil),  // 11: bulkhead.v1.SignalProcessResponse
+	(*ResizeTerminalRequest)(nil),  // 12: bulkhead.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil), // 13: bulkhead.v1.ResizeTerminalResponse
+	(*UploadRequest)(nil),          // 14: bulkhead.v1.UploadRequest
+	(*UploadResponse)(nil),         // 15: bulkhead.v1.UploadResponse
+	(*DownloadRequest)(nil),        // 16: bulkhead.v1.DownloadRequest
+	(*DownloadResponse)(nil),       // 17: bulkhead.v1.DownloadResponse
+	(*FileRequest)(nil),            // 18: bulkhead.v1.FileRequest
+	(*FileInfo)(nil),               // 19: bulkhead.v1.FileInfo
+	(*ReadFileResponse)(nil),       // 20: bulkhead.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),       // 21: bulkhead.v1.WriteFileRequest
+	(*ListDirectoryRequest)(nil),   // 22: bulkhead.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),  // 23: bulkhead.v1.ListDirectoryResponse
+	(*MoveFileRequest)(nil),        // 24: bulkhead.v1.MoveFileRequest
+	(*RemoveFileResponse)(nil),     // 25: bulkhead.v1.RemoveFileResponse
+	(*ForwardRequest)(nil),         // 26: bulkhead.v1.ForwardRequest
+	(*ForwardResponse)(nil),        // 27: bulkhead.v1.ForwardResponse
+	(*WakeRequest)(nil),            // 28: bulkhead.v1.WakeRequest
+	(*WakeResponse)(nil),           // 29: bulkhead.v1.WakeResponse
+	nil,                            // 30: bulkhead.v1.StartProcessRequest.EnvEntry
+	nil,                            // 31: bulkhead.v1.Process.EnvEntry
+	(*TerminalSize)(nil),           // 32: bulkhead.v1.TerminalSize
+	(*durationpb.Duration)(nil),    // 33: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),  // 34: google.protobuf.Timestamp
 }
 var file_bulkhead_v1_guest_proto_depIdxs = []int32{
-	19, // 0: bulkhead.v1.StartProcessRequest.env:type_name -> bulkhead.v1.StartProcessRequest.EnvEntry
-	20, // 1: bulkhead.v1.StartProcessRequest.terminal:type_name -> bulkhead.v1.TerminalSize
-	4,  // 2: bulkhead.v1.ProcessEvent.output:type_name -> bulkhead.v1.Output
-	20, // 3: bulkhead.v1.ResizeTerminalRequest.terminal:type_name -> bulkhead.v1.TerminalSize
-	0,  // 4: bulkhead.v1.GuestService.StartProcess:input_type -> bulkhead.v1.StartProcessRequest
-	2,  // 5: bulkhead.v1.GuestService.AttachProcess:input_type -> bulkhead.v1.AttachProcessRequest
-	5,  // 6: bulkhead.v1.GuestService.WriteStdin:input_type -> bulkhead.v1.WriteStdinRequest
-	7,  // 7: bulkhead.v1.GuestService.SignalProcess:input_type -> bulkhead.v1.SignalProcessRequest
-	9,  // 8: bulkhead.v1.GuestService.ResizeTerminal:input_type -> bulkhead.v1.ResizeTerminalRequest
-	11, // 9: bulkhead.v1.GuestService.Upload:input_type -> bulkhead.v1.UploadRequest
-	13, // 10: bulkhead.v1.GuestService.Download:input_type -> bulkhead.v1.DownloadRequest
-	15, // 11: bulkhead.v1.GuestService.Forward:input_type -> bulkhead.v1.ForwardRequest
-	17, // 12: bulkhead.v1.GuestService.Wake:input_type -> bulkhead.v1.WakeRequest
-	1,  // 13: bulkhead.v1.GuestService.StartProcess:output_type -> bulkhead.v1.StartProcessResponse
-	3,  // 14: bulkhead.v1.GuestService.AttachProcess:output_type -> bulkhead.v1.ProcessEvent
-	6,  // 15: bulkhead.v1.GuestService.WriteStdin:output_type -> bulkhead.v1.WriteStdinResponse
-	8,  // 16: bulkhead.v1.GuestService.SignalProcess:output_type -> bulkhead.v1.SignalProcessResponse
-	10, // 17: bulkhead.v1.GuestService.ResizeTerminal:output_type -> bulkhead.v1.ResizeTerminalResponse
-	12, // 18: bulkhead.v1.GuestService.Upload:output_type -> bulkhead.v1.UploadResponse
-	14, // 19: bulkhead.v1.GuestService.Download:output_type -> bulkhead.v1.DownloadResponse
-	16, // 20: bulkhead.v1.GuestService.Forward:output_type -> bulkhead.v1.ForwardResponse
-	18, // 21: bulkhead.v1.GuestService.Wake:output_type -> bulkhead.v1.WakeResponse
-	13, // [13:22] is the sub-list for method output_type
-	4,  // [4:13] is the sub-list for method input_type
-	4,  // [4:4] is the sub-list for extension type_name
-	4,  // [4:4] is the sub-list for extension extendee
-	0,  // [0:4] is the sub-list for field type_name
+	30, // 0: bulkhead.v1.StartProcessRequest.env:type_name -> bulkhead.v1.StartProcessRequest.EnvEntry
+	32, // 1: bulkhead.v1.StartProcessRequest.terminal:type_name -> bulkhead.v1.TerminalSize
+	33, // 2: bulkhead.v1.StartProcessRequest.timeout:type_name -> google.protobuf.Duration
+	4,  // 3: bulkhead.v1.ListProcessesResponse.processes:type_name -> bulkhead.v1.Process
+	31, // 4: bulkhead.v1.Process.env:type_name -> bulkhead.v1.Process.EnvEntry
+	7,  // 5: bulkhead.v1.ProcessEvent.output:type_name -> bulkhead.v1.Output
+	32, // 6: bulkhead.v1.ResizeTerminalRequest.terminal:type_name -> bulkhead.v1.TerminalSize
+	34, // 7: bulkhead.v1.FileInfo.modified_at:type_name -> google.protobuf.Timestamp
+	19, // 8: bulkhead.v1.ListDirectoryResponse.files:type_name -> bulkhead.v1.FileInfo
+	0,  // 9: bulkhead.v1.GuestService.StartProcess:input_type -> bulkhead.v1.StartProcessRequest
+	5,  // 10: bulkhead.v1.GuestService.AttachProcess:input_type -> bulkhead.v1.AttachProcessRequest
+	2,  // 11: bulkhead.v1.GuestService.ListProcesses:input_type -> bulkhead.v1.ListProcessesRequest
+	8,  // 12: bulkhead.v1.GuestService.WriteStdin:input_type -> bulkhead.v1.WriteStdinRequest
+	10, // 13: bulkhead.v1.GuestService.SignalProcess:input_type -> bulkhead.v1.SignalProcessRequest
+	12, // 14: bulkhead.v1.GuestService.ResizeTerminal:input_type -> bulkhead.v1.ResizeTerminalRequest
+	14, // 15: bulkhead.v1.GuestService.Upload:input_type -> bulkhead.v1.UploadRequest
+	16, // 16: bulkhead.v1.GuestService.Download:input_type -> bulkhead.v1.DownloadRequest
+	18, // 17: bulkhead.v1.GuestService.ReadFile:input_type -> bulkhead.v1.FileRequest
+	21, // 18: bulkhead.v1.GuestService.WriteFile:input_type -> bulkhead.v1.WriteFileRequest
+	18, // 19: bulkhead.v1.GuestService.StatFile:input_type -> bulkhead.v1.FileRequest
+	22, // 20: bulkhead.v1.GuestService.ListDirectory:input_type -> bulkhead.v1.ListDirectoryRequest
+	18, // 21: bulkhead.v1.GuestService.MakeDirectory:input_type -> bulkhead.v1.FileRequest
+	24, // 22: bulkhead.v1.GuestService.MoveFile:input_type -> bulkhead.v1.MoveFileRequest
+	18, // 23: bulkhead.v1.GuestService.RemoveFile:input_type -> bulkhead.v1.FileRequest
+	26, // 24: bulkhead.v1.GuestService.Forward:input_type -> bulkhead.v1.ForwardRequest
+	28, // 25: bulkhead.v1.GuestService.Wake:input_type -> bulkhead.v1.WakeRequest
+	1,  // 26: bulkhead.v1.GuestService.StartProcess:output_type -> bulkhead.v1.StartProcessResponse
+	6,  // 27: bulkhead.v1.GuestService.AttachProcess:output_type -> bulkhead.v1.ProcessEvent
+	3,  // 28: bulkhead.v1.GuestService.ListProcesses:output_type -> bulkhead.v1.ListProcessesResponse
+	9,  // 29: bulkhead.v1.GuestService.WriteStdin:output_type -> bulkhead.v1.WriteStdinResponse
+	11, // 30: bulkhead.v1.GuestService.SignalProcess:output_type -> bulkhead.v1.SignalProcessResponse
+	13, // 31: bulkhead.v1.GuestService.ResizeTerminal:output_type -> bulkhead.v1.ResizeTerminalResponse
+	15, // 32: bulkhead.v1.GuestService.Upload:output_type -> bulkhead.v1.UploadResponse
+	17, // 33: bulkhead.v1.GuestService.Download:output_type -> bulkhead.v1.DownloadResponse
+	20, // 34: bulkhead.v1.GuestService.ReadFile:output_type -> bulkhead.v1.ReadFileResponse
+	19, // 35: bulkhead.v1.GuestService.WriteFile:output_type -> bulkhead.v1.FileInfo
+	19, // 36: bulkhead.v1.GuestService.StatFile:output_type -> bulkhead.v1.FileInfo
+	23, // 37: bulkhead.v1.GuestService.ListDirectory:output_type -> bulkhead.v1.ListDirectoryResponse
+	19, // 38: bulkhead.v1.GuestService.MakeDirectory:output_type -> bulkhead.v1.FileInfo
+	19, // 39: bulkhead.v1.GuestService.MoveFile:output_type -> bulkhead.v1.FileInfo
+	25, // 40: bulkhead.v1.GuestService.RemoveFile:output_type -> bulkhead.v1.RemoveFileResponse
+	27, // 41: bulkhead.v1.GuestService.Forward:output_type -> bulkhead.v1.ForwardResponse
+	29, // 42: bulkhead.v1.GuestService.Wake:output_type -> bulkhead.v1.WakeResponse
+	26, // [26:43] is the sub-list for method output_type
+	9,  // [9:26] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_guest_proto_init() }
@@ -1246,7 +2073,7 @@ func file_bulkhead_v1_guest_proto_init() {
 		return
 	}
 	file_bulkhead_v1_session_proto_init()
-	file_bulkhead_v1_guest_proto_msgTypes[3].OneofWrappers = []any{
+	file_bulkhead_v1_guest_proto_msgTypes[6].OneofWrappers = []any{
 		(*ProcessEvent_Output)(nil),
 		(*ProcessEvent_ExitCode)(nil),
 		(*ProcessEvent_SessionState)(nil),
@@ -1257,7 +2084,7 @@ func file_bulkhead_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_guest_proto_rawDesc), len(file_bulkhead_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -85,6 +85,7 @@ func (x *IssueX509SVIDRequest) GetCsr() string {
 	return ""
 }
 
+// X509SVID is a session's certificate for one destination.
 type X509SVID struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	SpiffeId string                 `protobuf:"bytes,1,opt,name=spiffe_id,json=spiffeId,proto3" json:"spiffe_id,omitempty"`
@@ -198,6 +199,7 @@ func (x *IssueJWTSVIDRequest) GetDestination() string {
 	return ""
 }
 
+// JWTSVID is a session's token for one destination.
 type JWTSVID struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	SpiffeId string                 `protobuf:"bytes,1,opt,name=spiffe_id,json=spiffeId,proto3" json:"spiffe_id,omitempty"`
@@ -304,6 +306,7 @@ func (*GetBundleRequest) Descriptor() ([]byte, []int) {
 	return file_bulkhead_v1_identity_proto_rawDescGZIP(), []int{4}
 }
 
+// Bundle holds the public keys that verify a fleet's SVIDs.
 type Bundle struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	TrustDomain string                 `protobuf:"bytes,1,opt,name=trust_domain,json=trustDomain,proto3" json:"trust_domain,omitempty"`

@@ -78,6 +78,7 @@ func (x *Partition) GetTenancy() string {
 	return ""
 }
 
+// Node is a host that runs sessions.
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -104,8 +105,10 @@ type Node struct {
 	// Those of its sessions that are parked.
 	ParkedSessions uint32 `protobuf:"varint,16,opt,name=parked_sessions,json=parkedSessions,proto3" json:"parked_sessions,omitempty"`
 	WarmVms        uint32 `protobuf:"varint,17,opt,name=warm_vms,json=warmVms,proto3" json:"warm_vms,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// How many of the cores that are not free each pool has, by "tenant/name".
+	CoresByPool   map[string]uint32 `protobuf:"bytes,18,rep,name=cores_by_pool,json=coresByPool,proto3" json:"cores_by_pool,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -257,6 +260,14 @@ func (x *Node) GetWarmVms() uint32 {
 	return 0
 }
 
+func (x *Node) GetCoresByPool() map[string]uint32 {
+	if x != nil {
+		return x.CoresByPool
+	}
+	return nil
+}
+
+// Drain is an order to give a node no new session.
 type Drain struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Who       string                 `protobuf:"bytes,1,opt,name=who,proto3" json:"who,omitempty"`
@@ -406,6 +417,7 @@ func (x *CreateJoinTokenRequest) GetNodes() uint32 {
 	return 0
 }
 
+// JoinToken admits nodes to one partition, or one gateway.
 type JoinToken struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Shown once; the servers keep only its hash.
@@ -1107,7 +1119,8 @@ func (x *ReleaseNodeRequest) GetWait() *durationpb.Duration {
 	return nil
 }
 
-type Release struct {
+// NodeRelease says how far a node's erasure has come.
+type NodeRelease struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Name      string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Partition *Partition             `protobuf:"bytes,2,opt,name=partition,proto3" json:"partition,omitempty"`
@@ -1119,20 +1132,20 @@ type Release struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Release) Reset() {
-	*x = Release{}
+func (x *NodeRelease) Reset() {
+	*x = NodeRelease{}
 	mi := &file_bulkhead_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Release) String() string {
+func (x *NodeRelease) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Release) ProtoMessage() {}
+func (*NodeRelease) ProtoMessage() {}
 
-func (x *Release) ProtoReflect() protoreflect.Message {
+func (x *NodeRelease) ProtoReflect() protoreflect.Message {
 	mi := &file_bulkhead_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1144,33 +1157,33 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Release.ProtoReflect.Descriptor instead.
-func (*Release) Descriptor() ([]byte, []int) {
+// Deprecated: Use NodeRelease.ProtoReflect.Descriptor instead.
+func (*NodeRelease) Descriptor() ([]byte, []int) {
 	return file_bulkhead_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
-func (x *Release) GetName() string {
+func (x *NodeRelease) GetName() string {
 	if x != nil {
 		return x.Name
 	}
 	return ""
 }
 
-func (x *Release) GetPartition() *Partition {
+func (x *NodeRelease) GetPartition() *Partition {
 	if x != nil {
 		return x.Partition
 	}
 	return nil
 }
 
-func (x *Release) GetClaimedBy() string {
+func (x *NodeRelease) GetClaimedBy() string {
 	if x != nil {
 		return x.ClaimedBy
 	}
 	return ""
 }
 
-func (x *Release) GetErasedAt() *timestamppb.Timestamp {
+func (x *NodeRelease) GetErasedAt() *timestamppb.Timestamp {
 	if x != nil {
 		return x.ErasedAt
 	}
@@ -1184,7 +1197,7 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x16bulkhead/v1/node.proto\x12\vbulkhead.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"G\n" +
 	"\tPartition\x12 \n" +
 	"\vsensitivity\x18\x01 \x01(\tR\vsensitivity\x12\x18\n" +
-	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xb0\x04\n" +
+	"\atenancy\x18\x02 \x01(\tR\atenancy\"\xb8\x05\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
@@ -1206,7 +1219,11 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\tjoined_at\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\bjoinedAt\x12(\n" +
 	"\x05drain\x18\x0f \x01(\v2\x12.bulkhead.v1.DrainR\x05drain\x12'\n" +
 	"\x0fparked_sessions\x18\x10 \x01(\rR\x0eparkedSessions\x12\x19\n" +
-	"\bwarm_vms\x18\x11 \x01(\rR\awarmVms\"\xa5\x01\n" +
+	"\bwarm_vms\x18\x11 \x01(\rR\awarmVms\x12F\n" +
+	"\rcores_by_pool\x18\x12 \x03(\v2\".bulkhead.v1.Node.CoresByPoolEntryR\vcoresByPool\x1a>\n" +
+	"\x10CoresByPoolEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xa5\x01\n" +
 	"\x05Drain\x12\x10\n" +
 	"\x03who\x18\x01 \x01(\tR\x03who\x129\n" +
 	"\n" +
@@ -1264,13 +1281,13 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"W\n" +
 	"\x12ReleaseNodeRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12-\n" +
-	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"\xab\x01\n" +
-	"\aRelease\x12\x12\n" +
+	"\x04wait\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04wait\"\xaf\x01\n" +
+	"\vNodeRelease\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x124\n" +
 	"\tpartition\x18\x02 \x01(\v2\x16.bulkhead.v1.PartitionR\tpartition\x12\x1d\n" +
 	"\n" +
 	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\x127\n" +
-	"\terased_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\berasedAt2\xd2\x05\n" +
+	"\terased_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\berasedAt2\xd6\x05\n" +
 	"\vNodeService\x12N\n" +
 	"\x0fCreateJoinToken\x12#.bulkhead.v1.CreateJoinTokenRequest\x1a\x16.bulkhead.v1.JoinToken\x12^\n" +
 	"\x0eListJoinTokens\x12\".bulkhead.v1.ListJoinTokensRequest\x1a#.bulkhead.v1.ListJoinTokensResponse\"\x03\x90\x02\x01\x12\\\n" +
@@ -1280,8 +1297,8 @@ const file_bulkhead_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"RemoveNode\x12\x1e.bulkhead.v1.RemoveNodeRequest\x1a\x1f.bulkhead.v1.RemoveNodeResponse\x12B\n" +
 	"\tDrainNode\x12\x1d.bulkhead.v1.DrainNodeRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x02\x12F\n" +
-	"\vCancelDrain\x12\x1f.bulkhead.v1.CancelDrainRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x02\x12I\n" +
-	"\vReleaseNode\x12\x1f.bulkhead.v1.ReleaseNodeRequest\x1a\x14.bulkhead.v1.Release\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
+	"\vCancelDrain\x12\x1f.bulkhead.v1.CancelDrainRequest\x1a\x11.bulkhead.v1.Node\"\x03\x90\x02\x02\x12M\n" +
+	"\vReleaseNode\x12\x1f.bulkhead.v1.ReleaseNodeRequest\x1a\x18.bulkhead.v1.NodeRelease\"\x03\x90\x02\x02B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
 	file_bulkhead_v1_node_proto_rawDescOnce sync.Once
@@ -1295,7 +1312,7 @@ func file_bulkhead_v1_node_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_node_proto_rawDescData
 }
 
-var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_bulkhead_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_bulkhead_v1_node_proto_goTypes = []any{
 	(*Partition)(nil),               // 0: bulkhead.v1.Partition
 	(*Node)(nil),                    // 1: bulkhead.v1.Node
@@ -1314,50 +1331,52 @@ var file_bulkhead_v1_node_proto_goTypes = []any{
 	(*DrainNodeRequest)(nil),        // 14: bulkhead.v1.DrainNodeRequest
 	(*CancelDrainRequest)(nil),      // 15: bulkhead.v1.CancelDrainRequest
 	(*ReleaseNodeRequest)(nil),      // 16: bulkhead.v1.ReleaseNodeRequest
-	(*Release)(nil),                 // 17: bulkhead.v1.Release
-	(*timestamppb.Timestamp)(nil),   // 18: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 19: google.protobuf.Duration
+	(*NodeRelease)(nil),             // 17: bulkhead.v1.NodeRelease
+	nil,                             // 18: bulkhead.v1.Node.CoresByPoolEntry
+	(*timestamppb.Timestamp)(nil),   // 19: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 20: google.protobuf.Duration
 }
 var file_bulkhead_v1_node_proto_depIdxs = []int32{
 	0,  // 0: bulkhead.v1.Node.partition:type_name -> bulkhead.v1.Partition
-	18, // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
+	19, // 1: bulkhead.v1.Node.joined_at:type_name -> google.protobuf.Timestamp
 	2,  // 2: bulkhead.v1.Node.drain:type_name -> bulkhead.v1.Drain
-	18, // 3: bulkhead.v1.Drain.started_at:type_name -> google.protobuf.Timestamp
-	19, // 4: bulkhead.v1.Drain.deadline:type_name -> google.protobuf.Duration
-	0,  // 5: bulkhead.v1.CreateJoinTokenRequest.partition:type_name -> bulkhead.v1.Partition
-	19, // 6: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
-	0,  // 7: bulkhead.v1.JoinToken.partition:type_name -> bulkhead.v1.Partition
-	18, // 8: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
-	4,  // 9: bulkhead.v1.ListJoinTokensResponse.tokens:type_name -> bulkhead.v1.JoinToken
-	0,  // 10: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
-	1,  // 11: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
-	19, // 12: bulkhead.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
-	19, // 13: bulkhead.v1.ReleaseNodeRequest.wait:type_name -> google.protobuf.Duration
-	0,  // 14: bulkhead.v1.Release.partition:type_name -> bulkhead.v1.Partition
-	18, // 15: bulkhead.v1.Release.erased_at:type_name -> google.protobuf.Timestamp
-	3,  // 16: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
-	5,  // 17: bulkhead.v1.NodeService.ListJoinTokens:input_type -> bulkhead.v1.ListJoinTokensRequest
-	7,  // 18: bulkhead.v1.NodeService.RevokeJoinToken:input_type -> bulkhead.v1.RevokeJoinTokenRequest
-	9,  // 19: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
-	10, // 20: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
-	12, // 21: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
-	14, // 22: bulkhead.v1.NodeService.DrainNode:input_type -> bulkhead.v1.DrainNodeRequest
-	15, // 23: bulkhead.v1.NodeService.CancelDrain:input_type -> bulkhead.v1.CancelDrainRequest
-	16, // 24: bulkhead.v1.NodeService.ReleaseNode:input_type -> bulkhead.v1.ReleaseNodeRequest
-	4,  // 25: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
-	6,  // 26: bulkhead.v1.NodeService.ListJoinTokens:output_type -> bulkhead.v1.ListJoinTokensResponse
-	8,  // 27: bulkhead.v1.NodeService.RevokeJoinToken:output_type -> bulkhead.v1.RevokeJoinTokenResponse
-	1,  // 28: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
-	11, // 29: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
-	13, // 30: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
-	1,  // 31: bulkhead.v1.NodeService.DrainNode:output_type -> bulkhead.v1.Node
-	1,  // 32: bulkhead.v1.NodeService.CancelDrain:output_type -> bulkhead.v1.Node
-	17, // 33: bulkhead.v1.NodeService.ReleaseNode:output_type -> bulkhead.v1.Release
-	25, // [25:34] is the sub-list for method output_type
-	16, // [16:25] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	18, // 3: bulkhead.v1.Node.cores_by_pool:type_name -> bulkhead.v1.Node.CoresByPoolEntry
+	19, // 4: bulkhead.v1.Drain.started_at:type_name -> google.protobuf.Timestamp
+	20, // 5: bulkhead.v1.Drain.deadline:type_name -> google.protobuf.Duration
+	0,  // 6: bulkhead.v1.CreateJoinTokenRequest.partition:type_name -> bulkhead.v1.Partition
+	20, // 7: bulkhead.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
+	0,  // 8: bulkhead.v1.JoinToken.partition:type_name -> bulkhead.v1.Partition
+	19, // 9: bulkhead.v1.JoinToken.expires_at:type_name -> google.protobuf.Timestamp
+	4,  // 10: bulkhead.v1.ListJoinTokensResponse.tokens:type_name -> bulkhead.v1.JoinToken
+	0,  // 11: bulkhead.v1.ListNodesRequest.partition:type_name -> bulkhead.v1.Partition
+	1,  // 12: bulkhead.v1.ListNodesResponse.nodes:type_name -> bulkhead.v1.Node
+	20, // 13: bulkhead.v1.DrainNodeRequest.deadline:type_name -> google.protobuf.Duration
+	20, // 14: bulkhead.v1.ReleaseNodeRequest.wait:type_name -> google.protobuf.Duration
+	0,  // 15: bulkhead.v1.NodeRelease.partition:type_name -> bulkhead.v1.Partition
+	19, // 16: bulkhead.v1.NodeRelease.erased_at:type_name -> google.protobuf.Timestamp
+	3,  // 17: bulkhead.v1.NodeService.CreateJoinToken:input_type -> bulkhead.v1.CreateJoinTokenRequest
+	5,  // 18: bulkhead.v1.NodeService.ListJoinTokens:input_type -> bulkhead.v1.ListJoinTokensRequest
+	7,  // 19: bulkhead.v1.NodeService.RevokeJoinToken:input_type -> bulkhead.v1.RevokeJoinTokenRequest
+	9,  // 20: bulkhead.v1.NodeService.GetNode:input_type -> bulkhead.v1.GetNodeRequest
+	10, // 21: bulkhead.v1.NodeService.ListNodes:input_type -> bulkhead.v1.ListNodesRequest
+	12, // 22: bulkhead.v1.NodeService.RemoveNode:input_type -> bulkhead.v1.RemoveNodeRequest
+	14, // 23: bulkhead.v1.NodeService.DrainNode:input_type -> bulkhead.v1.DrainNodeRequest
+	15, // 24: bulkhead.v1.NodeService.CancelDrain:input_type -> bulkhead.v1.CancelDrainRequest
+	16, // 25: bulkhead.v1.NodeService.ReleaseNode:input_type -> bulkhead.v1.ReleaseNodeRequest
+	4,  // 26: bulkhead.v1.NodeService.CreateJoinToken:output_type -> bulkhead.v1.JoinToken
+	6,  // 27: bulkhead.v1.NodeService.ListJoinTokens:output_type -> bulkhead.v1.ListJoinTokensResponse
+	8,  // 28: bulkhead.v1.NodeService.RevokeJoinToken:output_type -> bulkhead.v1.RevokeJoinTokenResponse
+	1,  // 29: bulkhead.v1.NodeService.GetNode:output_type -> bulkhead.v1.Node
+	11, // 30: bulkhead.v1.NodeService.ListNodes:output_type -> bulkhead.v1.ListNodesResponse
+	13, // 31: bulkhead.v1.NodeService.RemoveNode:output_type -> bulkhead.v1.RemoveNodeResponse
+	1,  // 32: bulkhead.v1.NodeService.DrainNode:output_type -> bulkhead.v1.Node
+	1,  // 33: bulkhead.v1.NodeService.CancelDrain:output_type -> bulkhead.v1.Node
+	17, // 34: bulkhead.v1.NodeService.ReleaseNode:output_type -> bulkhead.v1.NodeRelease
+	26, // [26:35] is the sub-list for method output_type
+	17, // [17:26] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_node_proto_init() }
@@ -1371,7 +1390,7 @@ func file_bulkhead_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_node_proto_rawDesc), len(file_bulkhead_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,7 +26,7 @@ const (
 type Refusal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "held", "queue_full", "over_quota", "key_reused", "in_use", "not_running", "not_granted", "node_revoked",
-	// "supervised", "not_approved", "drill_required", "drill_stale",
+	// "supervised", "not_approved", "drill_required", "drill_stale", "exception_expired", "usage_gap",
 	// "node_draining", "not_drained", "node_releasing", "rate_limited", "upgrade_pending", or "no_leader", which
 	// means that the call was not attempted and is safe to repeat.
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`

@@ -23,6 +23,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Server is one member of the Raft cluster.
 type Server struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -281,6 +282,7 @@ func (x *CreateServerTokenRequest) GetTtl() *durationpb.Duration {
 	return nil
 }
 
+// ServerToken admits one server.
 type ServerToken struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Shown once; the servers keep only its hash.

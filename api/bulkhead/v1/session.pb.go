@@ -57,7 +57,10 @@ type SessionSpec struct {
 	// this, and neither a harness nor the tenant's admin can reach such a session.
 	Drill bool `protobuf:"varint,15,opt,name=drill,proto3" json:"drill,omitempty"`
 	// For a drill: the IP:PORT of its decoy, which this session alone is granted besides its pool's tools.
-	Decoy         string `protobuf:"bytes,16,opt,name=decoy,proto3" json:"decoy,omitempty"`
+	Decoy string `protobuf:"bytes,16,opt,name=decoy,proto3" json:"decoy,omitempty"`
+	// Ends the session sooner than its pool's ttl would, and is counted as that is. At least 1s. One that
+	// is more than the ttl is refused as out of range.
+	Timeout       *durationpb.Duration `protobuf:"bytes,17,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -204,6 +207,14 @@ func (x *SessionSpec) GetDecoy() string {
 	return ""
 }
 
+func (x *SessionSpec) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+// File is written into a guest.
 type File struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An absolute path in the guest.
@@ -266,6 +277,7 @@ func (x *File) GetMode() uint32 {
 	return 0
 }
 
+// TerminalSize is counted in characters.
 type TerminalSize struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Rows          uint32                 `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
@@ -364,7 +376,11 @@ type Session struct {
 	// When it gave its cores back. Absent unless it is parked, which it may be while paused or stopping too.
 	ParkedAt *timestamppb.Timestamp `protobuf:"bytes,30,opt,name=parked_at,json=parkedAt,proto3" json:"parked_at,omitempty"`
 	// It is parked, and waits for cores.
-	Waking        bool `protobuf:"varint,31,opt,name=waking,proto3" json:"waking,omitempty"`
+	Waking bool `protobuf:"varint,31,opt,name=waking,proto3" json:"waking,omitempty"`
+	// When its timeout or its pool's ttl will end it, by the servers' reckoning; its node does the counting.
+	// Absent before it has started, while it is held, and once it has ended.
+	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,32,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	DiskMib       uint32                 `protobuf:"varint,33,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -614,6 +630,20 @@ func (x *Session) GetWaking() bool {
 		return x.Waking
 	}
 	return false
+}
+
+func (x *Session) GetExpiresAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpiresAt
+	}
+	return nil
+}
+
+func (x *Session) GetDiskMib() uint32 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
 }
 
 type CreateSessionsRequest struct {
@@ -923,6 +953,7 @@ type ListSessionsRequest struct {
 	// 100 if zero, and at most 1000.
 	PageSize      uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	NewestFirst   bool   `protobuf:"varint,4,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -976,6 +1007,13 @@ func (x *ListSessionsRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListSessionsRequest) GetNewestFirst() bool {
+	if x != nil {
+		return x.NewestFirst
+	}
+	return false
 }
 
 type ListSessionsResponse struct {
@@ -1377,6 +1415,68 @@ func (x *StopSessionRequest) GetGrace() *durationpb.Duration {
 	return nil
 }
 
+type SetSessionTimeoutRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Counted from now, and not while the session is held. At least 1s. If absent, only the pool's ttl applies.
+	Timeout *durationpb.Duration `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// Change nothing if the session has longer to run already.
+	OnlyLonger    bool `protobuf:"varint,3,opt,name=only_longer,json=onlyLonger,proto3" json:"only_longer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSessionTimeoutRequest) Reset() {
+	*x = SetSessionTimeoutRequest{}
+	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSessionTimeoutRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSessionTimeoutRequest) ProtoMessage() {}
+
+func (x *SetSessionTimeoutRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSessionTimeoutRequest.ProtoReflect.Descriptor instead.
+func (*SetSessionTimeoutRequest) Descriptor() ([]byte, []int) {
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *SetSessionTimeoutRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *SetSessionTimeoutRequest) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *SetSessionTimeoutRequest) GetOnlyLonger() bool {
+	if x != nil {
+		return x.OnlyLonger
+	}
+	return false
+}
+
 type ListWarmPoolsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "tenant/name". If empty, every pool that the caller may use.
@@ -1387,7 +1487,7 @@ type ListWarmPoolsRequest struct {
 
 func (x *ListWarmPoolsRequest) Reset() {
 	*x = ListWarmPoolsRequest{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1499,7 @@ func (x *ListWarmPoolsRequest) String() string {
 func (*ListWarmPoolsRequest) ProtoMessage() {}
 
 func (x *ListWarmPoolsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[17]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1512,7 @@ func (x *ListWarmPoolsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWarmPoolsRequest.ProtoReflect.Descriptor instead.
 func (*ListWarmPoolsRequest) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{17}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListWarmPoolsRequest) GetPool() string {
@@ -1431,7 +1531,7 @@ type ListWarmPoolsResponse struct {
 
 func (x *ListWarmPoolsResponse) Reset() {
 	*x = ListWarmPoolsResponse{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1443,7 +1543,7 @@ func (x *ListWarmPoolsResponse) String() string {
 func (*ListWarmPoolsResponse) ProtoMessage() {}
 
 func (x *ListWarmPoolsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[18]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1456,7 +1556,7 @@ func (x *ListWarmPoolsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWarmPoolsResponse.ProtoReflect.Descriptor instead.
 func (*ListWarmPoolsResponse) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{18}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListWarmPoolsResponse) GetPools() []*WarmPool {
@@ -1482,7 +1582,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1494,7 +1594,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[19]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1507,7 +1607,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{19}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WarmPool) GetPool() string {
@@ -1554,7 +1654,7 @@ type WarmVM struct {
 
 func (x *WarmVM) Reset() {
 	*x = WarmVM{}
-	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1566,7 +1666,7 @@ func (x *WarmVM) String() string {
 func (*WarmVM) ProtoMessage() {}
 
 func (x *WarmVM) ProtoReflect() protoreflect.Message {
-	mi := &file_bulkhead_v1_session_proto_msgTypes[20]
+	mi := &file_bulkhead_v1_session_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1579,7 +1679,7 @@ func (x *WarmVM) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmVM.ProtoReflect.Descriptor instead.
 func (*WarmVM) Descriptor() ([]byte, []int) {
-	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{20}
+	return file_bulkhead_v1_session_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WarmVM) GetId() string {
@@ -1621,7 +1721,7 @@ var File_bulkhead_v1_session_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\n" +
-	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xea\x05\n" +
+	"\x19bulkhead/v1/session.proto\x12\vbulkhead.v1\x1a\x17bulkhead/v1/nomad.proto\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9f\x06\n" +
 	"\vSessionSpec\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x1e\n" +
@@ -1641,7 +1741,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12,\n" +
 	"\x05nomad\x18\x0e \x01(\v2\x16.bulkhead.v1.NomadTaskR\x05nomad\x12\x14\n" +
 	"\x05drill\x18\x0f \x01(\bR\x05drill\x12\x14\n" +
-	"\x05decoy\x18\x10 \x01(\tR\x05decoy\x1a6\n" +
+	"\x05decoy\x18\x10 \x01(\tR\x05decoy\x123\n" +
+	"\atimeout\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1657,7 +1758,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"<\n" +
 	"\fTerminalSize\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xa0\t\n" +
+	"\acolumns\x18\x02 \x01(\rR\acolumns\"\xf6\t\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x12\n" +
@@ -1694,7 +1795,10 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"warm_start\x18\x1d \x01(\bR\twarmStart\x127\n" +
 	"\tparked_at\x18\x1e \x01(\v2\x1a.google.protobuf.TimestampR\bparkedAt\x12\x16\n" +
-	"\x06waking\x18\x1f \x01(\bR\x06waking\x1a9\n" +
+	"\x06waking\x18\x1f \x01(\bR\x06waking\x129\n" +
+	"\n" +
+	"expires_at\x18  \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x12\x19\n" +
+	"\bdisk_mib\x18! \x01(\rR\adiskMib\x1a9\n" +
 	"\vParamsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1727,12 +1831,13 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x06labels\x18\b \x03(\v2&.bulkhead.v1.SessionFilter.LabelsEntryR\x06labels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x85\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa8\x01\n" +
 	"\x13ListSessionsRequest\x122\n" +
 	"\x06filter\x18\x01 \x01(\v2\x1a.bulkhead.v1.SessionFilterR\x06filter\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x03 \x01(\tR\tpageToken\"p\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\x12!\n" +
+	"\fnewest_first\x18\x04 \x01(\bR\vnewestFirst\"p\n" +
 	"\x14ListSessionsResponse\x120\n" +
 	"\bsessions\x18\x01 \x03(\v2\x14.bulkhead.v1.SessionR\bsessions\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"J\n" +
@@ -1756,7 +1861,12 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\"U\n" +
 	"\x12StopSessionRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
-	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"*\n" +
+	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x80\x01\n" +
+	"\x18SetSessionTimeoutRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x123\n" +
+	"\atimeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x1f\n" +
+	"\vonly_longer\x18\x03 \x01(\bR\n" +
+	"onlyLonger\"*\n" +
 	"\x14ListWarmPoolsRequest\x12\x12\n" +
 	"\x04pool\x18\x01 \x01(\tR\x04pool\"D\n" +
 	"\x15ListWarmPoolsResponse\x12+\n" +
@@ -1772,7 +1882,7 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x12\n" +
 	"\x04cpus\x18\x04 \x03(\rR\x04cpus\x129\n" +
 	"\n" +
-	"created_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt2\xe5\x04\n" +
+	"created_at\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt2\xbc\x05\n" +
 	"\x0eSessionService\x12Y\n" +
 	"\x0eCreateSessions\x12\".bulkhead.v1.CreateSessionsRequest\x1a#.bulkhead.v1.CreateSessionsResponse\x12G\n" +
 	"\n" +
@@ -1780,7 +1890,8 @@ const file_bulkhead_v1_session_proto_rawDesc = "" +
 	"\fListSessions\x12 .bulkhead.v1.ListSessionsRequest\x1a!.bulkhead.v1.ListSessionsResponse\"\x03\x90\x02\x01\x12X\n" +
 	"\rWatchSessions\x12!.bulkhead.v1.WatchSessionsRequest\x1a\".bulkhead.v1.WatchSessionsResponse0\x01\x12S\n" +
 	"\x0eExplainSession\x12\".bulkhead.v1.ExplainSessionRequest\x1a\x18.bulkhead.v1.Explanation\"\x03\x90\x02\x01\x12I\n" +
-	"\vStopSession\x12\x1f.bulkhead.v1.StopSessionRequest\x1a\x14.bulkhead.v1.Session\"\x03\x90\x02\x02\x12[\n" +
+	"\vStopSession\x12\x1f.bulkhead.v1.StopSessionRequest\x1a\x14.bulkhead.v1.Session\"\x03\x90\x02\x02\x12U\n" +
+	"\x11SetSessionTimeout\x12%.bulkhead.v1.SetSessionTimeoutRequest\x1a\x14.bulkhead.v1.Session\"\x03\x90\x02\x02\x12[\n" +
 	"\rListWarmPools\x12!.bulkhead.v1.ListWarmPoolsRequest\x1a\".bulkhead.v1.ListWarmPoolsResponse\"\x03\x90\x02\x01B?Z=github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1;bulkheadv1b\x06proto3"
 
 var (
@@ -1795,90 +1906,96 @@ func file_bulkhead_v1_session_proto_rawDescGZIP() []byte {
 	return file_bulkhead_v1_session_proto_rawDescData
 }
 
-var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_bulkhead_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_bulkhead_v1_session_proto_goTypes = []any{
-	(*SessionSpec)(nil),            // 0: bulkhead.v1.SessionSpec
-	(*File)(nil),                   // 1: bulkhead.v1.File
-	(*TerminalSize)(nil),           // 2: bulkhead.v1.TerminalSize
-	(*Session)(nil),                // 3: bulkhead.v1.Session
-	(*CreateSessionsRequest)(nil),  // 4: bulkhead.v1.CreateSessionsRequest
-	(*SessionSecrets)(nil),         // 5: bulkhead.v1.SessionSecrets
-	(*CreateSessionsResponse)(nil), // 6: bulkhead.v1.CreateSessionsResponse
-	(*GetSessionRequest)(nil),      // 7: bulkhead.v1.GetSessionRequest
-	(*SessionFilter)(nil),          // 8: bulkhead.v1.SessionFilter
-	(*ListSessionsRequest)(nil),    // 9: bulkhead.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),   // 10: bulkhead.v1.ListSessionsResponse
-	(*WatchSessionsRequest)(nil),   // 11: bulkhead.v1.WatchSessionsRequest
-	(*WatchSessionsResponse)(nil),  // 12: bulkhead.v1.WatchSessionsResponse
-	(*ExplainSessionRequest)(nil),  // 13: bulkhead.v1.ExplainSessionRequest
-	(*Explanation)(nil),            // 14: bulkhead.v1.Explanation
-	(*Obstacle)(nil),               // 15: bulkhead.v1.Obstacle
-	(*StopSessionRequest)(nil),     // 16: bulkhead.v1.StopSessionRequest
-	(*ListWarmPoolsRequest)(nil),   // 17: bulkhead.v1.ListWarmPoolsRequest
-	(*ListWarmPoolsResponse)(nil),  // 18: bulkhead.v1.ListWarmPoolsResponse
-	(*WarmPool)(nil),               // 19: bulkhead.v1.WarmPool
-	(*WarmVM)(nil),                 // 20: bulkhead.v1.WarmVM
-	nil,                            // 21: bulkhead.v1.SessionSpec.EnvEntry
-	nil,                            // 22: bulkhead.v1.SessionSpec.LabelsEntry
-	nil,                            // 23: bulkhead.v1.SessionSpec.ParamsEntry
-	nil,                            // 24: bulkhead.v1.Session.ParamsEntry
-	nil,                            // 25: bulkhead.v1.Session.LabelsEntry
-	nil,                            // 26: bulkhead.v1.SessionSecrets.ValuesEntry
-	nil,                            // 27: bulkhead.v1.SessionFilter.LabelsEntry
-	(*NomadTask)(nil),              // 28: bulkhead.v1.NomadTask
-	(*Hold)(nil),                   // 29: bulkhead.v1.Hold
-	(*timestamppb.Timestamp)(nil),  // 30: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 31: google.protobuf.Duration
+	(*SessionSpec)(nil),              // 0: bulkhead.v1.SessionSpec
+	(*File)(nil),                     // 1: bulkhead.v1.File
+	(*TerminalSize)(nil),             // 2: bulkhead.v1.TerminalSize
+	(*Session)(nil),                  // 3: bulkhead.v1.Session
+	(*CreateSessionsRequest)(nil),    // 4: bulkhead.v1.CreateSessionsRequest
+	(*SessionSecrets)(nil),           // 5: bulkhead.v1.SessionSecrets
+	(*CreateSessionsResponse)(nil),   // 6: bulkhead.v1.CreateSessionsResponse
+	(*GetSessionRequest)(nil),        // 7: bulkhead.v1.GetSessionRequest
+	(*SessionFilter)(nil),            // 8: bulkhead.v1.SessionFilter
+	(*ListSessionsRequest)(nil),      // 9: bulkhead.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),     // 10: bulkhead.v1.ListSessionsResponse
+	(*WatchSessionsRequest)(nil),     // 11: bulkhead.v1.WatchSessionsRequest
+	(*WatchSessionsResponse)(nil),    // 12: bulkhead.v1.WatchSessionsResponse
+	(*ExplainSessionRequest)(nil),    // 13: bulkhead.v1.ExplainSessionRequest
+	(*Explanation)(nil),              // 14: bulkhead.v1.Explanation
+	(*Obstacle)(nil),                 // 15: bulkhead.v1.Obstacle
+	(*StopSessionRequest)(nil),       // 16: bulkhead.v1.StopSessionRequest
+	(*SetSessionTimeoutRequest)(nil), // 17: bulkhead.v1.SetSessionTimeoutRequest
+	(*ListWarmPoolsRequest)(nil),     // 18: bulkhead.v1.ListWarmPoolsRequest
+	(*ListWarmPoolsResponse)(nil),    // 19: bulkhead.v1.ListWarmPoolsResponse
+	(*WarmPool)(nil),                 // 20: bulkhead.v1.WarmPool
+	(*WarmVM)(nil),                   // 21: bulkhead.v1.WarmVM
+	nil,                              // 22: bulkhead.v1.SessionSpec.EnvEntry
+	nil,                              // 23: bulkhead.v1.SessionSpec.LabelsEntry
+	nil,                              // 24: bulkhead.v1.SessionSpec.ParamsEntry
+	nil,                              // 25: bulkhead.v1.Session.ParamsEntry
+	nil,                              // 26: bulkhead.v1.Session.LabelsEntry
+	nil,                              // 27: bulkhead.v1.SessionSecrets.ValuesEntry
+	nil,                              // 28: bulkhead.v1.SessionFilter.LabelsEntry
+	(*NomadTask)(nil),                // 29: bulkhead.v1.NomadTask
+	(*durationpb.Duration)(nil),      // 30: google.protobuf.Duration
+	(*Hold)(nil),                     // 31: bulkhead.v1.Hold
+	(*timestamppb.Timestamp)(nil),    // 32: google.protobuf.Timestamp
 }
 var file_bulkhead_v1_session_proto_depIdxs = []int32{
-	21, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
+	22, // 0: bulkhead.v1.SessionSpec.env:type_name -> bulkhead.v1.SessionSpec.EnvEntry
 	1,  // 1: bulkhead.v1.SessionSpec.files:type_name -> bulkhead.v1.File
-	22, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
-	23, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
+	23, // 2: bulkhead.v1.SessionSpec.labels:type_name -> bulkhead.v1.SessionSpec.LabelsEntry
+	24, // 3: bulkhead.v1.SessionSpec.params:type_name -> bulkhead.v1.SessionSpec.ParamsEntry
 	2,  // 4: bulkhead.v1.SessionSpec.terminal:type_name -> bulkhead.v1.TerminalSize
-	28, // 5: bulkhead.v1.SessionSpec.nomad:type_name -> bulkhead.v1.NomadTask
-	24, // 6: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
-	25, // 7: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
-	29, // 8: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
-	29, // 9: bulkhead.v1.Session.supervisions:type_name -> bulkhead.v1.Hold
-	30, // 10: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
-	30, // 11: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
-	30, // 12: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
-	28, // 13: bulkhead.v1.Session.nomad:type_name -> bulkhead.v1.NomadTask
-	30, // 14: bulkhead.v1.Session.parked_at:type_name -> google.protobuf.Timestamp
-	0,  // 15: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
-	5,  // 16: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
-	26, // 17: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
-	3,  // 18: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	27, // 19: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
-	8,  // 20: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 21: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	8,  // 22: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
-	3,  // 23: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
-	15, // 24: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
-	31, // 25: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
-	19, // 26: bulkhead.v1.ListWarmPoolsResponse.pools:type_name -> bulkhead.v1.WarmPool
-	20, // 27: bulkhead.v1.WarmPool.vms:type_name -> bulkhead.v1.WarmVM
-	30, // 28: bulkhead.v1.WarmVM.created_at:type_name -> google.protobuf.Timestamp
-	4,  // 29: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
-	7,  // 30: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
-	9,  // 31: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
-	11, // 32: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
-	13, // 33: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
-	16, // 34: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
-	17, // 35: bulkhead.v1.SessionService.ListWarmPools:input_type -> bulkhead.v1.ListWarmPoolsRequest
-	6,  // 36: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
-	3,  // 37: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
-	10, // 38: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
-	12, // 39: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
-	14, // 40: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
-	3,  // 41: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
-	18, // 42: bulkhead.v1.SessionService.ListWarmPools:output_type -> bulkhead.v1.ListWarmPoolsResponse
-	36, // [36:43] is the sub-list for method output_type
-	29, // [29:36] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	29, // 5: bulkhead.v1.SessionSpec.nomad:type_name -> bulkhead.v1.NomadTask
+	30, // 6: bulkhead.v1.SessionSpec.timeout:type_name -> google.protobuf.Duration
+	25, // 7: bulkhead.v1.Session.params:type_name -> bulkhead.v1.Session.ParamsEntry
+	26, // 8: bulkhead.v1.Session.labels:type_name -> bulkhead.v1.Session.LabelsEntry
+	31, // 9: bulkhead.v1.Session.holds:type_name -> bulkhead.v1.Hold
+	31, // 10: bulkhead.v1.Session.supervisions:type_name -> bulkhead.v1.Hold
+	32, // 11: bulkhead.v1.Session.created_at:type_name -> google.protobuf.Timestamp
+	32, // 12: bulkhead.v1.Session.started_at:type_name -> google.protobuf.Timestamp
+	32, // 13: bulkhead.v1.Session.ended_at:type_name -> google.protobuf.Timestamp
+	29, // 14: bulkhead.v1.Session.nomad:type_name -> bulkhead.v1.NomadTask
+	32, // 15: bulkhead.v1.Session.parked_at:type_name -> google.protobuf.Timestamp
+	32, // 16: bulkhead.v1.Session.expires_at:type_name -> google.protobuf.Timestamp
+	0,  // 17: bulkhead.v1.CreateSessionsRequest.sessions:type_name -> bulkhead.v1.SessionSpec
+	5,  // 18: bulkhead.v1.CreateSessionsRequest.secrets:type_name -> bulkhead.v1.SessionSecrets
+	27, // 19: bulkhead.v1.SessionSecrets.values:type_name -> bulkhead.v1.SessionSecrets.ValuesEntry
+	3,  // 20: bulkhead.v1.CreateSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	28, // 21: bulkhead.v1.SessionFilter.labels:type_name -> bulkhead.v1.SessionFilter.LabelsEntry
+	8,  // 22: bulkhead.v1.ListSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 23: bulkhead.v1.ListSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	8,  // 24: bulkhead.v1.WatchSessionsRequest.filter:type_name -> bulkhead.v1.SessionFilter
+	3,  // 25: bulkhead.v1.WatchSessionsResponse.sessions:type_name -> bulkhead.v1.Session
+	15, // 26: bulkhead.v1.Explanation.obstacles:type_name -> bulkhead.v1.Obstacle
+	30, // 27: bulkhead.v1.StopSessionRequest.grace:type_name -> google.protobuf.Duration
+	30, // 28: bulkhead.v1.SetSessionTimeoutRequest.timeout:type_name -> google.protobuf.Duration
+	20, // 29: bulkhead.v1.ListWarmPoolsResponse.pools:type_name -> bulkhead.v1.WarmPool
+	21, // 30: bulkhead.v1.WarmPool.vms:type_name -> bulkhead.v1.WarmVM
+	32, // 31: bulkhead.v1.WarmVM.created_at:type_name -> google.protobuf.Timestamp
+	4,  // 32: bulkhead.v1.SessionService.CreateSessions:input_type -> bulkhead.v1.CreateSessionsRequest
+	7,  // 33: bulkhead.v1.SessionService.GetSession:input_type -> bulkhead.v1.GetSessionRequest
+	9,  // 34: bulkhead.v1.SessionService.ListSessions:input_type -> bulkhead.v1.ListSessionsRequest
+	11, // 35: bulkhead.v1.SessionService.WatchSessions:input_type -> bulkhead.v1.WatchSessionsRequest
+	13, // 36: bulkhead.v1.SessionService.ExplainSession:input_type -> bulkhead.v1.ExplainSessionRequest
+	16, // 37: bulkhead.v1.SessionService.StopSession:input_type -> bulkhead.v1.StopSessionRequest
+	17, // 38: bulkhead.v1.SessionService.SetSessionTimeout:input_type -> bulkhead.v1.SetSessionTimeoutRequest
+	18, // 39: bulkhead.v1.SessionService.ListWarmPools:input_type -> bulkhead.v1.ListWarmPoolsRequest
+	6,  // 40: bulkhead.v1.SessionService.CreateSessions:output_type -> bulkhead.v1.CreateSessionsResponse
+	3,  // 41: bulkhead.v1.SessionService.GetSession:output_type -> bulkhead.v1.Session
+	10, // 42: bulkhead.v1.SessionService.ListSessions:output_type -> bulkhead.v1.ListSessionsResponse
+	12, // 43: bulkhead.v1.SessionService.WatchSessions:output_type -> bulkhead.v1.WatchSessionsResponse
+	14, // 44: bulkhead.v1.SessionService.ExplainSession:output_type -> bulkhead.v1.Explanation
+	3,  // 45: bulkhead.v1.SessionService.StopSession:output_type -> bulkhead.v1.Session
+	3,  // 46: bulkhead.v1.SessionService.SetSessionTimeout:output_type -> bulkhead.v1.Session
+	19, // 47: bulkhead.v1.SessionService.ListWarmPools:output_type -> bulkhead.v1.ListWarmPoolsResponse
+	40, // [40:48] is the sub-list for method output_type
+	32, // [32:40] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_session_proto_init() }
@@ -1895,7 +2012,7 @@ func file_bulkhead_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_bulkhead_v1_session_proto_rawDesc), len(file_bulkhead_v1_session_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   28,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,15 +26,20 @@ const (
 // Tripwires are a pool's automatic stops. The action of each is "log", "pause" or "revoke". One that is
 // absent only logs, at its default threshold, except that no canary is planted unless it is asked for.
 type Tripwires struct {
-	state          protoimpl.MessageState  `protogen:"open.v1"`
-	DnsTunnel      *DNSTunnelTripwire      `protobuf:"bytes,1,opt,name=dns_tunnel,json=dnsTunnel,proto3" json:"dns_tunnel,omitempty"`
-	AddressProbe   *AddressProbeTripwire   `protobuf:"bytes,2,opt,name=address_probe,json=addressProbe,proto3" json:"address_probe,omitempty"`
-	DenialBurst    *DenialBurstTripwire    `protobuf:"bytes,3,opt,name=denial_burst,json=denialBurst,proto3" json:"denial_burst,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Trips on data that is put in DNS names.
+	DnsTunnel *DNSTunnelTripwire `protobuf:"bytes,1,opt,name=dns_tunnel,json=dnsTunnel,proto3" json:"dns_tunnel,omitempty"`
+	// Trips on connections to addresses that no name led to.
+	AddressProbe *AddressProbeTripwire `protobuf:"bytes,2,opt,name=address_probe,json=addressProbe,proto3" json:"address_probe,omitempty"`
+	// Trips on many requests that policy refuses.
+	DenialBurst *DenialBurstTripwire `protobuf:"bytes,3,opt,name=denial_burst,json=denialBurst,proto3" json:"denial_burst,omitempty"`
+	// Trips on the amount that is sent to destinations.
 	OutboundVolume *OutboundVolumeTripwire `protobuf:"bytes,4,opt,name=outbound_volume,json=outboundVolume,proto3" json:"outbound_volume,omitempty"`
-	Canary         *CanaryTripwire         `protobuf:"bytes,5,opt,name=canary,proto3" json:"canary,omitempty"`
+	// Plants a worthless credential, and trips when that is sent anywhere.
+	Canary *CanaryTripwire `protobuf:"bytes,5,opt,name=canary,proto3" json:"canary,omitempty"`
 	// Pause the pool once tripwires have stopped this many of its sessions. Zero is never.
 	PausePoolAfter uint32 `protobuf:"varint,6,opt,name=pause_pool_after,json=pausePoolAfter,proto3" json:"pause_pool_after,omitempty"`
-	// How long a stopped session counts toward that.
+	// How long a stopped session counts toward pause_pool_after.
 	PausePoolWithin *durationpb.Duration `protobuf:"bytes,7,opt,name=pause_pool_within,json=pausePoolWithin,proto3" json:"pause_pool_within,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -121,10 +126,13 @@ func (x *Tripwires) GetPausePoolWithin() *durationpb.Duration {
 
 // DNSTunnelTripwire counts the bytes that a guest puts in new names, in front of their domains.
 type DNSTunnelTripwire struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Action        string                 `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
-	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	Within        *durationpb.Duration   `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "log", "pause" or "revoke".
+	Action string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	// How many bytes of new names trip it.
+	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The time within which the count must be reached.
+	Within        *durationpb.Duration `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -183,10 +191,13 @@ func (x *DNSTunnelTripwire) GetWithin() *durationpb.Duration {
 // AddressProbeTripwire counts the pairs of address and port that a guest tries, and that no name led it
 // to. A metadata address trips it at once.
 type AddressProbeTripwire struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Action        string                 `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
-	Addresses     uint32                 `protobuf:"varint,2,opt,name=addresses,proto3" json:"addresses,omitempty"`
-	Within        *durationpb.Duration   `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "log", "pause" or "revoke".
+	Action string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	// How many pairs of address and port trip it.
+	Addresses uint32 `protobuf:"varint,2,opt,name=addresses,proto3" json:"addresses,omitempty"`
+	// The time within which the count must be reached.
+	Within        *durationpb.Duration `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,10 +255,13 @@ func (x *AddressProbeTripwire) GetWithin() *durationpb.Duration {
 
 // DenialBurstTripwire counts what a session's gate, or one gateway, refuses by policy.
 type DenialBurstTripwire struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Action        string                 `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
-	Denials       uint32                 `protobuf:"varint,2,opt,name=denials,proto3" json:"denials,omitempty"`
-	Within        *durationpb.Duration   `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "log", "pause" or "revoke".
+	Action string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	// How many refusals trip it.
+	Denials uint32 `protobuf:"varint,2,opt,name=denials,proto3" json:"denials,omitempty"`
+	// The time within which the count must be reached.
+	Within        *durationpb.Duration `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -305,10 +319,13 @@ func (x *DenialBurstTripwire) GetWithin() *durationpb.Duration {
 
 // OutboundVolumeTripwire counts the bytes that a guest sends to all of its destinations.
 type OutboundVolumeTripwire struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Action        string                 `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
-	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	Within        *durationpb.Duration   `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "log", "pause" or "revoke".
+	Action string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	// How many bytes trip it.
+	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The time within which the count must be reached.
+	Within        *durationpb.Duration `protobuf:"bytes,3,opt,name=within,proto3" json:"within,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -366,8 +383,9 @@ func (x *OutboundVolumeTripwire) GetWithin() *durationpb.Duration {
 
 // CanaryTripwire gives each session a worthless credential, and trips when that is sent anywhere.
 type CanaryTripwire struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Action string                 `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "log", "pause" or "revoke".
+	Action string `protobuf:"bytes,1,opt,name=action,proto3" json:"action,omitempty"`
 	// The environment variable that holds it.
 	Variable      string `protobuf:"bytes,2,opt,name=variable,proto3" json:"variable,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -121,7 +121,7 @@ func (e *Exporter) copyPath(ctx context.Context, b *bundle, guest Guest, from st
 	buffered := bufio.NewWriterSize(meter, api.MaxChunkBytes)
 
 	tar, hangUp := download(ctx, guest, from)
-	exported.Directory, err = archive.Rewrite(buffered, tar, archive.Options{Name: path.Base(from), MaxBytes: max(room, 1), MaxEntries: api.MaxArtifactEntries})
+	exported.Directory, err = archive.Rewrite(buffered, tar, archive.Options{Name: path.Base(from), MaxBytes: max(room, 1), MaxEntries: fleet.MaxArtifactEntries})
 	hangUp()
 	if err == nil {
 		err = cmp.Or(buffered.Flush(), file.Sync())

@@ -5,6 +5,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/metrics"
 )
 
@@ -13,7 +14,7 @@ func newTripCounter() *prometheus.CounterVec {
 	trips := prometheus.NewCounterVec(prometheus.CounterOpts{
 		Namespace: metrics.Namespace, Name: "trips_total", Help: "Trips that this server took while it led, other than those of drills.",
 	}, []string{"tripwire", "action"})
-	for _, name := range api.Tripwires() {
+	for _, name := range fleet.TripwireNames() {
 		for _, action := range []string{api.ActionLog, api.ActionPause, api.ActionRevoke} {
 			trips.WithLabelValues(name, action)
 		}

@@ -1,9 +1,9 @@
 package nodesync
 
 import (
-	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -15,7 +15,7 @@ const (
 
 // boundedExports copies only what is known, and no more of it than a record holds.
 func boundedExports(exports []*wire.ExportedPath) (copies []*wire.ExportedPath) {
-	for _, e := range exports[:min(len(exports), api.MaxArtifactPaths)] {
+	for _, e := range exports[:min(len(exports), fleet.MaxArtifactPaths)] {
 		copied := &wire.ExportedPath{
 			Path: transport.Clip(e.GetPath(), maxWordBytes), Digest: transport.Clip(e.GetDigest(), maxWordBytes), SizeBytes: e.GetSizeBytes(),
 			Directory: e.GetDirectory(), Missing: e.GetMissing(), Failure: audit.Printable(e.GetFailure(), maxWordBytes),
@@ -23,7 +23,7 @@ func boundedExports(exports []*wire.ExportedPath) (copies []*wire.ExportedPath) 
 		if scan := e.GetScan(); scan.GetVersion() == wire.ScanVersion {
 			findings := scan.GetFindings()
 			copied.Scan = &wire.ScanResult{Version: wire.ScanVersion, FindingCount: max(scan.GetFindingCount(), uint32(len(findings)))}
-			for _, f := range findings[:min(len(findings), api.MaxFindings)] {
+			for _, f := range findings[:min(len(findings), fleet.MaxFindings)] {
 				copied.Scan.Findings = append(copied.Scan.Findings, &pb.ArtifactFinding{
 					Kind: audit.Printable(f.GetKind(), maxRuleBytes), Rule: audit.Printable(f.GetRule(), maxRuleBytes),
 					Path: audit.Printable(f.GetPath(), maxFindingPathBytes), Line: f.GetLine(),

@@ -39,7 +39,7 @@ func (v nodeService) CancelDrain(ctx context.Context, request *pb.CancelDrainReq
 }
 
 // ReleaseNode goes by the record of the erasure. That the node is gone would prove nothing: RemoveNode does that too.
-func (v nodeService) ReleaseNode(ctx context.Context, request *pb.ReleaseNodeRequest) (*pb.Release, error) {
+func (v nodeService) ReleaseNode(ctx context.Context, request *pb.ReleaseNodeRequest) (*pb.NodeRelease, error) {
 	wait, err := durationOr("wait", request.GetWait(), 0, maxReleaseWait)
 	if err != nil {
 		return nil, err
@@ -50,7 +50,7 @@ func (v nodeService) ReleaseNode(ctx context.Context, request *pb.ReleaseNodeReq
 	}
 	waiting, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	var release *pb.Release
+	var release *pb.NodeRelease
 	// It fails only when the wait is over, and then the release as it stands is the answer.
 	_ = v.State.Await(waiting, func(s *state.State) (bool, error) {
 		release = s.ReleaseOf(request.GetName())

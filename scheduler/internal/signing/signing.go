@@ -21,7 +21,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/identity/issuer"
+	"github.com/bulkhead-fleet/bulkhead/internal/issuer"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki/authority"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"

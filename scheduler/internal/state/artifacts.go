@@ -68,7 +68,7 @@ func judgeExport(exported *wire.ExportedPath, room uint64, held bool) *pb.Artifa
 		artifact.FindingCount = max(artifact.FindingCount+1, artifact.FindingCount)
 	}
 	if artifact.FindingCount > 0 {
-		artifact.State, artifact.Findings = api.ArtifactFlagged, artifact.Findings[:min(len(artifact.Findings), api.MaxFindings)]
+		artifact.State, artifact.Findings = api.ArtifactFlagged, artifact.Findings[:min(len(artifact.Findings), fleet.MaxFindings)]
 	}
 	return artifact
 }
@@ -122,7 +122,7 @@ func (s *State) Artifacts(session string, after uint64) (records []*wire.Artifac
 	if session == "" {
 		return s.artifacts.records[s.artifacts.position(after+1):]
 	}
-	for i := range api.MaxArtifactPaths {
+	for i := range fleet.MaxArtifactPaths {
 		if record := s.artifacts.byID[artifactID(session, i)]; record.GetSequence() > after && record.GetArtifact().GetSession() == session {
 			records = append(records, record)
 		}

@@ -122,11 +122,11 @@ func drainReason(drain *wire.DrainRecord) string {
 }
 
 // ReleaseOf returns the release of a node, under way or lately confirmed, or nil.
-func (s *State) ReleaseOf(name string) *pb.Release {
+func (s *State) ReleaseOf(name string) *pb.NodeRelease {
 	if node := s.nodes[name]; node != nil && !node.Revoked && s.DrainOf(node).GetReleasing() {
-		return &pb.Release{Name: name, Partition: node.Grant.GetPartition(), ClaimedBy: s.claimOf(node)}
+		return &pb.NodeRelease{Name: name, Partition: node.Grant.GetPartition(), ClaimedBy: s.claimOf(node)}
 	}
-	if at := slices.IndexFunc(s.releases, func(r *pb.Release) bool { return r.GetName() == name }); at >= 0 {
+	if at := slices.IndexFunc(s.releases, func(r *pb.NodeRelease) bool { return r.GetName() == name }); at >= 0 {
 		return s.releases[at]
 	}
 	return nil
@@ -134,7 +134,7 @@ func (s *State) ReleaseOf(name string) *pb.Release {
 
 // forgetRelease keeps a node's erasure from being taken for that of the next one of its name.
 func (s *State) forgetRelease(name string) {
-	s.releases = slices.DeleteFunc(s.releases, func(r *pb.Release) bool { return r.GetName() == name })
+	s.releases = slices.DeleteFunc(s.releases, func(r *pb.NodeRelease) bool { return r.GetName() == name })
 }
 
 func (s *State) releaseNode(name string) error {

@@ -37,7 +37,7 @@ type State struct {
 	joinGrants   map[string]*wire.JoinGrant // by hash
 	nodes        map[string]*Node
 	drains       map[string]*wire.DrainRecord // by node
-	releases     []*pb.Release                // the latest that were confirmed, oldest first
+	releases     []*pb.NodeRelease            // the latest that were confirmed, oldest first
 	holds        map[fleet.Scope][]*wire.HoldRecord
 	sessions     map[string]*Session
 	createKeys   map[string]*createKey

@@ -19,7 +19,7 @@ import (
 // A node speaks only for its own sessions. They may have ended: to exit quickly hides nothing.
 func (s *State) TripIsNews(reporter string, report *wire.TripReport) bool {
 	session := s.sessions[report.GetSession()]
-	if session == nil || session.Pool == nil || !slices.Contains(api.Tripwires(), report.GetTripwire()) {
+	if session == nil || session.Pool == nil || !slices.Contains(fleet.TripwireNames(), report.GetTripwire()) {
 		return false
 	}
 	if report.GetStopped() && (report.GetRound() < session.trips[report.GetTripwire()] || report.GetRound() == math.MaxUint32) {

@@ -68,6 +68,7 @@ type ApprovalServiceClient interface {
 	GetApproval(context.Context, *v1.GetApprovalRequest) (*v1.Approval, error)
 	// Approve lets one request go ahead, once. The token that asked cannot.
 	Approve(context.Context, *v1.DecisionRequest) (*v1.Approval, error)
+	// Deny refuses one request. Whoever asked is told the reason.
 	Deny(context.Context, *v1.DecisionRequest) (*v1.Approval, error)
 }
 
@@ -216,6 +217,7 @@ type ApprovalServiceHandler interface {
 	GetApproval(context.Context, *v1.GetApprovalRequest) (*v1.Approval, error)
 	// Approve lets one request go ahead, once. The token that asked cannot.
 	Approve(context.Context, *v1.DecisionRequest) (*v1.Approval, error)
+	// Deny refuses one request. Whoever asked is told the reason.
 	Deny(context.Context, *v1.DecisionRequest) (*v1.Approval, error)
 }
 

@@ -56,6 +56,7 @@ const (
 type ArtifactServiceClient interface {
 	// ListArtifacts returns artifacts oldest first.
 	ListArtifacts(context.Context, *v1.ListArtifactsRequest) (*v1.ListArtifactsResponse, error)
+	// GetArtifact returns one artifact's record.
 	GetArtifact(context.Context, *v1.GetArtifactRequest) (*v1.Artifact, error)
 	// ApproveArtifact lets a flagged artifact be downloaded. A review is final.
 	ApproveArtifact(context.Context, *v1.ReviewArtifactRequest) (*v1.Artifact, error)
@@ -153,6 +154,7 @@ func (c *artifactServiceClient) RejectArtifact(ctx context.Context, req *v1.Revi
 type ArtifactServiceHandler interface {
 	// ListArtifacts returns artifacts oldest first.
 	ListArtifacts(context.Context, *v1.ListArtifactsRequest) (*v1.ListArtifactsResponse, error)
+	// GetArtifact returns one artifact's record.
 	GetArtifact(context.Context, *v1.GetArtifactRequest) (*v1.Artifact, error)
 	// ApproveArtifact lets a flagged artifact be downloaded. A review is final.
 	ApproveArtifact(context.Context, *v1.ReviewArtifactRequest) (*v1.Artifact, error)

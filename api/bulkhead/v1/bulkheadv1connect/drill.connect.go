@@ -43,7 +43,7 @@ const (
 
 // DrillServiceClient is a client for the bulkhead.v1.DrillService service.
 type DrillServiceClient interface {
-	// RecordDrill completes a report, signs it, and gives or withdraws its pool's pass. Operators only.
+	// RecordDrill completes a report, signs it, and gives or withdraws its pool's pass.
 	RecordDrill(context.Context, *v1.RecordDrillRequest) (*v1.SignedDrillReport, error)
 	// GetDrillStatus returns the passes that hold for a pool's present image and policy.
 	GetDrillStatus(context.Context, *v1.GetDrillStatusRequest) (*v1.DrillStatus, error)
@@ -103,7 +103,7 @@ func (c *drillServiceClient) GetDrillStatus(ctx context.Context, req *v1.GetDril
 
 // DrillServiceHandler is an implementation of the bulkhead.v1.DrillService service.
 type DrillServiceHandler interface {
-	// RecordDrill completes a report, signs it, and gives or withdraws its pool's pass. Operators only.
+	// RecordDrill completes a report, signs it, and gives or withdraws its pool's pass.
 	RecordDrill(context.Context, *v1.RecordDrillRequest) (*v1.SignedDrillReport, error)
 	// GetDrillStatus returns the passes that hold for a pool's present image and policy.
 	GetDrillStatus(context.Context, *v1.GetDrillStatusRequest) (*v1.DrillStatus, error)

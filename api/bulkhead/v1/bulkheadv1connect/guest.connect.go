@@ -39,6 +39,9 @@ const (
 	// GuestServiceAttachProcessProcedure is the fully-qualified name of the GuestService's
 	// AttachProcess RPC.
 	GuestServiceAttachProcessProcedure = "/bulkhead.v1.GuestService/AttachProcess"
+	// GuestServiceListProcessesProcedure is the fully-qualified name of the GuestService's
+	// ListProcesses RPC.
+	GuestServiceListProcessesProcedure = "/bulkhead.v1.GuestService/ListProcesses"
 	// GuestServiceWriteStdinProcedure is the fully-qualified name of the GuestService's WriteStdin RPC.
 	GuestServiceWriteStdinProcedure = "/bulkhead.v1.GuestService/WriteStdin"
 	// GuestServiceSignalProcessProcedure is the fully-qualified name of the GuestService's
@@ -51,6 +54,22 @@ const (
 	GuestServiceUploadProcedure = "/bulkhead.v1.GuestService/Upload"
 	// GuestServiceDownloadProcedure is the fully-qualified name of the GuestService's Download RPC.
 	GuestServiceDownloadProcedure = "/bulkhead.v1.GuestService/Download"
+	// GuestServiceReadFileProcedure is the fully-qualified name of the GuestService's ReadFile RPC.
+	GuestServiceReadFileProcedure = "/bulkhead.v1.GuestService/ReadFile"
+	// GuestServiceWriteFileProcedure is the fully-qualified name of the GuestService's WriteFile RPC.
+	GuestServiceWriteFileProcedure = "/bulkhead.v1.GuestService/WriteFile"
+	// GuestServiceStatFileProcedure is the fully-qualified name of the GuestService's StatFile RPC.
+	GuestServiceStatFileProcedure = "/bulkhead.v1.GuestService/StatFile"
+	// GuestServiceListDirectoryProcedure is the fully-qualified name of the GuestService's
+	// ListDirectory RPC.
+	GuestServiceListDirectoryProcedure = "/bulkhead.v1.GuestService/ListDirectory"
+	// GuestServiceMakeDirectoryProcedure is the fully-qualified name of the GuestService's
+	// MakeDirectory RPC.
+	GuestServiceMakeDirectoryProcedure = "/bulkhead.v1.GuestService/MakeDirectory"
+	// GuestServiceMoveFileProcedure is the fully-qualified name of the GuestService's MoveFile RPC.
+	GuestServiceMoveFileProcedure = "/bulkhead.v1.GuestService/MoveFile"
+	// GuestServiceRemoveFileProcedure is the fully-qualified name of the GuestService's RemoveFile RPC.
+	GuestServiceRemoveFileProcedure = "/bulkhead.v1.GuestService/RemoveFile"
 	// GuestServiceForwardProcedure is the fully-qualified name of the GuestService's Forward RPC.
 	GuestServiceForwardProcedure = "/bulkhead.v1.GuestService/Forward"
 	// GuestServiceWakeProcedure is the fully-qualified name of the GuestService's Wake RPC.
@@ -65,15 +84,35 @@ type GuestServiceClient interface {
 	// session's log: it can be read while the session is held and after it has ended, and attaching
 	// to it waits for the session to be placed.
 	AttachProcess(context.Context, *v1.AttachProcessRequest) (*connect.ServerStreamForClient[v1.ProcessEvent], error)
+	// ListProcesses returns those that StartProcess started and that still run, oldest first.
+	ListProcesses(context.Context, *v1.ListProcessesRequest) (*v1.ListProcessesResponse, error)
 	// WriteStdin returns once the process's input has taken the bytes.
 	WriteStdin(context.Context, *v1.WriteStdinRequest) (*v1.WriteStdinResponse, error)
+	// SignalProcess sends a signal to a process and its group.
 	SignalProcess(context.Context, *v1.SignalProcessRequest) (*v1.SignalProcessResponse, error)
+	// ResizeTerminal changes the size of the terminal that a process was started on.
 	ResizeTerminal(context.Context, *v1.ResizeTerminalRequest) (*v1.ResizeTerminalResponse, error)
 	// Upload unpacks a tar archive with one top-level entry, as `cp -r` would copy it: into path if
 	// that is a directory, otherwise as path.
 	Upload(context.Context) (*connect.ClientStreamForClientSimple[v1.UploadRequest, v1.UploadResponse], error)
 	// Download packs a file or directory as a tar archive with one top-level entry.
 	Download(context.Context, *v1.DownloadRequest) (*connect.ServerStreamForClient[v1.DownloadResponse], error)
+	// ReadFile streams the content of a regular file.
+	ReadFile(context.Context, *v1.FileRequest) (*connect.ServerStreamForClient[v1.ReadFileResponse], error)
+	// WriteFile replaces a file once all of its content has arrived, and makes any missing parents.
+	// It follows a link. A file that exists keeps its mode and owner; a new one has mode 0644.
+	WriteFile(context.Context) (*connect.ClientStreamForClientSimple[v1.WriteFileRequest, v1.FileInfo], error)
+	// StatFile describes a file of any kind.
+	StatFile(context.Context, *v1.FileRequest) (*v1.FileInfo, error)
+	// ListDirectory streams what is below a directory, by name, each directory before what it holds.
+	// It follows no link below the directory.
+	ListDirectory(context.Context, *v1.ListDirectoryRequest) (*connect.ServerStreamForClient[v1.ListDirectoryResponse], error)
+	// MakeDirectory also makes any missing parents. It fails with "already_exists" if the directory is there.
+	MakeDirectory(context.Context, *v1.FileRequest) (*v1.FileInfo, error)
+	// MoveFile renames a file or directory within one file system, and makes any missing parents.
+	MoveFile(context.Context, *v1.MoveFileRequest) (*v1.FileInfo, error)
+	// RemoveFile removes a file, or a directory with all that is in it. It is no error if there is none.
+	RemoveFile(context.Context, *v1.FileRequest) (*v1.RemoveFileResponse, error)
 	// Forward connects to a TCP port on the guest's loopback. It needs HTTP/2. The first response is
 	// empty and means connected. Closing the request stream closes that direction alone.
 	Forward(context.Context) (*connect.BidiStreamForClientSimple[v1.ForwardRequest, v1.ForwardResponse], error)
@@ -104,6 +143,13 @@ func NewGuestServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			httpClient,
 			baseURL+GuestServiceAttachProcessProcedure,
 			connect.WithSchema(guestServiceMethods.ByName("AttachProcess")),
+			connect.WithClientOptions(opts...),
+		),
+		listProcesses: connect.NewClient[v1.ListProcessesRequest, v1.ListProcessesResponse](
+			httpClient,
+			baseURL+GuestServiceListProcessesProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("ListProcesses")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 			connect.WithClientOptions(opts...),
 		),
 		writeStdin: connect.NewClient[v1.WriteStdinRequest, v1.WriteStdinResponse](
@@ -138,6 +184,51 @@ func NewGuestServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 			connect.WithSchema(guestServiceMethods.ByName("Download")),
 			connect.WithClientOptions(opts...),
 		),
+		readFile: connect.NewClient[v1.FileRequest, v1.ReadFileResponse](
+			httpClient,
+			baseURL+GuestServiceReadFileProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("ReadFile")),
+			connect.WithClientOptions(opts...),
+		),
+		writeFile: connect.NewClient[v1.WriteFileRequest, v1.FileInfo](
+			httpClient,
+			baseURL+GuestServiceWriteFileProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("WriteFile")),
+			connect.WithClientOptions(opts...),
+		),
+		statFile: connect.NewClient[v1.FileRequest, v1.FileInfo](
+			httpClient,
+			baseURL+GuestServiceStatFileProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("StatFile")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
+		listDirectory: connect.NewClient[v1.ListDirectoryRequest, v1.ListDirectoryResponse](
+			httpClient,
+			baseURL+GuestServiceListDirectoryProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("ListDirectory")),
+			connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+			connect.WithClientOptions(opts...),
+		),
+		makeDirectory: connect.NewClient[v1.FileRequest, v1.FileInfo](
+			httpClient,
+			baseURL+GuestServiceMakeDirectoryProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("MakeDirectory")),
+			connect.WithClientOptions(opts...),
+		),
+		moveFile: connect.NewClient[v1.MoveFileRequest, v1.FileInfo](
+			httpClient,
+			baseURL+GuestServiceMoveFileProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("MoveFile")),
+			connect.WithClientOptions(opts...),
+		),
+		removeFile: connect.NewClient[v1.FileRequest, v1.RemoveFileResponse](
+			httpClient,
+			baseURL+GuestServiceRemoveFileProcedure,
+			connect.WithSchema(guestServiceMethods.ByName("RemoveFile")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
 		forward: connect.NewClient[v1.ForwardRequest, v1.ForwardResponse](
 			httpClient,
 			baseURL+GuestServiceForwardProcedure,
@@ -158,11 +249,19 @@ func NewGuestServiceClient(httpClient connect.HTTPClient, baseURL string, opts .
 type guestServiceClient struct {
 	startProcess   *connect.Client[v1.StartProcessRequest, v1.StartProcessResponse]
 	attachProcess  *connect.Client[v1.AttachProcessRequest, v1.ProcessEvent]
+	listProcesses  *connect.Client[v1.ListProcessesRequest, v1.ListProcessesResponse]
 	writeStdin     *connect.Client[v1.WriteStdinRequest, v1.WriteStdinResponse]
 	signalProcess  *connect.Client[v1.SignalProcessRequest, v1.SignalProcessResponse]
 	resizeTerminal *connect.Client[v1.ResizeTerminalRequest, v1.ResizeTerminalResponse]
 	upload         *connect.Client[v1.UploadRequest, v1.UploadResponse]
 	download       *connect.Client[v1.DownloadRequest, v1.DownloadResponse]
+	readFile       *connect.Client[v1.FileRequest, v1.ReadFileResponse]
+	writeFile      *connect.Client[v1.WriteFileRequest, v1.FileInfo]
+	statFile       *connect.Client[v1.FileRequest, v1.FileInfo]
+	listDirectory  *connect.Client[v1.ListDirectoryRequest, v1.ListDirectoryResponse]
+	makeDirectory  *connect.Client[v1.FileRequest, v1.FileInfo]
+	moveFile       *connect.Client[v1.MoveFileRequest, v1.FileInfo]
+	removeFile     *connect.Client[v1.FileRequest, v1.RemoveFileResponse]
 	forward        *connect.Client[v1.ForwardRequest, v1.ForwardResponse]
 	wake           *connect.Client[v1.WakeRequest, v1.WakeResponse]
 }
@@ -179,6 +278,15 @@ func (c *guestServiceClient) StartProcess(ctx context.Context, req *v1.StartProc
 // AttachProcess calls bulkhead.v1.GuestService.AttachProcess.
 func (c *guestServiceClient) AttachProcess(ctx context.Context, req *v1.AttachProcessRequest) (*connect.ServerStreamForClient[v1.ProcessEvent], error) {
 	return c.attachProcess.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// ListProcesses calls bulkhead.v1.GuestService.ListProcesses.
+func (c *guestServiceClient) ListProcesses(ctx context.Context, req *v1.ListProcessesRequest) (*v1.ListProcessesResponse, error) {
+	response, err := c.listProcesses.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
 }
 
 // WriteStdin calls bulkhead.v1.GuestService.WriteStdin.
@@ -218,6 +326,57 @@ func (c *guestServiceClient) Download(ctx context.Context, req *v1.DownloadReque
 	return c.download.CallServerStream(ctx, connect.NewRequest(req))
 }
 
+// ReadFile calls bulkhead.v1.GuestService.ReadFile.
+func (c *guestServiceClient) ReadFile(ctx context.Context, req *v1.FileRequest) (*connect.ServerStreamForClient[v1.ReadFileResponse], error) {
+	return c.readFile.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// WriteFile calls bulkhead.v1.GuestService.WriteFile.
+func (c *guestServiceClient) WriteFile(ctx context.Context) (*connect.ClientStreamForClientSimple[v1.WriteFileRequest, v1.FileInfo], error) {
+	return c.writeFile.CallClientStreamSimple(ctx)
+}
+
+// StatFile calls bulkhead.v1.GuestService.StatFile.
+func (c *guestServiceClient) StatFile(ctx context.Context, req *v1.FileRequest) (*v1.FileInfo, error) {
+	response, err := c.statFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListDirectory calls bulkhead.v1.GuestService.ListDirectory.
+func (c *guestServiceClient) ListDirectory(ctx context.Context, req *v1.ListDirectoryRequest) (*connect.ServerStreamForClient[v1.ListDirectoryResponse], error) {
+	return c.listDirectory.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// MakeDirectory calls bulkhead.v1.GuestService.MakeDirectory.
+func (c *guestServiceClient) MakeDirectory(ctx context.Context, req *v1.FileRequest) (*v1.FileInfo, error) {
+	response, err := c.makeDirectory.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// MoveFile calls bulkhead.v1.GuestService.MoveFile.
+func (c *guestServiceClient) MoveFile(ctx context.Context, req *v1.MoveFileRequest) (*v1.FileInfo, error) {
+	response, err := c.moveFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveFile calls bulkhead.v1.GuestService.RemoveFile.
+func (c *guestServiceClient) RemoveFile(ctx context.Context, req *v1.FileRequest) (*v1.RemoveFileResponse, error) {
+	response, err := c.removeFile.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // Forward calls bulkhead.v1.GuestService.Forward.
 func (c *guestServiceClient) Forward(ctx context.Context) (*connect.BidiStreamForClientSimple[v1.ForwardRequest, v1.ForwardResponse], error) {
 	return c.forward.CallBidiStreamSimple(ctx)
@@ -240,15 +399,35 @@ type GuestServiceHandler interface {
 	// session's log: it can be read while the session is held and after it has ended, and attaching
 	// to it waits for the session to be placed.
 	AttachProcess(context.Context, *v1.AttachProcessRequest, *connect.ServerStream[v1.ProcessEvent]) error
+	// ListProcesses returns those that StartProcess started and that still run, oldest first.
+	ListProcesses(context.Context, *v1.ListProcessesRequest) (*v1.ListProcessesResponse, error)
 	// WriteStdin returns once the process's input has taken the bytes.
 	WriteStdin(context.Context, *v1.WriteStdinRequest) (*v1.WriteStdinResponse, error)
+	// SignalProcess sends a signal to a process and its group.
 	SignalProcess(context.Context, *v1.SignalProcessRequest) (*v1.SignalProcessResponse, error)
+	// ResizeTerminal changes the size of the terminal that a process was started on.
 	ResizeTerminal(context.Context, *v1.ResizeTerminalRequest) (*v1.ResizeTerminalResponse, error)
 	// Upload unpacks a tar archive with one top-level entry, as `cp -r` would copy it: into path if
 	// that is a directory, otherwise as path.
 	Upload(context.Context, *connect.ClientStream[v1.UploadRequest]) (*v1.UploadResponse, error)
 	// Download packs a file or directory as a tar archive with one top-level entry.
 	Download(context.Context, *v1.DownloadRequest, *connect.ServerStream[v1.DownloadResponse]) error
+	// ReadFile streams the content of a regular file.
+	ReadFile(context.Context, *v1.FileRequest, *connect.ServerStream[v1.ReadFileResponse]) error
+	// WriteFile replaces a file once all of its content has arrived, and makes any missing parents.
+	// It follows a link. A file that exists keeps its mode and owner; a new one has mode 0644.
+	WriteFile(context.Context, *connect.ClientStream[v1.WriteFileRequest]) (*v1.FileInfo, error)
+	// StatFile describes a file of any kind.
+	StatFile(context.Context, *v1.FileRequest) (*v1.FileInfo, error)
+	// ListDirectory streams what is below a directory, by name, each directory before what it holds.
+	// It follows no link below the directory.
+	ListDirectory(context.Context, *v1.ListDirectoryRequest, *connect.ServerStream[v1.ListDirectoryResponse]) error
+	// MakeDirectory also makes any missing parents. It fails with "already_exists" if the directory is there.
+	MakeDirectory(context.Context, *v1.FileRequest) (*v1.FileInfo, error)
+	// MoveFile renames a file or directory within one file system, and makes any missing parents.
+	MoveFile(context.Context, *v1.MoveFileRequest) (*v1.FileInfo, error)
+	// RemoveFile removes a file, or a directory with all that is in it. It is no error if there is none.
+	RemoveFile(context.Context, *v1.FileRequest) (*v1.RemoveFileResponse, error)
 	// Forward connects to a TCP port on the guest's loopback. It needs HTTP/2. The first response is
 	// empty and means connected. Closing the request stream closes that direction alone.
 	Forward(context.Context, *connect.BidiStream[v1.ForwardRequest, v1.ForwardResponse]) error
@@ -275,6 +454,13 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 		GuestServiceAttachProcessProcedure,
 		svc.AttachProcess,
 		connect.WithSchema(guestServiceMethods.ByName("AttachProcess")),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceListProcessesHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceListProcessesProcedure,
+		svc.ListProcesses,
+		connect.WithSchema(guestServiceMethods.ByName("ListProcesses")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
 		connect.WithHandlerOptions(opts...),
 	)
 	guestServiceWriteStdinHandler := connect.NewUnaryHandlerSimple(
@@ -309,6 +495,51 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 		connect.WithSchema(guestServiceMethods.ByName("Download")),
 		connect.WithHandlerOptions(opts...),
 	)
+	guestServiceReadFileHandler := connect.NewServerStreamHandlerSimple(
+		GuestServiceReadFileProcedure,
+		svc.ReadFile,
+		connect.WithSchema(guestServiceMethods.ByName("ReadFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceWriteFileHandler := connect.NewClientStreamHandlerSimple(
+		GuestServiceWriteFileProcedure,
+		svc.WriteFile,
+		connect.WithSchema(guestServiceMethods.ByName("WriteFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceStatFileHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceStatFileProcedure,
+		svc.StatFile,
+		connect.WithSchema(guestServiceMethods.ByName("StatFile")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceListDirectoryHandler := connect.NewServerStreamHandlerSimple(
+		GuestServiceListDirectoryProcedure,
+		svc.ListDirectory,
+		connect.WithSchema(guestServiceMethods.ByName("ListDirectory")),
+		connect.WithIdempotency(connect.IdempotencyNoSideEffects),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceMakeDirectoryHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceMakeDirectoryProcedure,
+		svc.MakeDirectory,
+		connect.WithSchema(guestServiceMethods.ByName("MakeDirectory")),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceMoveFileHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceMoveFileProcedure,
+		svc.MoveFile,
+		connect.WithSchema(guestServiceMethods.ByName("MoveFile")),
+		connect.WithHandlerOptions(opts...),
+	)
+	guestServiceRemoveFileHandler := connect.NewUnaryHandlerSimple(
+		GuestServiceRemoveFileProcedure,
+		svc.RemoveFile,
+		connect.WithSchema(guestServiceMethods.ByName("RemoveFile")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
 	guestServiceForwardHandler := connect.NewBidiStreamHandler(
 		GuestServiceForwardProcedure,
 		svc.Forward,
@@ -328,6 +559,8 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 			guestServiceStartProcessHandler.ServeHTTP(w, r)
 		case GuestServiceAttachProcessProcedure:
 			guestServiceAttachProcessHandler.ServeHTTP(w, r)
+		case GuestServiceListProcessesProcedure:
+			guestServiceListProcessesHandler.ServeHTTP(w, r)
 		case GuestServiceWriteStdinProcedure:
 			guestServiceWriteStdinHandler.ServeHTTP(w, r)
 		case GuestServiceSignalProcessProcedure:
@@ -338,6 +571,20 @@ func NewGuestServiceHandler(svc GuestServiceHandler, opts ...connect.HandlerOpti
 			guestServiceUploadHandler.ServeHTTP(w, r)
 		case GuestServiceDownloadProcedure:
 			guestServiceDownloadHandler.ServeHTTP(w, r)
+		case GuestServiceReadFileProcedure:
+			guestServiceReadFileHandler.ServeHTTP(w, r)
+		case GuestServiceWriteFileProcedure:
+			guestServiceWriteFileHandler.ServeHTTP(w, r)
+		case GuestServiceStatFileProcedure:
+			guestServiceStatFileHandler.ServeHTTP(w, r)
+		case GuestServiceListDirectoryProcedure:
+			guestServiceListDirectoryHandler.ServeHTTP(w, r)
+		case GuestServiceMakeDirectoryProcedure:
+			guestServiceMakeDirectoryHandler.ServeHTTP(w, r)
+		case GuestServiceMoveFileProcedure:
+			guestServiceMoveFileHandler.ServeHTTP(w, r)
+		case GuestServiceRemoveFileProcedure:
+			guestServiceRemoveFileHandler.ServeHTTP(w, r)
 		case GuestServiceForwardProcedure:
 			guestServiceForwardHandler.ServeHTTP(w, r)
 		case GuestServiceWakeProcedure:
@@ -359,6 +606,10 @@ func (UnimplementedGuestServiceHandler) AttachProcess(context.Context, *v1.Attac
 	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.AttachProcess is not implemented"))
 }
 
+func (UnimplementedGuestServiceHandler) ListProcesses(context.Context, *v1.ListProcessesRequest) (*v1.ListProcessesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.ListProcesses is not implemented"))
+}
+
 func (UnimplementedGuestServiceHandler) WriteStdin(context.Context, *v1.WriteStdinRequest) (*v1.WriteStdinResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.WriteStdin is not implemented"))
 }
@@ -377,6 +628,34 @@ func (UnimplementedGuestServiceHandler) Upload(context.Context, *connect.ClientS
 
 func (UnimplementedGuestServiceHandler) Download(context.Context, *v1.DownloadRequest, *connect.ServerStream[v1.DownloadResponse]) error {
 	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.Download is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) ReadFile(context.Context, *v1.FileRequest, *connect.ServerStream[v1.ReadFileResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.ReadFile is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) WriteFile(context.Context, *connect.ClientStream[v1.WriteFileRequest]) (*v1.FileInfo, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.WriteFile is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) StatFile(context.Context, *v1.FileRequest) (*v1.FileInfo, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.StatFile is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) ListDirectory(context.Context, *v1.ListDirectoryRequest, *connect.ServerStream[v1.ListDirectoryResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.ListDirectory is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) MakeDirectory(context.Context, *v1.FileRequest) (*v1.FileInfo, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.MakeDirectory is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) MoveFile(context.Context, *v1.MoveFileRequest) (*v1.FileInfo, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.MoveFile is not implemented"))
+}
+
+func (UnimplementedGuestServiceHandler) RemoveFile(context.Context, *v1.FileRequest) (*v1.RemoveFileResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.GuestService.RemoveFile is not implemented"))
 }
 
 func (UnimplementedGuestServiceHandler) Forward(context.Context, *connect.BidiStream[v1.ForwardRequest, v1.ForwardResponse]) error {

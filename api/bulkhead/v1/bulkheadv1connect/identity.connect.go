@@ -55,7 +55,9 @@ const (
 
 // IdentityServiceClient is a client for the bulkhead.v1.IdentityService service.
 type IdentityServiceClient interface {
+	// IssueX509SVID certifies the caller's key as that of a session towards one destination.
 	IssueX509SVID(context.Context, *v1.IssueX509SVIDRequest) (*v1.X509SVID, error)
+	// IssueJWTSVID returns a token whose subject is a session, and whose only audience is one destination.
 	IssueJWTSVID(context.Context, *v1.IssueJWTSVIDRequest) (*v1.JWTSVID, error)
 	// GetBundle returns the public keys that verify SVIDs. It needs no token.
 	GetBundle(context.Context, *v1.GetBundleRequest) (*v1.Bundle, error)
@@ -185,7 +187,9 @@ func (c *identityServiceClient) RotateKeys(ctx context.Context, req *v1.RotateKe
 
 // IdentityServiceHandler is an implementation of the bulkhead.v1.IdentityService service.
 type IdentityServiceHandler interface {
+	// IssueX509SVID certifies the caller's key as that of a session towards one destination.
 	IssueX509SVID(context.Context, *v1.IssueX509SVIDRequest) (*v1.X509SVID, error)
+	// IssueJWTSVID returns a token whose subject is a session, and whose only audience is one destination.
 	IssueJWTSVID(context.Context, *v1.IssueJWTSVIDRequest) (*v1.JWTSVID, error)
 	// GetBundle returns the public keys that verify SVIDs. It needs no token.
 	GetBundle(context.Context, *v1.GetBundleRequest) (*v1.Bundle, error)

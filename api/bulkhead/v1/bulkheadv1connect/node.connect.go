@@ -64,6 +64,7 @@ type NodeServiceClient interface {
 	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
 	// RevokeJoinToken leaves the nodes that have joined with it.
 	RevokeJoinToken(context.Context, *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error)
+	// GetNode returns one node.
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
@@ -76,7 +77,7 @@ type NodeServiceClient interface {
 	CancelDrain(context.Context, *v1.CancelDrainRequest) (*v1.Node, error)
 	// ReleaseNode orders a drained node to erase itself. Once it confirms, it is removed and its claim ends.
 	// A repeat says how far the release has come, also after the node is gone.
-	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error)
+	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.NodeRelease, error)
 }
 
 // NewNodeServiceClient constructs a client for the bulkhead.v1.NodeService service. By default, it
@@ -143,7 +144,7 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithIdempotency(connect.IdempotencyIdempotent),
 			connect.WithClientOptions(opts...),
 		),
-		releaseNode: connect.NewClient[v1.ReleaseNodeRequest, v1.Release](
+		releaseNode: connect.NewClient[v1.ReleaseNodeRequest, v1.NodeRelease](
 			httpClient,
 			baseURL+NodeServiceReleaseNodeProcedure,
 			connect.WithSchema(nodeServiceMethods.ByName("ReleaseNode")),
@@ -163,7 +164,7 @@ type nodeServiceClient struct {
 	removeNode      *connect.Client[v1.RemoveNodeRequest, v1.RemoveNodeResponse]
 	drainNode       *connect.Client[v1.DrainNodeRequest, v1.Node]
 	cancelDrain     *connect.Client[v1.CancelDrainRequest, v1.Node]
-	releaseNode     *connect.Client[v1.ReleaseNodeRequest, v1.Release]
+	releaseNode     *connect.Client[v1.ReleaseNodeRequest, v1.NodeRelease]
 }
 
 // CreateJoinToken calls bulkhead.v1.NodeService.CreateJoinToken.
@@ -239,7 +240,7 @@ func (c *nodeServiceClient) CancelDrain(ctx context.Context, req *v1.CancelDrain
 }
 
 // ReleaseNode calls bulkhead.v1.NodeService.ReleaseNode.
-func (c *nodeServiceClient) ReleaseNode(ctx context.Context, req *v1.ReleaseNodeRequest) (*v1.Release, error) {
+func (c *nodeServiceClient) ReleaseNode(ctx context.Context, req *v1.ReleaseNodeRequest) (*v1.NodeRelease, error) {
 	response, err := c.releaseNode.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
@@ -255,6 +256,7 @@ type NodeServiceHandler interface {
 	ListJoinTokens(context.Context, *v1.ListJoinTokensRequest) (*v1.ListJoinTokensResponse, error)
 	// RevokeJoinToken leaves the nodes that have joined with it.
 	RevokeJoinToken(context.Context, *v1.RevokeJoinTokenRequest) (*v1.RevokeJoinTokenResponse, error)
+	// GetNode returns one node.
 	GetNode(context.Context, *v1.GetNodeRequest) (*v1.Node, error)
 	// ListNodes returns nodes by name.
 	ListNodes(context.Context, *v1.ListNodesRequest) (*v1.ListNodesResponse, error)
@@ -267,7 +269,7 @@ type NodeServiceHandler interface {
 	CancelDrain(context.Context, *v1.CancelDrainRequest) (*v1.Node, error)
 	// ReleaseNode orders a drained node to erase itself. Once it confirms, it is removed and its claim ends.
 	// A repeat says how far the release has come, also after the node is gone.
-	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error)
+	ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.NodeRelease, error)
 }
 
 // NewNodeServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -398,6 +400,6 @@ func (UnimplementedNodeServiceHandler) CancelDrain(context.Context, *v1.CancelDr
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.CancelDrain is not implemented"))
 }
 
-func (UnimplementedNodeServiceHandler) ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.Release, error) {
+func (UnimplementedNodeServiceHandler) ReleaseNode(context.Context, *v1.ReleaseNodeRequest) (*v1.NodeRelease, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.NodeService.ReleaseNode is not implemented"))
 }

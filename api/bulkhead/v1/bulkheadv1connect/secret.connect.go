@@ -49,6 +49,7 @@ type SecretServiceClient interface {
 	PutSecret(context.Context, *v1.PutSecretRequest) (*v1.Secret, error)
 	// ListSecrets returns the secrets of tenants, or those of one session, by name.
 	ListSecrets(context.Context, *v1.ListSecretsRequest) (*v1.ListSecretsResponse, error)
+	// DeleteSecret removes a tenant's secret, or one session's.
 	DeleteSecret(context.Context, *v1.DeleteSecretRequest) (*v1.DeleteSecretResponse, error)
 }
 
@@ -125,6 +126,7 @@ type SecretServiceHandler interface {
 	PutSecret(context.Context, *v1.PutSecretRequest) (*v1.Secret, error)
 	// ListSecrets returns the secrets of tenants, or those of one session, by name.
 	ListSecrets(context.Context, *v1.ListSecretsRequest) (*v1.ListSecretsResponse, error)
+	// DeleteSecret removes a tenant's secret, or one session's.
 	DeleteSecret(context.Context, *v1.DeleteSecretRequest) (*v1.DeleteSecretResponse, error)
 }
 

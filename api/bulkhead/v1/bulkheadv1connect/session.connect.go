@@ -51,6 +51,9 @@ const (
 	// SessionServiceStopSessionProcedure is the fully-qualified name of the SessionService's
 	// StopSession RPC.
 	SessionServiceStopSessionProcedure = "/bulkhead.v1.SessionService/StopSession"
+	// SessionServiceSetSessionTimeoutProcedure is the fully-qualified name of the SessionService's
+	// SetSessionTimeout RPC.
+	SessionServiceSetSessionTimeoutProcedure = "/bulkhead.v1.SessionService/SetSessionTimeout"
 	// SessionServiceListWarmPoolsProcedure is the fully-qualified name of the SessionService's
 	// ListWarmPools RPC.
 	SessionServiceListWarmPoolsProcedure = "/bulkhead.v1.SessionService/ListWarmPools"
@@ -60,8 +63,9 @@ const (
 type SessionServiceClient interface {
 	// CreateSessions queues every session in the batch, or none.
 	CreateSessions(context.Context, *v1.CreateSessionsRequest) (*v1.CreateSessionsResponse, error)
+	// GetSession returns one session, until it has ended and been pruned.
 	GetSession(context.Context, *v1.GetSessionRequest) (*v1.Session, error)
-	// ListSessions returns sessions oldest first.
+	// ListSessions returns sessions oldest first, unless it is asked for the newest.
 	ListSessions(context.Context, *v1.ListSessionsRequest) (*v1.ListSessionsResponse, error)
 	// WatchSessions sends every matching session, then each one again whenever it changes. A session
 	// that stops matching is sent one last time. A slow reader skips states but never misses the latest.
@@ -70,6 +74,9 @@ type SessionServiceClient interface {
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
+	// SetSessionTimeout says how much longer a session that has started may run. A timeout that is more
+	// than what is left of its pool's ttl is refused as out of range.
+	SetSessionTimeout(context.Context, *v1.SetSessionTimeoutRequest) (*v1.Session, error)
 	// ListWarmPools returns, by name, the pools that want warm VMs or still have any.
 	ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error)
 }
@@ -125,6 +132,13 @@ func NewSessionServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 			connect.WithIdempotency(connect.IdempotencyIdempotent),
 			connect.WithClientOptions(opts...),
 		),
+		setSessionTimeout: connect.NewClient[v1.SetSessionTimeoutRequest, v1.Session](
+			httpClient,
+			baseURL+SessionServiceSetSessionTimeoutProcedure,
+			connect.WithSchema(sessionServiceMethods.ByName("SetSessionTimeout")),
+			connect.WithIdempotency(connect.IdempotencyIdempotent),
+			connect.WithClientOptions(opts...),
+		),
 		listWarmPools: connect.NewClient[v1.ListWarmPoolsRequest, v1.ListWarmPoolsResponse](
 			httpClient,
 			baseURL+SessionServiceListWarmPoolsProcedure,
@@ -137,13 +151,14 @@ func NewSessionServiceClient(httpClient connect.HTTPClient, baseURL string, opts
 
 // sessionServiceClient implements SessionServiceClient.
 type sessionServiceClient struct {
-	createSessions *connect.Client[v1.CreateSessionsRequest, v1.CreateSessionsResponse]
-	getSession     *connect.Client[v1.GetSessionRequest, v1.Session]
-	listSessions   *connect.Client[v1.ListSessionsRequest, v1.ListSessionsResponse]
-	watchSessions  *connect.Client[v1.WatchSessionsRequest, v1.WatchSessionsResponse]
-	explainSession *connect.Client[v1.ExplainSessionRequest, v1.Explanation]
-	stopSession    *connect.Client[v1.StopSessionRequest, v1.Session]
-	listWarmPools  *connect.Client[v1.ListWarmPoolsRequest, v1.ListWarmPoolsResponse]
+	createSessions    *connect.Client[v1.CreateSessionsRequest, v1.CreateSessionsResponse]
+	getSession        *connect.Client[v1.GetSessionRequest, v1.Session]
+	listSessions      *connect.Client[v1.ListSessionsRequest, v1.ListSessionsResponse]
+	watchSessions     *connect.Client[v1.WatchSessionsRequest, v1.WatchSessionsResponse]
+	explainSession    *connect.Client[v1.ExplainSessionRequest, v1.Explanation]
+	stopSession       *connect.Client[v1.StopSessionRequest, v1.Session]
+	setSessionTimeout *connect.Client[v1.SetSessionTimeoutRequest, v1.Session]
+	listWarmPools     *connect.Client[v1.ListWarmPoolsRequest, v1.ListWarmPoolsResponse]
 }
 
 // CreateSessions calls bulkhead.v1.SessionService.CreateSessions.
@@ -196,6 +211,15 @@ func (c *sessionServiceClient) StopSession(ctx context.Context, req *v1.StopSess
 	return nil, err
 }
 
+// SetSessionTimeout calls bulkhead.v1.SessionService.SetSessionTimeout.
+func (c *sessionServiceClient) SetSessionTimeout(ctx context.Context, req *v1.SetSessionTimeoutRequest) (*v1.Session, error) {
+	response, err := c.setSessionTimeout.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // ListWarmPools calls bulkhead.v1.SessionService.ListWarmPools.
 func (c *sessionServiceClient) ListWarmPools(ctx context.Context, req *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error) {
 	response, err := c.listWarmPools.CallUnary(ctx, connect.NewRequest(req))
@@ -209,8 +233,9 @@ func (c *sessionServiceClient) ListWarmPools(ctx context.Context, req *v1.ListWa
 type SessionServiceHandler interface {
 	// CreateSessions queues every session in the batch, or none.
 	CreateSessions(context.Context, *v1.CreateSessionsRequest) (*v1.CreateSessionsResponse, error)
+	// GetSession returns one session, until it has ended and been pruned.
 	GetSession(context.Context, *v1.GetSessionRequest) (*v1.Session, error)
-	// ListSessions returns sessions oldest first.
+	// ListSessions returns sessions oldest first, unless it is asked for the newest.
 	ListSessions(context.Context, *v1.ListSessionsRequest) (*v1.ListSessionsResponse, error)
 	// WatchSessions sends every matching session, then each one again whenever it changes. A session
 	// that stops matching is sent one last time. A slow reader skips states but never misses the latest.
@@ -219,6 +244,9 @@ type SessionServiceHandler interface {
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
+	// SetSessionTimeout says how much longer a session that has started may run. A timeout that is more
+	// than what is left of its pool's ttl is refused as out of range.
+	SetSessionTimeout(context.Context, *v1.SetSessionTimeoutRequest) (*v1.Session, error)
 	// ListWarmPools returns, by name, the pools that want warm VMs or still have any.
 	ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error)
 }
@@ -270,6 +298,13 @@ func NewSessionServiceHandler(svc SessionServiceHandler, opts ...connect.Handler
 		connect.WithIdempotency(connect.IdempotencyIdempotent),
 		connect.WithHandlerOptions(opts...),
 	)
+	sessionServiceSetSessionTimeoutHandler := connect.NewUnaryHandlerSimple(
+		SessionServiceSetSessionTimeoutProcedure,
+		svc.SetSessionTimeout,
+		connect.WithSchema(sessionServiceMethods.ByName("SetSessionTimeout")),
+		connect.WithIdempotency(connect.IdempotencyIdempotent),
+		connect.WithHandlerOptions(opts...),
+	)
 	sessionServiceListWarmPoolsHandler := connect.NewUnaryHandlerSimple(
 		SessionServiceListWarmPoolsProcedure,
 		svc.ListWarmPools,
@@ -291,6 +326,8 @@ func NewSessionServiceHandler(svc SessionServiceHandler, opts ...connect.Handler
 			sessionServiceExplainSessionHandler.ServeHTTP(w, r)
 		case SessionServiceStopSessionProcedure:
 			sessionServiceStopSessionHandler.ServeHTTP(w, r)
+		case SessionServiceSetSessionTimeoutProcedure:
+			sessionServiceSetSessionTimeoutHandler.ServeHTTP(w, r)
 		case SessionServiceListWarmPoolsProcedure:
 			sessionServiceListWarmPoolsHandler.ServeHTTP(w, r)
 		default:
@@ -324,6 +361,10 @@ func (UnimplementedSessionServiceHandler) ExplainSession(context.Context, *v1.Ex
 
 func (UnimplementedSessionServiceHandler) StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.SessionService.StopSession is not implemented"))
+}
+
+func (UnimplementedSessionServiceHandler) SetSessionTimeout(context.Context, *v1.SetSessionTimeoutRequest) (*v1.Session, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("bulkhead.v1.SessionService.SetSessionTimeout is not implemented"))
 }
 
 func (UnimplementedSessionServiceHandler) ListWarmPools(context.Context, *v1.ListWarmPoolsRequest) (*v1.ListWarmPoolsResponse, error) {

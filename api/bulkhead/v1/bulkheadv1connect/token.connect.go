@@ -51,6 +51,7 @@ const (
 
 // TokenServiceClient is a client for the bulkhead.v1.TokenService service.
 type TokenServiceClient interface {
+	// CreateToken returns a new token's secret, which is never shown again.
 	CreateToken(context.Context, *v1.CreateTokenRequest) (*v1.CreateTokenResponse, error)
 	// ListTokens returns tokens by name, without their secrets.
 	ListTokens(context.Context, *v1.ListTokensRequest) (*v1.ListTokensResponse, error)
@@ -165,6 +166,7 @@ func (c *tokenServiceClient) GetOwnToken(ctx context.Context, req *v1.GetOwnToke
 
 // TokenServiceHandler is an implementation of the bulkhead.v1.TokenService service.
 type TokenServiceHandler interface {
+	// CreateToken returns a new token's secret, which is never shown again.
 	CreateToken(context.Context, *v1.CreateTokenRequest) (*v1.CreateTokenResponse, error)
 	// ListTokens returns tokens by name, without their secrets.
 	ListTokens(context.Context, *v1.ListTokensRequest) (*v1.ListTokensResponse, error)
