@@ -31,6 +31,10 @@ func repeatable(request connect.AnyRequest) bool {
 		// With no name, each repeat would move the leadership on again.
 		transfer, _ := request.Any().(*pb.TransferLeadershipRequest)
 		return transfer.GetName() != ""
+	case rpc.GuestServiceWriteStdinProcedure:
+		// Only an offset lets the guest tell a repeat.
+		write, _ := request.Any().(*pb.WriteStdinRequest)
+		return !write.GetAppend()
 	default:
 		return request.Spec().IdempotencyLevel != connect.IdempotencyUnknown || deletions[procedure] != nil
 	}

@@ -27,6 +27,13 @@ func Ended(state string) bool {
 	return state == SessionExited || state == SessionFailed || state == SessionRevoked || state == SessionLost
 }
 
+// The kinds of file in a guest.
+const (
+	FileRegular   = "regular"
+	FileDirectory = "directory"
+	FileOther     = "other"
+)
+
 // The states of a warm VM.
 const (
 	WarmBooting  = "booting"

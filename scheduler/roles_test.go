@@ -32,7 +32,8 @@ var admitted = func() map[string][]string {
 		anyToken = " GetBundle GetOwnToken GetReceipt "
 		read     = " SearchAudit TailAudit ListArtifacts GetArtifact GetFleet GetFleetStatus GetSession ListSessions WatchSessions ExplainSession ListWarmPools ListHolds ListReceipts GetDrillStatus "
 		readAll  = read + "ExportAudit CheckAuditManifest ListTokens GetNode ListNodes ListJoinTokens ListServers ListGateways "
-		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward Wake PutSecret ListSecrets DeleteSecret "
+		run      = " DownloadArtifact CreateSessions StopSession StartProcess AttachProcess WriteStdin SignalProcess ResizeTerminal Upload Download Forward Wake PutSecret ListSecrets DeleteSecret " +
+			"SetSessionTimeout ListProcesses ReadFile WriteFile StatFile ListDirectory MakeDirectory MoveFile RemoveFile "
 		identity = " IssueX509SVID IssueJWTSVID "
 		admin    = anyToken + read + run + identity + "ApproveArtifact RejectArtifact Introspect WatchRevocations Pause Resume Revoke Apply DeletePool CreateToken ListTokens RevokeToken "
 	)
@@ -115,7 +116,8 @@ func (at target) request(t *testing.T, method string) proto.Message {
 	case "ListSessions", "WatchSessions":
 		return &pb.ListSessionsRequest{Filter: &pb.SessionFilter{Pool: at.pool}}
 	// All of these have the session as their first field.
-	case "GetSession", "ExplainSession", "StopSession",
+	case "GetSession", "ExplainSession", "StopSession", "SetSessionTimeout",
+		"ListProcesses", "ReadFile", "WriteFile", "StatFile", "ListDirectory", "MakeDirectory", "MoveFile", "RemoveFile",
 		"StartProcess", "AttachProcess", "WriteStdin", "SignalProcess", "ResizeTerminal", "Upload", "Download", "Forward", "Wake":
 		return &pb.GetSessionRequest{Id: at.session}
 	case "ListApprovals", "WatchApprovals":

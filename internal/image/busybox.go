@@ -28,10 +28,12 @@ import (
 
 const (
 	busyboxVariable = "BULKHEAD_BUSYBOX"
-	busyboxFix      = "run `make setup`, install Debian's busybox-static, or set " + busyboxVariable + " to a static busybox"
+	busyboxFix      = "run lib/bulkhead/fetch-guest or, in a clone, `make setup`; or install Debian's busybox-static, or set " + busyboxVariable + " to a static busybox"
 
 	busyboxPasswd = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n"
 	busyboxGroup  = "root:x:0:\nnobody:x:65534:\n"
+	// busyboxBash is for clients that always ask for bash, such as the E2B SDKs. They get busybox's shell.
+	busyboxBash = "#!/bin/sh\nexec /bin/sh \"$@\"\n"
 )
 
 // buildBusybox makes an image of the host's busybox. Its digest depends on that binary alone.
@@ -129,6 +131,10 @@ func busyboxLayer(binary []byte, applets []string) ([]byte, error) {
 	)
 	for _, applet := range applets {
 		files = append(files, file{kind: tar.TypeSymlink, name: "bin/" + applet, target: "busybox", mode: 0o777})
+	}
+
+	if !slices.Contains(applets, "bash") {
+		files = append(files, file{kind: tar.TypeReg, name: "bin/bash", mode: 0o755, content: []byte(busyboxBash)})
 	}
 
 	var layer bytes.Buffer

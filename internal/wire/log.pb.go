@@ -137,6 +137,7 @@ type Command struct {
 	//	*Command_ReviewArtifact
 	//	*Command_RecordDrill
 	//	*Command_CountTraffic
+	//	*Command_SetTimeout
 	Kind          isCommand_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -611,6 +612,15 @@ func (x *Command) GetCountTraffic() *CountTraffic {
 	return nil
 }
 
+func (x *Command) GetSetTimeout() *SetTimeout {
+	if x != nil {
+		if x, ok := x.Kind.(*Command_SetTimeout); ok {
+			return x.SetTimeout
+		}
+	}
+	return nil
+}
+
 type isCommand_Kind interface {
 	isCommand_Kind()
 }
@@ -807,6 +817,10 @@ type Command_CountTraffic struct {
 	CountTraffic *CountTraffic `protobuf:"bytes,46,opt,name=count_traffic,json=countTraffic,proto3,oneof"`
 }
 
+type Command_SetTimeout struct {
+	SetTimeout *SetTimeout `protobuf:"bytes,33,opt,name=set_timeout,json=setTimeout,proto3,oneof"`
+}
+
 func (*Command_Bootstrap) isCommand_Kind() {}
 
 func (*Command_SetLease) isCommand_Kind() {}
@@ -902,6 +916,8 @@ func (*Command_ReviewArtifact) isCommand_Kind() {}
 func (*Command_RecordDrill) isCommand_Kind() {}
 
 func (*Command_CountTraffic) isCommand_Kind() {}
+
+func (*Command_SetTimeout) isCommand_Kind() {}
 
 type Bootstrap struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2071,6 +2087,67 @@ func (x *StopSession) GetWho() string {
 	return ""
 }
 
+type SetTimeout struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// Absent for none.
+	Length        *durationpb.Duration `protobuf:"bytes,2,opt,name=length,proto3" json:"length,omitempty"`
+	OnlyLonger    bool                 `protobuf:"varint,3,opt,name=only_longer,json=onlyLonger,proto3" json:"only_longer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetTimeout) Reset() {
+	*x = SetTimeout{}
+	mi := &file_log_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetTimeout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetTimeout) ProtoMessage() {}
+
+func (x *SetTimeout) ProtoReflect() protoreflect.Message {
+	mi := &file_log_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetTimeout.ProtoReflect.Descriptor instead.
+func (*SetTimeout) Descriptor() ([]byte, []int) {
+	return file_log_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *SetTimeout) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *SetTimeout) GetLength() *durationpb.Duration {
+	if x != nil {
+		return x.Length
+	}
+	return nil
+}
+
+func (x *SetTimeout) GetOnlyLonger() bool {
+	if x != nil {
+		return x.OnlyLonger
+	}
+	return false
+}
+
 type DrainNode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -2084,7 +2161,7 @@ type DrainNode struct {
 
 func (x *DrainNode) Reset() {
 	*x = DrainNode{}
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2096,7 +2173,7 @@ func (x *DrainNode) String() string {
 func (*DrainNode) ProtoMessage() {}
 
 func (x *DrainNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[20]
+	mi := &file_log_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2109,7 +2186,7 @@ func (x *DrainNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainNode.ProtoReflect.Descriptor instead.
 func (*DrainNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{20}
+	return file_log_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DrainNode) GetName() string {
@@ -2149,7 +2226,7 @@ type CancelDrain struct {
 
 func (x *CancelDrain) Reset() {
 	*x = CancelDrain{}
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2161,7 +2238,7 @@ func (x *CancelDrain) String() string {
 func (*CancelDrain) ProtoMessage() {}
 
 func (x *CancelDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[21]
+	mi := &file_log_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2174,7 +2251,7 @@ func (x *CancelDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelDrain.ProtoReflect.Descriptor instead.
 func (*CancelDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{21}
+	return file_log_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CancelDrain) GetName() string {
@@ -2196,7 +2273,7 @@ type ExpireDrain struct {
 
 func (x *ExpireDrain) Reset() {
 	*x = ExpireDrain{}
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2208,7 +2285,7 @@ func (x *ExpireDrain) String() string {
 func (*ExpireDrain) ProtoMessage() {}
 
 func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[22]
+	mi := &file_log_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2221,7 +2298,7 @@ func (x *ExpireDrain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExpireDrain.ProtoReflect.Descriptor instead.
 func (*ExpireDrain) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{22}
+	return file_log_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ExpireDrain) GetName() string {
@@ -2247,7 +2324,7 @@ type ReleaseNode struct {
 
 func (x *ReleaseNode) Reset() {
 	*x = ReleaseNode{}
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2259,7 +2336,7 @@ func (x *ReleaseNode) String() string {
 func (*ReleaseNode) ProtoMessage() {}
 
 func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[23]
+	mi := &file_log_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2272,7 +2349,7 @@ func (x *ReleaseNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseNode.ProtoReflect.Descriptor instead.
 func (*ReleaseNode) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{23}
+	return file_log_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReleaseNode) GetName() string {
@@ -2292,7 +2369,7 @@ type RecordErasure struct {
 
 func (x *RecordErasure) Reset() {
 	*x = RecordErasure{}
-	mi := &file_log_proto_msgTypes[24]
+	mi := &file_log_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2304,7 +2381,7 @@ func (x *RecordErasure) String() string {
 func (*RecordErasure) ProtoMessage() {}
 
 func (x *RecordErasure) ProtoReflect() protoreflect.Message {
-	mi := &file_log_proto_msgTypes[24]
+	mi := &file_log_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2317,7 +2394,7 @@ func (x *RecordErasure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordErasure.ProtoReflect.Descriptor instead.
 func (*RecordErasure) Descriptor() ([]byte, []int) {
-	return file_log_proto_rawDescGZIP(), []int{24}
+	return file_log_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RecordErasure) GetName() string {
@@ -2344,7 +2421,7 @@ const file_log_proto_rawDesc = "" +
 	"\x05Batch\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1b\n" +
 	"\tunix_nano\x18\x02 \x01(\x03R\bunixNano\x125\n" +
-	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\x84\x1a\n" +
+	"\bcommands\x18\x03 \x03(\v2\x19.bulkhead.wire.v1.CommandR\bcommands\"\xc5\x1a\n" +
 	"\aCommand\x12;\n" +
 	"\tbootstrap\x18\x01 \x01(\v2\x1b.bulkhead.wire.v1.BootstrapH\x00R\tbootstrap\x129\n" +
 	"\tset_lease\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.SetLeaseH\x00R\bsetLease\x129\n" +
@@ -2400,7 +2477,9 @@ const file_log_proto_rawDesc = "" +
 	"take_trips\x18K \x01(\v2\x1b.bulkhead.wire.v1.TakeTripsH\x00R\ttakeTrips\x12K\n" +
 	"\x0freview_artifact\x18U \x01(\v2 .bulkhead.wire.v1.ReviewArtifactH\x00R\x0ereviewArtifact\x12B\n" +
 	"\frecord_drill\x18_ \x01(\v2\x1d.bulkhead.wire.v1.RecordDrillH\x00R\vrecordDrill\x12E\n" +
-	"\rcount_traffic\x18. \x01(\v2\x1e.bulkhead.wire.v1.CountTrafficH\x00R\fcountTrafficB\x06\n" +
+	"\rcount_traffic\x18. \x01(\v2\x1e.bulkhead.wire.v1.CountTrafficH\x00R\fcountTraffic\x12?\n" +
+	"\vset_timeout\x18! \x01(\v2\x1c.bulkhead.wire.v1.SetTimeoutH\x00R\n" +
+	"setTimeoutB\x06\n" +
 	"\x04kind\"u\n" +
 	"\tBootstrap\x123\n" +
 	"\acluster\x18\x01 \x01(\v2\x19.bulkhead.wire.v1.ClusterR\acluster\x123\n" +
@@ -2487,7 +2566,13 @@ const file_log_proto_rawDesc = "" +
 	"\vStopSession\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12\x10\n" +
-	"\x03who\x18\x03 \x01(\tR\x03who\"\x99\x01\n" +
+	"\x03who\x18\x03 \x01(\tR\x03who\"z\n" +
+	"\n" +
+	"SetTimeout\x12\x18\n" +
+	"\asession\x18\x01 \x01(\tR\asession\x121\n" +
+	"\x06length\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x1f\n" +
+	"\vonly_longer\x18\x03 \x01(\bR\n" +
+	"onlyLonger\"\x99\x01\n" +
 	"\tDrainNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03who\x18\x02 \x01(\tR\x03who\x125\n" +
@@ -2516,7 +2601,7 @@ func file_log_proto_rawDescGZIP() []byte {
 	return file_log_proto_rawDescData
 }
 
-var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_log_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_log_proto_goTypes = []any{
 	(*Batch)(nil),               // 0: bulkhead.wire.v1.Batch
 	(*Command)(nil),             // 1: bulkhead.wire.v1.Command
@@ -2538,122 +2623,125 @@ var file_log_proto_goTypes = []any{
 	(*PlacedSession)(nil),       // 17: bulkhead.wire.v1.PlacedSession
 	(*ReportSessions)(nil),      // 18: bulkhead.wire.v1.ReportSessions
 	(*StopSession)(nil),         // 19: bulkhead.wire.v1.StopSession
-	(*DrainNode)(nil),           // 20: bulkhead.wire.v1.DrainNode
-	(*CancelDrain)(nil),         // 21: bulkhead.wire.v1.CancelDrain
-	(*ExpireDrain)(nil),         // 22: bulkhead.wire.v1.ExpireDrain
-	(*ReleaseNode)(nil),         // 23: bulkhead.wire.v1.ReleaseNode
-	(*RecordErasure)(nil),       // 24: bulkhead.wire.v1.RecordErasure
-	(*JoinGrant)(nil),           // 25: bulkhead.wire.v1.JoinGrant
-	(*JoinNode)(nil),            // 26: bulkhead.wire.v1.JoinNode
-	(*AddHold)(nil),             // 27: bulkhead.wire.v1.AddHold
-	(*LiftHolds)(nil),           // 28: bulkhead.wire.v1.LiftHolds
-	(*Token)(nil),               // 29: bulkhead.wire.v1.Token
-	(*RevokeToken)(nil),         // 30: bulkhead.wire.v1.RevokeToken
-	(*ConfirmToken)(nil),        // 31: bulkhead.wire.v1.ConfirmToken
-	(*RevokeJoinGrant)(nil),     // 32: bulkhead.wire.v1.RevokeJoinGrant
-	(*AdvanceRamp)(nil),         // 33: bulkhead.wire.v1.AdvanceRamp
-	(*ConfirmReceipts)(nil),     // 34: bulkhead.wire.v1.ConfirmReceipts
-	(*LoseNode)(nil),            // 35: bulkhead.wire.v1.LoseNode
-	(*Recover)(nil),             // 36: bulkhead.wire.v1.Recover
-	(*RaiseEpoch)(nil),          // 37: bulkhead.wire.v1.RaiseEpoch
-	(*ConfirmNode)(nil),         // 38: bulkhead.wire.v1.ConfirmNode
-	(*ChangeGateway)(nil),       // 39: bulkhead.wire.v1.ChangeGateway
-	(*SealedSecret)(nil),        // 40: bulkhead.wire.v1.SealedSecret
-	(*DeleteSecret)(nil),        // 41: bulkhead.wire.v1.DeleteSecret
-	(*AnchorTrail)(nil),         // 42: bulkhead.wire.v1.AnchorTrail
-	(*AdmitNomadTask)(nil),      // 43: bulkhead.wire.v1.AdmitNomadTask
-	(*OrderNomadStop)(nil),      // 44: bulkhead.wire.v1.OrderNomadStop
-	(*SettleNomadStop)(nil),     // 45: bulkhead.wire.v1.SettleNomadStop
-	(*FollowNomadDrain)(nil),    // 46: bulkhead.wire.v1.FollowNomadDrain
-	(*TakeTrips)(nil),           // 47: bulkhead.wire.v1.TakeTrips
-	(*ReviewArtifact)(nil),      // 48: bulkhead.wire.v1.ReviewArtifact
-	(*RecordDrill)(nil),         // 49: bulkhead.wire.v1.RecordDrill
-	(*CountTraffic)(nil),        // 50: bulkhead.wire.v1.CountTraffic
-	(*durationpb.Duration)(nil), // 51: google.protobuf.Duration
-	(*v1.Fleet)(nil),            // 52: bulkhead.v1.Fleet
-	(*RegisterRequest)(nil),     // 53: bulkhead.wire.v1.RegisterRequest
-	(*v1.SessionSpec)(nil),      // 54: bulkhead.v1.SessionSpec
-	(*Placement)(nil),           // 55: bulkhead.wire.v1.Placement
-	(*SessionStatus)(nil),       // 56: bulkhead.wire.v1.SessionStatus
+	(*SetTimeout)(nil),          // 20: bulkhead.wire.v1.SetTimeout
+	(*DrainNode)(nil),           // 21: bulkhead.wire.v1.DrainNode
+	(*CancelDrain)(nil),         // 22: bulkhead.wire.v1.CancelDrain
+	(*ExpireDrain)(nil),         // 23: bulkhead.wire.v1.ExpireDrain
+	(*ReleaseNode)(nil),         // 24: bulkhead.wire.v1.ReleaseNode
+	(*RecordErasure)(nil),       // 25: bulkhead.wire.v1.RecordErasure
+	(*JoinGrant)(nil),           // 26: bulkhead.wire.v1.JoinGrant
+	(*JoinNode)(nil),            // 27: bulkhead.wire.v1.JoinNode
+	(*AddHold)(nil),             // 28: bulkhead.wire.v1.AddHold
+	(*LiftHolds)(nil),           // 29: bulkhead.wire.v1.LiftHolds
+	(*Token)(nil),               // 30: bulkhead.wire.v1.Token
+	(*RevokeToken)(nil),         // 31: bulkhead.wire.v1.RevokeToken
+	(*ConfirmToken)(nil),        // 32: bulkhead.wire.v1.ConfirmToken
+	(*RevokeJoinGrant)(nil),     // 33: bulkhead.wire.v1.RevokeJoinGrant
+	(*AdvanceRamp)(nil),         // 34: bulkhead.wire.v1.AdvanceRamp
+	(*ConfirmReceipts)(nil),     // 35: bulkhead.wire.v1.ConfirmReceipts
+	(*LoseNode)(nil),            // 36: bulkhead.wire.v1.LoseNode
+	(*Recover)(nil),             // 37: bulkhead.wire.v1.Recover
+	(*RaiseEpoch)(nil),          // 38: bulkhead.wire.v1.RaiseEpoch
+	(*ConfirmNode)(nil),         // 39: bulkhead.wire.v1.ConfirmNode
+	(*ChangeGateway)(nil),       // 40: bulkhead.wire.v1.ChangeGateway
+	(*SealedSecret)(nil),        // 41: bulkhead.wire.v1.SealedSecret
+	(*DeleteSecret)(nil),        // 42: bulkhead.wire.v1.DeleteSecret
+	(*AnchorTrail)(nil),         // 43: bulkhead.wire.v1.AnchorTrail
+	(*AdmitNomadTask)(nil),      // 44: bulkhead.wire.v1.AdmitNomadTask
+	(*OrderNomadStop)(nil),      // 45: bulkhead.wire.v1.OrderNomadStop
+	(*SettleNomadStop)(nil),     // 46: bulkhead.wire.v1.SettleNomadStop
+	(*FollowNomadDrain)(nil),    // 47: bulkhead.wire.v1.FollowNomadDrain
+	(*TakeTrips)(nil),           // 48: bulkhead.wire.v1.TakeTrips
+	(*ReviewArtifact)(nil),      // 49: bulkhead.wire.v1.ReviewArtifact
+	(*RecordDrill)(nil),         // 50: bulkhead.wire.v1.RecordDrill
+	(*CountTraffic)(nil),        // 51: bulkhead.wire.v1.CountTraffic
+	(*durationpb.Duration)(nil), // 52: google.protobuf.Duration
+	(*v1.Fleet)(nil),            // 53: bulkhead.v1.Fleet
+	(*RegisterRequest)(nil),     // 54: bulkhead.wire.v1.RegisterRequest
+	(*v1.SessionSpec)(nil),      // 55: bulkhead.v1.SessionSpec
+	(*Placement)(nil),           // 56: bulkhead.wire.v1.Placement
+	(*SessionStatus)(nil),       // 57: bulkhead.wire.v1.SessionStatus
 }
 var file_log_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.wire.v1.Batch.commands:type_name -> bulkhead.wire.v1.Command
 	2,  // 1: bulkhead.wire.v1.Command.bootstrap:type_name -> bulkhead.wire.v1.Bootstrap
 	7,  // 2: bulkhead.wire.v1.Command.set_lease:type_name -> bulkhead.wire.v1.SetLease
 	11, // 3: bulkhead.wire.v1.Command.set_fleet:type_name -> bulkhead.wire.v1.SetFleet
-	25, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
-	26, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
+	26, // 4: bulkhead.wire.v1.Command.add_join_grant:type_name -> bulkhead.wire.v1.JoinGrant
+	27, // 5: bulkhead.wire.v1.Command.join_node:type_name -> bulkhead.wire.v1.JoinNode
 	12, // 6: bulkhead.wire.v1.Command.register_node:type_name -> bulkhead.wire.v1.RegisterNode
 	13, // 7: bulkhead.wire.v1.Command.remove_node:type_name -> bulkhead.wire.v1.RemoveNode
 	14, // 8: bulkhead.wire.v1.Command.create_sessions:type_name -> bulkhead.wire.v1.CreateSessions
 	15, // 9: bulkhead.wire.v1.Command.place_sessions:type_name -> bulkhead.wire.v1.PlaceSessions
 	18, // 10: bulkhead.wire.v1.Command.report_sessions:type_name -> bulkhead.wire.v1.ReportSessions
 	19, // 11: bulkhead.wire.v1.Command.stop_session:type_name -> bulkhead.wire.v1.StopSession
-	27, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
-	28, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
-	20, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
-	21, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
-	22, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
-	23, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
-	24, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
-	29, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
-	30, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
-	31, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
-	32, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
-	33, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
-	34, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
-	35, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
-	36, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
-	37, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
-	38, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
+	28, // 12: bulkhead.wire.v1.Command.add_hold:type_name -> bulkhead.wire.v1.AddHold
+	29, // 13: bulkhead.wire.v1.Command.lift_holds:type_name -> bulkhead.wire.v1.LiftHolds
+	21, // 14: bulkhead.wire.v1.Command.drain_node:type_name -> bulkhead.wire.v1.DrainNode
+	22, // 15: bulkhead.wire.v1.Command.cancel_drain:type_name -> bulkhead.wire.v1.CancelDrain
+	23, // 16: bulkhead.wire.v1.Command.expire_drain:type_name -> bulkhead.wire.v1.ExpireDrain
+	24, // 17: bulkhead.wire.v1.Command.release_node:type_name -> bulkhead.wire.v1.ReleaseNode
+	25, // 18: bulkhead.wire.v1.Command.record_erasure:type_name -> bulkhead.wire.v1.RecordErasure
+	30, // 19: bulkhead.wire.v1.Command.add_token:type_name -> bulkhead.wire.v1.Token
+	31, // 20: bulkhead.wire.v1.Command.revoke_token:type_name -> bulkhead.wire.v1.RevokeToken
+	32, // 21: bulkhead.wire.v1.Command.confirm_token:type_name -> bulkhead.wire.v1.ConfirmToken
+	33, // 22: bulkhead.wire.v1.Command.revoke_join_grant:type_name -> bulkhead.wire.v1.RevokeJoinGrant
+	34, // 23: bulkhead.wire.v1.Command.advance_ramp:type_name -> bulkhead.wire.v1.AdvanceRamp
+	35, // 24: bulkhead.wire.v1.Command.confirm_receipts:type_name -> bulkhead.wire.v1.ConfirmReceipts
+	36, // 25: bulkhead.wire.v1.Command.lose_node:type_name -> bulkhead.wire.v1.LoseNode
+	37, // 26: bulkhead.wire.v1.Command.recover:type_name -> bulkhead.wire.v1.Recover
+	38, // 27: bulkhead.wire.v1.Command.raise_epoch:type_name -> bulkhead.wire.v1.RaiseEpoch
+	39, // 28: bulkhead.wire.v1.Command.confirm_node:type_name -> bulkhead.wire.v1.ConfirmNode
 	9,  // 29: bulkhead.wire.v1.Command.add_server_grant:type_name -> bulkhead.wire.v1.ServerGrant
 	10, // 30: bulkhead.wire.v1.Command.use_server_grant:type_name -> bulkhead.wire.v1.UseServerGrant
 	8,  // 31: bulkhead.wire.v1.Command.raise_log_version:type_name -> bulkhead.wire.v1.RaiseLogVersion
-	29, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
-	26, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
-	39, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
-	40, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
-	41, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
-	27, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
-	28, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
+	30, // 32: bulkhead.wire.v1.Command.add_rescue_token:type_name -> bulkhead.wire.v1.Token
+	27, // 33: bulkhead.wire.v1.Command.join_gateway:type_name -> bulkhead.wire.v1.JoinNode
+	40, // 34: bulkhead.wire.v1.Command.change_gateway:type_name -> bulkhead.wire.v1.ChangeGateway
+	41, // 35: bulkhead.wire.v1.Command.put_secret:type_name -> bulkhead.wire.v1.SealedSecret
+	42, // 36: bulkhead.wire.v1.Command.delete_secret:type_name -> bulkhead.wire.v1.DeleteSecret
+	28, // 37: bulkhead.wire.v1.Command.supervise:type_name -> bulkhead.wire.v1.AddHold
+	29, // 38: bulkhead.wire.v1.Command.unsupervise:type_name -> bulkhead.wire.v1.LiftHolds
 	6,  // 39: bulkhead.wire.v1.Command.set_signing_keys:type_name -> bulkhead.wire.v1.SetSigningKeys
-	42, // 40: bulkhead.wire.v1.Command.anchor_trail:type_name -> bulkhead.wire.v1.AnchorTrail
-	43, // 41: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
-	44, // 42: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
-	45, // 43: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
-	46, // 44: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
-	47, // 45: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
-	48, // 46: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
-	49, // 47: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
-	50, // 48: bulkhead.wire.v1.Command.count_traffic:type_name -> bulkhead.wire.v1.CountTraffic
-	3,  // 49: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
-	29, // 50: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
-	51, // 51: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
-	4,  // 52: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
-	5,  // 53: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 54: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 55: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 56: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
-	5,  // 57: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
-	51, // 58: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
-	52, // 59: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
-	53, // 60: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
-	54, // 61: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
-	40, // 62: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
-	17, // 63: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
-	17, // 64: bulkhead.wire.v1.PlaceSessions.wakes:type_name -> bulkhead.wire.v1.PlacedSession
-	16, // 65: bulkhead.wire.v1.PlaceSessions.warm:type_name -> bulkhead.wire.v1.PlacedWarmVM
-	55, // 66: bulkhead.wire.v1.PlacedWarmVM.placement:type_name -> bulkhead.wire.v1.Placement
-	55, // 67: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
-	56, // 68: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	51, // 69: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
-	51, // 70: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
-	51, // 71: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
-	72, // [72:72] is the sub-list for method output_type
-	72, // [72:72] is the sub-list for method input_type
-	72, // [72:72] is the sub-list for extension type_name
-	72, // [72:72] is the sub-list for extension extendee
-	0,  // [0:72] is the sub-list for field type_name
+	43, // 40: bulkhead.wire.v1.Command.anchor_trail:type_name -> bulkhead.wire.v1.AnchorTrail
+	44, // 41: bulkhead.wire.v1.Command.admit_nomad_task:type_name -> bulkhead.wire.v1.AdmitNomadTask
+	45, // 42: bulkhead.wire.v1.Command.order_nomad_stop:type_name -> bulkhead.wire.v1.OrderNomadStop
+	46, // 43: bulkhead.wire.v1.Command.settle_nomad_stop:type_name -> bulkhead.wire.v1.SettleNomadStop
+	47, // 44: bulkhead.wire.v1.Command.follow_nomad_drain:type_name -> bulkhead.wire.v1.FollowNomadDrain
+	48, // 45: bulkhead.wire.v1.Command.take_trips:type_name -> bulkhead.wire.v1.TakeTrips
+	49, // 46: bulkhead.wire.v1.Command.review_artifact:type_name -> bulkhead.wire.v1.ReviewArtifact
+	50, // 47: bulkhead.wire.v1.Command.record_drill:type_name -> bulkhead.wire.v1.RecordDrill
+	51, // 48: bulkhead.wire.v1.Command.count_traffic:type_name -> bulkhead.wire.v1.CountTraffic
+	20, // 49: bulkhead.wire.v1.Command.set_timeout:type_name -> bulkhead.wire.v1.SetTimeout
+	3,  // 50: bulkhead.wire.v1.Bootstrap.cluster:type_name -> bulkhead.wire.v1.Cluster
+	30, // 51: bulkhead.wire.v1.Bootstrap.operator:type_name -> bulkhead.wire.v1.Token
+	52, // 52: bulkhead.wire.v1.Cluster.lease:type_name -> google.protobuf.Duration
+	4,  // 53: bulkhead.wire.v1.Cluster.limits:type_name -> bulkhead.wire.v1.Limits
+	5,  // 54: bulkhead.wire.v1.Cluster.ca:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 55: bulkhead.wire.v1.Cluster.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 56: bulkhead.wire.v1.Cluster.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 57: bulkhead.wire.v1.SetSigningKeys.x509_keys:type_name -> bulkhead.wire.v1.SigningKey
+	5,  // 58: bulkhead.wire.v1.SetSigningKeys.jwt_keys:type_name -> bulkhead.wire.v1.SigningKey
+	52, // 59: bulkhead.wire.v1.SetLease.lease:type_name -> google.protobuf.Duration
+	53, // 60: bulkhead.wire.v1.SetFleet.fleet:type_name -> bulkhead.v1.Fleet
+	54, // 61: bulkhead.wire.v1.RegisterNode.offer:type_name -> bulkhead.wire.v1.RegisterRequest
+	55, // 62: bulkhead.wire.v1.CreateSessions.specs:type_name -> bulkhead.v1.SessionSpec
+	41, // 63: bulkhead.wire.v1.CreateSessions.secrets:type_name -> bulkhead.wire.v1.SealedSecret
+	17, // 64: bulkhead.wire.v1.PlaceSessions.sessions:type_name -> bulkhead.wire.v1.PlacedSession
+	17, // 65: bulkhead.wire.v1.PlaceSessions.wakes:type_name -> bulkhead.wire.v1.PlacedSession
+	16, // 66: bulkhead.wire.v1.PlaceSessions.warm:type_name -> bulkhead.wire.v1.PlacedWarmVM
+	56, // 67: bulkhead.wire.v1.PlacedWarmVM.placement:type_name -> bulkhead.wire.v1.Placement
+	56, // 68: bulkhead.wire.v1.PlacedSession.placement:type_name -> bulkhead.wire.v1.Placement
+	57, // 69: bulkhead.wire.v1.ReportSessions.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	52, // 70: bulkhead.wire.v1.StopSession.grace:type_name -> google.protobuf.Duration
+	52, // 71: bulkhead.wire.v1.SetTimeout.length:type_name -> google.protobuf.Duration
+	52, // 72: bulkhead.wire.v1.DrainNode.deadline:type_name -> google.protobuf.Duration
+	52, // 73: bulkhead.wire.v1.DrainNode.grace:type_name -> google.protobuf.Duration
+	74, // [74:74] is the sub-list for method output_type
+	74, // [74:74] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_log_proto_init() }
@@ -2722,6 +2810,7 @@ func file_log_proto_init() {
 		(*Command_ReviewArtifact)(nil),
 		(*Command_RecordDrill)(nil),
 		(*Command_CountTraffic)(nil),
+		(*Command_SetTimeout)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2729,7 +2818,7 @@ func file_log_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_log_proto_rawDesc), len(file_log_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -209,7 +209,9 @@ type Run struct {
 	Wakes uint64   `protobuf:"varint,14,opt,name=wakes,proto3" json:"wakes,omitempty"`
 	Cpus  []uint32 `protobuf:"varint,15,rep,packed,name=cpus,proto3" json:"cpus,omitempty"`
 	// That turn is over, and the servers may have been told.
-	Parked        bool `protobuf:"varint,16,opt,name=parked,proto3" json:"parked,omitempty"`
+	Parked bool `protobuf:"varint,16,opt,name=parked,proto3" json:"parked,omitempty"`
+	// What elapsed was when the assignment's timeout began.
+	TimeoutFrom   *durationpb.Duration `protobuf:"bytes,17,opt,name=timeout_from,json=timeoutFrom,proto3" json:"timeout_from,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -356,6 +358,13 @@ func (x *Run) GetParked() bool {
 	return false
 }
 
+func (x *Run) GetTimeoutFrom() *durationpb.Duration {
+	if x != nil {
+		return x.TimeoutFrom
+	}
+	return nil
+}
+
 // Followed is the latest position that a node has acted on, whether or not it has any session.
 type Followed struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -480,7 +489,7 @@ const file_node_proto_rawDesc = "" +
 	"\aservers\x18\b \x03(\tR\aservers\"9\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
-	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x81\x04\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\xbf\x04\n" +
 	"\x03Run\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12<\n" +
 	"\n" +
@@ -500,7 +509,8 @@ const file_node_proto_rawDesc = "" +
 	"\x06ca_key\x18\r \x01(\fR\x05caKey\x12\x14\n" +
 	"\x05wakes\x18\x0e \x01(\x04R\x05wakes\x12\x12\n" +
 	"\x04cpus\x18\x0f \x03(\rR\x04cpus\x12\x16\n" +
-	"\x06parked\x18\x10 \x01(\bR\x06parked\"\\\n" +
+	"\x06parked\x18\x10 \x01(\bR\x06parked\x12<\n" +
+	"\ftimeout_from\x18\x11 \x01(\v2\x19.google.protobuf.DurationR\vtimeoutFrom\"\\\n" +
 	"\bFollowed\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\"L\n" +
@@ -540,13 +550,14 @@ var file_node_proto_depIdxs = []int32{
 	7,  // 2: bulkhead.wire.v1.Run.elapsed:type_name -> google.protobuf.Duration
 	8,  // 3: bulkhead.wire.v1.Run.outcome:type_name -> bulkhead.wire.v1.Outcome
 	9,  // 4: bulkhead.wire.v1.Run.position:type_name -> bulkhead.wire.v1.Position
-	9,  // 5: bulkhead.wire.v1.Followed.position:type_name -> bulkhead.wire.v1.Position
-	10, // 6: bulkhead.wire.v1.LocalHold.hold:type_name -> bulkhead.v1.Hold
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	7,  // 5: bulkhead.wire.v1.Run.timeout_from:type_name -> google.protobuf.Duration
+	9,  // 6: bulkhead.wire.v1.Followed.position:type_name -> bulkhead.wire.v1.Position
+	10, // 7: bulkhead.wire.v1.LocalHold.hold:type_name -> bulkhead.v1.Hold
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_node_proto_init() }

@@ -975,7 +975,8 @@ type Assignment struct {
 	// How often it has been given cores again. With the placement's CPUs, it names one turn on them.
 	Wakes uint64 `protobuf:"varint,13,opt,name=wakes,proto3" json:"wakes,omitempty"`
 	// The servers know that it waits for cores.
-	Waking        bool `protobuf:"varint,14,opt,name=waking,proto3" json:"waking,omitempty"`
+	Waking        bool     `protobuf:"varint,14,opt,name=waking,proto3" json:"waking,omitempty"`
+	Timeout       *Timeout `protobuf:"bytes,15,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1108,6 +1109,76 @@ func (x *Assignment) GetWaking() bool {
 	return false
 }
 
+func (x *Assignment) GetTimeout() *Timeout {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+// Timeout ends a session before its pool's ttl does.
+type Timeout struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node counts it from the end of the boot, and afresh whenever it sees another sequence.
+	Length   *durationpb.Duration `protobuf:"bytes,1,opt,name=length,proto3" json:"length,omitempty"`
+	Sequence uint64               `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// How long the session had run when this was set, by the servers' reckoning.
+	Ran           *durationpb.Duration `protobuf:"bytes,3,opt,name=ran,proto3" json:"ran,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Timeout) Reset() {
+	*x = Timeout{}
+	mi := &file_sync_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Timeout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Timeout) ProtoMessage() {}
+
+func (x *Timeout) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
+func (*Timeout) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Timeout) GetLength() *durationpb.Duration {
+	if x != nil {
+		return x.Length
+	}
+	return nil
+}
+
+func (x *Timeout) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *Timeout) GetRan() *durationpb.Duration {
+	if x != nil {
+		return x.Ran
+	}
+	return nil
+}
+
 // Termination is an order to end a session.
 type Termination struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1126,7 +1197,7 @@ type Termination struct {
 
 func (x *Termination) Reset() {
 	*x = Termination{}
-	mi := &file_sync_proto_msgTypes[16]
+	mi := &file_sync_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1209,7 @@ func (x *Termination) String() string {
 func (*Termination) ProtoMessage() {}
 
 func (x *Termination) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[16]
+	mi := &file_sync_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1222,7 @@ func (x *Termination) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Termination.ProtoReflect.Descriptor instead.
 func (*Termination) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{16}
+	return file_sync_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Termination) GetRevoke() bool {
@@ -1198,14 +1269,16 @@ type RenewRequest struct {
 	// The tenant that a claimable node has run, by its own record.
 	ClaimedBy string `protobuf:"bytes,3,opt,name=claimed_by,json=claimedBy,proto3" json:"claimed_by,omitempty"`
 	// How many tunnels a gateway has open.
-	Tunnels       uint32 `protobuf:"varint,4,opt,name=tunnels,proto3" json:"tunnels,omitempty"`
+	Tunnels uint32 `protobuf:"varint,4,opt,name=tunnels,proto3" json:"tunnels,omitempty"`
+	// The images that a node is getting ready, for the sessions that wait to be told.
+	Pulls         []*ImagePull `protobuf:"bytes,5,rep,name=pulls,proto3" json:"pulls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_sync_proto_msgTypes[17]
+	mi := &file_sync_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +1290,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[17]
+	mi := &file_sync_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +1303,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{17}
+	return file_sync_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RenewRequest) GetProblem() string {
@@ -1261,6 +1334,82 @@ func (x *RenewRequest) GetTunnels() uint32 {
 	return 0
 }
 
+func (x *RenewRequest) GetPulls() []*ImagePull {
+	if x != nil {
+		return x.Pulls
+	}
+	return nil
+}
+
+// ImagePull counts compressed layers. Once all are fetched, the image is being unpacked.
+type ImagePull struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Image         string                 `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`
+	FetchedBytes  uint64                 `protobuf:"varint,3,opt,name=fetched_bytes,json=fetchedBytes,proto3" json:"fetched_bytes,omitempty"`
+	TotalBytes    uint64                 `protobuf:"varint,4,opt,name=total_bytes,json=totalBytes,proto3" json:"total_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImagePull) Reset() {
+	*x = ImagePull{}
+	mi := &file_sync_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImagePull) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImagePull) ProtoMessage() {}
+
+func (x *ImagePull) ProtoReflect() protoreflect.Message {
+	mi := &file_sync_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImagePull.ProtoReflect.Descriptor instead.
+func (*ImagePull) Descriptor() ([]byte, []int) {
+	return file_sync_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *ImagePull) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *ImagePull) GetImage() string {
+	if x != nil {
+		return x.Image
+	}
+	return ""
+}
+
+func (x *ImagePull) GetFetchedBytes() uint64 {
+	if x != nil {
+		return x.FetchedBytes
+	}
+	return 0
+}
+
+func (x *ImagePull) GetTotalBytes() uint64 {
+	if x != nil {
+		return x.TotalBytes
+	}
+	return 0
+}
+
 type RenewResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lease *durationpb.Duration   `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
@@ -1278,7 +1427,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_sync_proto_msgTypes[18]
+	mi := &file_sync_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1290,7 +1439,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[18]
+	mi := &file_sync_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1303,7 +1452,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{18}
+	return file_sync_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RenewResponse) GetLease() *durationpb.Duration {
@@ -1355,7 +1504,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_sync_proto_msgTypes[19]
+	mi := &file_sync_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1367,7 +1516,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[19]
+	mi := &file_sync_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1380,7 +1529,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{19}
+	return file_sync_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReportRequest) GetSessions() []*SessionStatus {
@@ -1424,7 +1573,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_sync_proto_msgTypes[20]
+	mi := &file_sync_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1436,7 +1585,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[20]
+	mi := &file_sync_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1449,7 +1598,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{20}
+	return file_sync_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Progress) GetFrozen() *Position {
@@ -1487,7 +1636,7 @@ type SessionStatus struct {
 
 func (x *SessionStatus) Reset() {
 	*x = SessionStatus{}
-	mi := &file_sync_proto_msgTypes[21]
+	mi := &file_sync_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1499,7 +1648,7 @@ func (x *SessionStatus) String() string {
 func (*SessionStatus) ProtoMessage() {}
 
 func (x *SessionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[21]
+	mi := &file_sync_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1512,7 +1661,7 @@ func (x *SessionStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SessionStatus.ProtoReflect.Descriptor instead.
 func (*SessionStatus) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{21}
+	return file_sync_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SessionStatus) GetSession() string {
@@ -1563,7 +1712,7 @@ type Parked struct {
 
 func (x *Parked) Reset() {
 	*x = Parked{}
-	mi := &file_sync_proto_msgTypes[22]
+	mi := &file_sync_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1575,7 +1724,7 @@ func (x *Parked) String() string {
 func (*Parked) ProtoMessage() {}
 
 func (x *Parked) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[22]
+	mi := &file_sync_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1588,7 +1737,7 @@ func (x *Parked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parked.ProtoReflect.Descriptor instead.
 func (*Parked) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{22}
+	return file_sync_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Parked) GetWakes() uint64 {
@@ -1620,7 +1769,7 @@ type Outcome struct {
 
 func (x *Outcome) Reset() {
 	*x = Outcome{}
-	mi := &file_sync_proto_msgTypes[23]
+	mi := &file_sync_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1632,7 +1781,7 @@ func (x *Outcome) String() string {
 func (*Outcome) ProtoMessage() {}
 
 func (x *Outcome) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[23]
+	mi := &file_sync_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1645,7 +1794,7 @@ func (x *Outcome) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outcome.ProtoReflect.Descriptor instead.
 func (*Outcome) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{23}
+	return file_sync_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Outcome) GetExitCode() int32 {
@@ -1691,7 +1840,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_sync_proto_msgTypes[24]
+	mi := &file_sync_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1703,7 +1852,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[24]
+	mi := &file_sync_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1716,7 +1865,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{24}
+	return file_sync_proto_rawDescGZIP(), []int{26}
 }
 
 type ConfirmErasureRequest struct {
@@ -1727,7 +1876,7 @@ type ConfirmErasureRequest struct {
 
 func (x *ConfirmErasureRequest) Reset() {
 	*x = ConfirmErasureRequest{}
-	mi := &file_sync_proto_msgTypes[25]
+	mi := &file_sync_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1739,7 +1888,7 @@ func (x *ConfirmErasureRequest) String() string {
 func (*ConfirmErasureRequest) ProtoMessage() {}
 
 func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[25]
+	mi := &file_sync_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1752,7 +1901,7 @@ func (x *ConfirmErasureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureRequest.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureRequest) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{25}
+	return file_sync_proto_rawDescGZIP(), []int{27}
 }
 
 type ConfirmErasureResponse struct {
@@ -1763,7 +1912,7 @@ type ConfirmErasureResponse struct {
 
 func (x *ConfirmErasureResponse) Reset() {
 	*x = ConfirmErasureResponse{}
-	mi := &file_sync_proto_msgTypes[26]
+	mi := &file_sync_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1775,7 +1924,7 @@ func (x *ConfirmErasureResponse) String() string {
 func (*ConfirmErasureResponse) ProtoMessage() {}
 
 func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sync_proto_msgTypes[26]
+	mi := &file_sync_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1788,7 +1937,7 @@ func (x *ConfirmErasureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfirmErasureResponse.ProtoReflect.Descriptor instead.
 func (*ConfirmErasureResponse) Descriptor() ([]byte, []int) {
-	return file_sync_proto_rawDescGZIP(), []int{26}
+	return file_sync_proto_rawDescGZIP(), []int{28}
 }
 
 var File_sync_proto protoreflect.FileDescriptor
@@ -1857,7 +2006,7 @@ const file_sync_proto_rawDesc = "" +
 	"\aawaited\x18\n" +
 	" \x01(\bR\aawaited\x12\x1c\n" +
 	"\tsuspended\x18\v \x01(\bR\tsuspended\x12\x12\n" +
-	"\x04mark\x18\f \x01(\fR\x04mark\"\xf3\x04\n" +
+	"\x04mark\x18\f \x01(\fR\x04mark\"\xa8\x05\n" +
 	"\n" +
 	"Assignment\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12,\n" +
@@ -1874,24 +2023,36 @@ const file_sync_proto_rawDesc = "" +
 	"\x05trips\x18\v \x03(\v2'.bulkhead.wire.v1.Assignment.TripsEntryR\x05trips\x12\x12\n" +
 	"\x04warm\x18\f \x01(\bR\x04warm\x12\x14\n" +
 	"\x05wakes\x18\r \x01(\x04R\x05wakes\x12\x16\n" +
-	"\x06waking\x18\x0e \x01(\bR\x06waking\x1a8\n" +
+	"\x06waking\x18\x0e \x01(\bR\x06waking\x123\n" +
+	"\atimeout\x18\x0f \x01(\v2\x19.bulkhead.wire.v1.TimeoutR\atimeout\x1a8\n" +
 	"\n" +
 	"TripsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xb2\x01\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\x85\x01\n" +
+	"\aTimeout\x121\n" +
+	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12+\n" +
+	"\x03ran\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03ran\"\xb2\x01\n" +
 	"\vTermination\x12\x16\n" +
 	"\x06revoke\x18\x01 \x01(\bR\x06revoke\x12/\n" +
 	"\x05grace\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12!\n" +
 	"\fwithout_thaw\x18\x03 \x01(\bR\vwithoutThaw\x12\x12\n" +
 	"\x04lost\x18\x04 \x01(\bR\x04lost\x12#\n" +
-	"\rkeep_evidence\x18\x05 \x01(\bR\fkeepEvidence\"\x95\x01\n" +
+	"\rkeep_evidence\x18\x05 \x01(\bR\fkeepEvidence\"\xc8\x01\n" +
 	"\fRenewRequest\x12\x18\n" +
 	"\aproblem\x18\x01 \x01(\tR\aproblem\x122\n" +
 	"\vlocal_holds\x18\x02 \x03(\v2\x11.bulkhead.v1.HoldR\n" +
 	"localHolds\x12\x1d\n" +
 	"\n" +
 	"claimed_by\x18\x03 \x01(\tR\tclaimedBy\x12\x18\n" +
-	"\atunnels\x18\x04 \x01(\rR\atunnels\"\xe4\x01\n" +
+	"\atunnels\x18\x04 \x01(\rR\atunnels\x121\n" +
+	"\x05pulls\x18\x05 \x03(\v2\x1b.bulkhead.wire.v1.ImagePullR\x05pulls\"\x7f\n" +
+	"\tImagePull\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05image\x18\x02 \x01(\tR\x05image\x12#\n" +
+	"\rfetched_bytes\x18\x03 \x01(\x04R\ffetchedBytes\x12\x1f\n" +
+	"\vtotal_bytes\x18\x04 \x01(\x04R\n" +
+	"totalBytes\"\xe4\x01\n" +
 	"\rRenewResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x126\n" +
 	"\bposition\x18\x02 \x01(\v2\x1a.bulkhead.wire.v1.PositionR\bposition\x12\x18\n" +
@@ -1950,7 +2111,7 @@ func file_sync_proto_rawDescGZIP() []byte {
 	return file_sync_proto_rawDescData
 }
 
-var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_sync_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_sync_proto_goTypes = []any{
 	(*BeckonRequest)(nil),            // 0: bulkhead.wire.v1.BeckonRequest
 	(*BeckonResponse)(nil),           // 1: bulkhead.wire.v1.BeckonResponse
@@ -1968,34 +2129,36 @@ var file_sync_proto_goTypes = []any{
 	(*FollowRequest)(nil),            // 13: bulkhead.wire.v1.FollowRequest
 	(*FollowResponse)(nil),           // 14: bulkhead.wire.v1.FollowResponse
 	(*Assignment)(nil),               // 15: bulkhead.wire.v1.Assignment
-	(*Termination)(nil),              // 16: bulkhead.wire.v1.Termination
-	(*RenewRequest)(nil),             // 17: bulkhead.wire.v1.RenewRequest
-	(*RenewResponse)(nil),            // 18: bulkhead.wire.v1.RenewResponse
-	(*ReportRequest)(nil),            // 19: bulkhead.wire.v1.ReportRequest
-	(*Progress)(nil),                 // 20: bulkhead.wire.v1.Progress
-	(*SessionStatus)(nil),            // 21: bulkhead.wire.v1.SessionStatus
-	(*Parked)(nil),                   // 22: bulkhead.wire.v1.Parked
-	(*Outcome)(nil),                  // 23: bulkhead.wire.v1.Outcome
-	(*ReportResponse)(nil),           // 24: bulkhead.wire.v1.ReportResponse
-	(*ConfirmErasureRequest)(nil),    // 25: bulkhead.wire.v1.ConfirmErasureRequest
-	(*ConfirmErasureResponse)(nil),   // 26: bulkhead.wire.v1.ConfirmErasureResponse
-	nil,                              // 27: bulkhead.wire.v1.Assignment.TripsEntry
-	(*v1.Partition)(nil),             // 28: bulkhead.v1.Partition
-	(*v1.Scope)(nil),                 // 29: bulkhead.v1.Scope
-	(*EgressUpdate)(nil),             // 30: bulkhead.wire.v1.EgressUpdate
-	(*v1.SessionSpec)(nil),           // 31: bulkhead.v1.SessionSpec
-	(*v1.Pool)(nil),                  // 32: bulkhead.v1.Pool
-	(*Grant)(nil),                    // 33: bulkhead.wire.v1.Grant
-	(*v1.Tripwires)(nil),             // 34: bulkhead.v1.Tripwires
-	(*durationpb.Duration)(nil),      // 35: google.protobuf.Duration
-	(*v1.Hold)(nil),                  // 36: bulkhead.v1.Hold
-	(*GatewayAddress)(nil),           // 37: bulkhead.wire.v1.GatewayAddress
-	(*TripReport)(nil),               // 38: bulkhead.wire.v1.TripReport
-	(*TrafficReport)(nil),            // 39: bulkhead.wire.v1.TrafficReport
-	(*ExportedPath)(nil),             // 40: bulkhead.wire.v1.ExportedPath
+	(*Timeout)(nil),                  // 16: bulkhead.wire.v1.Timeout
+	(*Termination)(nil),              // 17: bulkhead.wire.v1.Termination
+	(*RenewRequest)(nil),             // 18: bulkhead.wire.v1.RenewRequest
+	(*ImagePull)(nil),                // 19: bulkhead.wire.v1.ImagePull
+	(*RenewResponse)(nil),            // 20: bulkhead.wire.v1.RenewResponse
+	(*ReportRequest)(nil),            // 21: bulkhead.wire.v1.ReportRequest
+	(*Progress)(nil),                 // 22: bulkhead.wire.v1.Progress
+	(*SessionStatus)(nil),            // 23: bulkhead.wire.v1.SessionStatus
+	(*Parked)(nil),                   // 24: bulkhead.wire.v1.Parked
+	(*Outcome)(nil),                  // 25: bulkhead.wire.v1.Outcome
+	(*ReportResponse)(nil),           // 26: bulkhead.wire.v1.ReportResponse
+	(*ConfirmErasureRequest)(nil),    // 27: bulkhead.wire.v1.ConfirmErasureRequest
+	(*ConfirmErasureResponse)(nil),   // 28: bulkhead.wire.v1.ConfirmErasureResponse
+	nil,                              // 29: bulkhead.wire.v1.Assignment.TripsEntry
+	(*v1.Partition)(nil),             // 30: bulkhead.v1.Partition
+	(*v1.Scope)(nil),                 // 31: bulkhead.v1.Scope
+	(*EgressUpdate)(nil),             // 32: bulkhead.wire.v1.EgressUpdate
+	(*v1.SessionSpec)(nil),           // 33: bulkhead.v1.SessionSpec
+	(*v1.Pool)(nil),                  // 34: bulkhead.v1.Pool
+	(*Grant)(nil),                    // 35: bulkhead.wire.v1.Grant
+	(*v1.Tripwires)(nil),             // 36: bulkhead.v1.Tripwires
+	(*durationpb.Duration)(nil),      // 37: google.protobuf.Duration
+	(*v1.Hold)(nil),                  // 38: bulkhead.v1.Hold
+	(*GatewayAddress)(nil),           // 39: bulkhead.wire.v1.GatewayAddress
+	(*TripReport)(nil),               // 40: bulkhead.wire.v1.TripReport
+	(*TrafficReport)(nil),            // 41: bulkhead.wire.v1.TrafficReport
+	(*ExportedPath)(nil),             // 42: bulkhead.wire.v1.ExportedPath
 }
 var file_sync_proto_depIdxs = []int32{
-	28, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
+	30, // 0: bulkhead.wire.v1.JoinResponse.partition:type_name -> bulkhead.v1.Partition
 	9,  // 1: bulkhead.wire.v1.RegisterRequest.capacity:type_name -> bulkhead.wire.v1.Capacity
 	10, // 2: bulkhead.wire.v1.Capacity.cpus:type_name -> bulkhead.wire.v1.CPU
 	11, // 3: bulkhead.wire.v1.Capacity.memory:type_name -> bulkhead.wire.v1.Memory
@@ -2003,51 +2166,55 @@ var file_sync_proto_depIdxs = []int32{
 	2,  // 5: bulkhead.wire.v1.FollowRequest.seen:type_name -> bulkhead.wire.v1.Position
 	2,  // 6: bulkhead.wire.v1.FollowResponse.position:type_name -> bulkhead.wire.v1.Position
 	15, // 7: bulkhead.wire.v1.FollowResponse.assignments:type_name -> bulkhead.wire.v1.Assignment
-	29, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
-	30, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
-	31, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
-	32, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
+	31, // 8: bulkhead.wire.v1.FollowResponse.held:type_name -> bulkhead.v1.Scope
+	32, // 9: bulkhead.wire.v1.FollowResponse.egress:type_name -> bulkhead.wire.v1.EgressUpdate
+	33, // 10: bulkhead.wire.v1.Assignment.spec:type_name -> bulkhead.v1.SessionSpec
+	34, // 11: bulkhead.wire.v1.Assignment.pool:type_name -> bulkhead.v1.Pool
 	12, // 12: bulkhead.wire.v1.Assignment.placement:type_name -> bulkhead.wire.v1.Placement
-	16, // 13: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
-	33, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
-	34, // 15: bulkhead.wire.v1.Assignment.tripwires:type_name -> bulkhead.v1.Tripwires
-	27, // 16: bulkhead.wire.v1.Assignment.trips:type_name -> bulkhead.wire.v1.Assignment.TripsEntry
-	35, // 17: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
-	36, // 18: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
-	35, // 19: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 20: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
-	37, // 21: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
-	21, // 22: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
-	20, // 23: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
-	38, // 24: bulkhead.wire.v1.ReportRequest.trips:type_name -> bulkhead.wire.v1.TripReport
-	39, // 25: bulkhead.wire.v1.ReportRequest.traffic:type_name -> bulkhead.wire.v1.TrafficReport
-	2,  // 26: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
-	2,  // 27: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
-	2,  // 28: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
-	23, // 29: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
-	22, // 30: bulkhead.wire.v1.SessionStatus.parked:type_name -> bulkhead.wire.v1.Parked
-	40, // 31: bulkhead.wire.v1.Outcome.artifacts:type_name -> bulkhead.wire.v1.ExportedPath
-	3,  // 32: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
-	5,  // 33: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
-	7,  // 34: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
-	13, // 35: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
-	17, // 36: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
-	19, // 37: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
-	25, // 38: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
-	0,  // 39: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
-	4,  // 40: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
-	6,  // 41: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
-	8,  // 42: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
-	14, // 43: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
-	18, // 44: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
-	24, // 45: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
-	26, // 46: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
-	1,  // 47: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
-	40, // [40:48] is the sub-list for method output_type
-	32, // [32:40] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	17, // 13: bulkhead.wire.v1.Assignment.termination:type_name -> bulkhead.wire.v1.Termination
+	35, // 14: bulkhead.wire.v1.Assignment.grants:type_name -> bulkhead.wire.v1.Grant
+	36, // 15: bulkhead.wire.v1.Assignment.tripwires:type_name -> bulkhead.v1.Tripwires
+	29, // 16: bulkhead.wire.v1.Assignment.trips:type_name -> bulkhead.wire.v1.Assignment.TripsEntry
+	16, // 17: bulkhead.wire.v1.Assignment.timeout:type_name -> bulkhead.wire.v1.Timeout
+	37, // 18: bulkhead.wire.v1.Timeout.length:type_name -> google.protobuf.Duration
+	37, // 19: bulkhead.wire.v1.Timeout.ran:type_name -> google.protobuf.Duration
+	37, // 20: bulkhead.wire.v1.Termination.grace:type_name -> google.protobuf.Duration
+	38, // 21: bulkhead.wire.v1.RenewRequest.local_holds:type_name -> bulkhead.v1.Hold
+	19, // 22: bulkhead.wire.v1.RenewRequest.pulls:type_name -> bulkhead.wire.v1.ImagePull
+	37, // 23: bulkhead.wire.v1.RenewResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 24: bulkhead.wire.v1.RenewResponse.position:type_name -> bulkhead.wire.v1.Position
+	39, // 25: bulkhead.wire.v1.RenewResponse.gateways:type_name -> bulkhead.wire.v1.GatewayAddress
+	23, // 26: bulkhead.wire.v1.ReportRequest.sessions:type_name -> bulkhead.wire.v1.SessionStatus
+	22, // 27: bulkhead.wire.v1.ReportRequest.progress:type_name -> bulkhead.wire.v1.Progress
+	40, // 28: bulkhead.wire.v1.ReportRequest.trips:type_name -> bulkhead.wire.v1.TripReport
+	41, // 29: bulkhead.wire.v1.ReportRequest.traffic:type_name -> bulkhead.wire.v1.TrafficReport
+	2,  // 30: bulkhead.wire.v1.Progress.frozen:type_name -> bulkhead.wire.v1.Position
+	2,  // 31: bulkhead.wire.v1.Progress.destroyed:type_name -> bulkhead.wire.v1.Position
+	2,  // 32: bulkhead.wire.v1.Progress.thawed:type_name -> bulkhead.wire.v1.Position
+	25, // 33: bulkhead.wire.v1.SessionStatus.outcome:type_name -> bulkhead.wire.v1.Outcome
+	24, // 34: bulkhead.wire.v1.SessionStatus.parked:type_name -> bulkhead.wire.v1.Parked
+	42, // 35: bulkhead.wire.v1.Outcome.artifacts:type_name -> bulkhead.wire.v1.ExportedPath
+	3,  // 36: bulkhead.wire.v1.SyncService.Join:input_type -> bulkhead.wire.v1.JoinRequest
+	5,  // 37: bulkhead.wire.v1.SyncService.RenewCertificate:input_type -> bulkhead.wire.v1.RenewCertificateRequest
+	7,  // 38: bulkhead.wire.v1.SyncService.Register:input_type -> bulkhead.wire.v1.RegisterRequest
+	13, // 39: bulkhead.wire.v1.SyncService.Follow:input_type -> bulkhead.wire.v1.FollowRequest
+	18, // 40: bulkhead.wire.v1.SyncService.Renew:input_type -> bulkhead.wire.v1.RenewRequest
+	21, // 41: bulkhead.wire.v1.SyncService.Report:input_type -> bulkhead.wire.v1.ReportRequest
+	27, // 42: bulkhead.wire.v1.SyncService.ConfirmErasure:input_type -> bulkhead.wire.v1.ConfirmErasureRequest
+	0,  // 43: bulkhead.wire.v1.BeckonService.Beckon:input_type -> bulkhead.wire.v1.BeckonRequest
+	4,  // 44: bulkhead.wire.v1.SyncService.Join:output_type -> bulkhead.wire.v1.JoinResponse
+	6,  // 45: bulkhead.wire.v1.SyncService.RenewCertificate:output_type -> bulkhead.wire.v1.RenewCertificateResponse
+	8,  // 46: bulkhead.wire.v1.SyncService.Register:output_type -> bulkhead.wire.v1.RegisterResponse
+	14, // 47: bulkhead.wire.v1.SyncService.Follow:output_type -> bulkhead.wire.v1.FollowResponse
+	20, // 48: bulkhead.wire.v1.SyncService.Renew:output_type -> bulkhead.wire.v1.RenewResponse
+	26, // 49: bulkhead.wire.v1.SyncService.Report:output_type -> bulkhead.wire.v1.ReportResponse
+	28, // 50: bulkhead.wire.v1.SyncService.ConfirmErasure:output_type -> bulkhead.wire.v1.ConfirmErasureResponse
+	1,  // 51: bulkhead.wire.v1.BeckonService.Beckon:output_type -> bulkhead.wire.v1.BeckonResponse
+	44, // [44:52] is the sub-list for method output_type
+	36, // [36:44] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_sync_proto_init() }
@@ -2059,14 +2226,14 @@ func file_sync_proto_init() {
 	file_egress_proto_init()
 	file_trips_proto_init()
 	file_usage_proto_init()
-	file_sync_proto_msgTypes[23].OneofWrappers = []any{}
+	file_sync_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sync_proto_rawDesc), len(file_sync_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   28,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -217,7 +217,9 @@ func proc(pid int, file string) string {
 func start(t *testing.T, v *vm.VM, script string) (id string) {
 	t.Helper()
 	id = newID()
-	check(t, v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}))
+	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}); err != nil {
+		t.Fatal(err)
+	}
 	return id
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"math"
+	"strings"
 
 	"connectrpc.com/connect"
 
@@ -26,6 +27,7 @@ type Service struct {
 
 var codes = map[guestclient.Code]connect.Code{
 	guestclient.CodeNotFound: connect.CodeNotFound,
+	guestclient.CodeExists:   connect.CodeAlreadyExists,
 	guestclient.CodeInvalid:  connect.CodeInvalidArgument,
 	guestclient.CodeLimit:    connect.CodeResourceExhausted,
 }
@@ -66,15 +68,40 @@ func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequ
 	if err := fleet.ValidateEnv(request.GetEnv()); err != nil {
 		return nil, invalid("%w", err)
 	}
+	if timeout := request.GetTimeout(); timeout != nil && timeout.AsDuration() <= 0 {
+		return nil, invalid("a process's timeout must be more than 0s; leave it out for none")
+	}
 	process := guestclient.Process{
 		ID: request.GetProcess(), Argv: request.GetCommand(), Env: reconcile.Environ(request.GetEnv()),
 		User: request.GetUnixUser(), Workdir: request.GetWorkdir(), Stdin: request.GetStdin(),
+		Timeout: request.GetTimeout().AsDuration(), DropUnread: request.GetDropUnread(),
 	}
 	if request.GetTerminal() != nil {
 		process.Terminal = new(sizeOf(request.GetTerminal()))
 	}
-	return &pb.StartProcessResponse{Process: process.ID}, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
-		return guest.Start(ctx, process)
+	started := &pb.StartProcessResponse{Process: process.ID}
+	return started, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) (err error) {
+		started.Pid, err = guest.Start(ctx, process)
+		return err
+	})
+}
+
+// ListProcesses passes on what the guest says.
+func (v *Service) ListProcesses(ctx context.Context, request *pb.ListProcessesRequest) (*pb.ListProcessesResponse, error) {
+	list := &pb.ListProcessesResponse{}
+	return list, v.callUnlessHeld(ctx, request.GetSession(), func(guest *guestclient.Client) error {
+		running, err := guest.ListProcesses(ctx)
+		for _, p := range running {
+			env := map[string]string{}
+			for _, entry := range p.Env {
+				name, value, _ := strings.Cut(entry, "=")
+				env[name] = value
+			}
+			list.Processes = append(list.Processes, &pb.Process{
+				Id: p.ID, Pid: p.PID, Command: p.Argv, Env: env, Workdir: p.Workdir, Terminal: p.Terminal != nil, UnreadOffset: p.Unread,
+			})
+		}
+		return err
 	})
 }
 
@@ -118,8 +145,15 @@ func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest)
 	if len(request.GetData()) > api.MaxChunkBytes {
 		return nil, invalid("one write takes at most %d bytes; split it", api.MaxChunkBytes)
 	}
+	offset := request.GetOffset()
+	if request.GetAppend() {
+		if offset != 0 {
+			return nil, invalid("a write has an offset or appends; leave one of the two out")
+		}
+		offset = guestclient.AtEnd
+	}
 	return &pb.WriteStdinResponse{}, v.call(ctx, request.GetSession(), func(guest *guestclient.Client) error {
-		return guest.WriteStdin(ctx, request.GetProcess(), request.GetOffset(), request.GetData(), request.GetClose())
+		return guest.WriteStdin(ctx, request.GetProcess(), offset, request.GetData(), request.GetClose())
 	})
 }
 

@@ -15,16 +15,10 @@ import (
 
 // Upload hands the guest an archive as it arrives.
 func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.UploadRequest]) (*pb.UploadResponse, error) {
-	if !stream.Receive() {
-		return nil, cmp.Or(stream.Err(), invalid("the upload is empty"))
+	first, archive, err := readStream(stream, (*pb.UploadRequest).GetData)
+	if err != nil {
+		return nil, err
 	}
-	first := stream.Msg()
-	archive := &messageReader{rest: first.GetData(), next: func() ([]byte, error) {
-		if !stream.Receive() {
-			return nil, cmp.Or(stream.Err(), io.EOF)
-		}
-		return stream.Msg().GetData(), nil
-	}}
 	return &pb.UploadResponse{}, v.callUnlessHeld(ctx, first.GetSession(), func(guest *guestclient.Client) error {
 		return guest.Upload(ctx, first.GetPath(), archive)
 	})
@@ -71,6 +65,19 @@ func (v *Service) Forward(ctx context.Context, stream *connect.BidiStream[pb.For
 		_, err = io.Copy(messageWriter(func(data []byte) error { return stream.Send(&pb.ForwardResponse{Data: data}) }), conn)
 		return err
 	})
+}
+
+// readStream returns a stream's first message, and a reader of the data in that and all that follow.
+func readStream[T any](stream *connect.ClientStream[T], dataOf func(*T) []byte) (first *T, _ io.Reader, _ error) {
+	if !stream.Receive() {
+		return nil, nil, cmp.Or(stream.Err(), invalid("the upload is empty"))
+	}
+	return stream.Msg(), &messageReader{rest: dataOf(stream.Msg()), next: func() ([]byte, error) {
+		if !stream.Receive() {
+			return nil, cmp.Or(stream.Err(), io.EOF)
+		}
+		return dataOf(stream.Msg()), nil
+	}}, nil
 }
 
 // messageReader reads the data of a stream of messages.

@@ -198,15 +198,12 @@ func (c *call) earlyEnd() error {
 	return broken(errEndedEarly)
 }
 
-// sendAll sends r as the call's data, and waits for the result.
+// sendAll sends r as the call's data.
 func (c *call) sendAll(r io.Reader) error {
 	if _, err := io.Copy(guestproto.DataWriter(c.send), r); err != nil {
 		return err
 	}
-	if err := c.send(guestproto.Frame{Kind: guestproto.KindEOF}); err != nil {
-		return err
-	}
-	return c.finish()
+	return c.send(guestproto.Frame{Kind: guestproto.KindEOF})
 }
 
 // receive returns the next frame. A successful result arrives as a bare KindResult, any other as an error.

@@ -26,6 +26,10 @@ type (
 	File = guestproto.File
 	// Process says what to run.
 	Process = guestproto.Process
+	// Running is a process that has not exited.
+	Running = guestproto.Running
+	// FileInfo describes a file.
+	FileInfo = guestproto.FileInfo
 	// Size is the size of a terminal.
 	Size = guestproto.Size
 	// Output is a piece of what a process wrote.
@@ -39,6 +43,7 @@ type (
 // The codes of an Error.
 const (
 	CodeNotFound = guestproto.CodeNotFound
+	CodeExists   = guestproto.CodeExists
 	CodeInvalid  = guestproto.CodeInvalid
 	CodeLimit    = guestproto.CodeLimit
 	CodeFailed   = guestproto.CodeFailed

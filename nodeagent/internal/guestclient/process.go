@@ -10,9 +10,22 @@ import (
 )
 
 // Start starts a process, unless the guest knows its id already. A command that is missing or cannot
-// run is no error: it is a process that has said why and exited 127 or 126.
-func (c *Client) Start(ctx context.Context, process Process) error {
-	return c.do(ctx, guestproto.Request{Op: guestproto.OpStart, Process: process})
+// run is no error: it is a process that has said why and exited 127 or 126, and whose pid is zero.
+func (c *Client) Start(ctx context.Context, process Process) (pid uint32, err error) {
+	call := c.newCall(ctx)
+	defer call.close()
+	if err := c.open(call, guestproto.Request{Op: guestproto.OpStart, Process: process}); err != nil {
+		return 0, err
+	}
+	if err := call.finish(); err != nil {
+		return 0, err
+	}
+	return call.result.PID, nil
+}
+
+// ListProcesses returns those that run, oldest first, without the main one.
+func (c *Client) ListProcesses(ctx context.Context) ([]Running, error) {
+	return getAtMost[Running](ctx, c, guestproto.Request{Op: guestproto.OpListProcesses}, nil, guestproto.MaxProcesses)
 }
 
 // Attach hands emit a process's output from offset on, and then returns its exit code, which is 128
@@ -84,6 +97,9 @@ func (c *call) exitCode() (int, error) {
 	return int(*c.result.ExitCode), nil
 }
 
+// AtEnd is the offset of input that follows all earlier input.
+const AtEnd = guestproto.AtEnd
+
 // WriteStdin returns once the process's input has taken data, which begins at offset. Bytes that are
 // repeated are written once, and a gap is refused. Input that the process can no longer read is
 // discarded. On a terminal, closeAfter types the end-of-file character.
@@ -95,7 +111,9 @@ func (c *Client) WriteStdin(ctx context.Context, id string, offset uint64, data 
 		if err := c.put(ctx, request, bytes.NewReader(data[:n])); err != nil || last {
 			return err
 		}
-		offset, data = offset+uint64(n), data[n:]
+		if data = data[n:]; offset != AtEnd {
+			offset += uint64(n)
+		}
 	}
 }
 

@@ -6,9 +6,13 @@
 //	OpWriteStdin, OpUpload  host: Request Data* EOF   guest: Result
 //	OpAttach                host: Request             guest: Output* Result
 //	OpRun, OpRehearse       host: Request             guest: Ready Output* Result
-//	OpDownload              host: Request             guest: Data* Result
+//	OpDownload, OpReadFile  host: Request             guest: Data* Result
+//	OpWriteFile             host: Request Data* EOF   guest: Data* Result
 //	OpDial                  host: Request Data* EOF   guest: Ready Data* EOF Result
 //	all others              host: Request             guest: Result
+//
+// The data that answers OpWriteFile is one item, a line of JSON. OpStatFile, OpMakeDirectory and
+// OpMoveFile also send one before their Result, and OpListDirectory and OpListProcesses any number.
 //
 // A refusal may come at any point. The end of a stream never means success, because yamux reports a
 // lost connection in the same way: the host closes a stream to abandon its call.

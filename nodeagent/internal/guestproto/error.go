@@ -13,6 +13,8 @@ type Code string
 const (
 	// CodeNotFound means that there is no such process or file.
 	CodeNotFound Code = "not_found"
+	// CodeExists means that what was to be made is there already.
+	CodeExists Code = "exists"
 	// CodeInvalid means that the request is at fault.
 	CodeInvalid Code = "invalid"
 	// CodeLimit means that the request would exceed a limit.
@@ -38,7 +40,7 @@ func (e *Error) Error() string { return e.Message }
 // a line of a log.
 func (e *Error) sanitized() *Error {
 	code := e.Code
-	if code != CodeNotFound && code != CodeInvalid && code != CodeLimit {
+	if code != CodeNotFound && code != CodeExists && code != CodeInvalid && code != CodeLimit {
 		code = CodeFailed
 	}
 	var message strings.Builder

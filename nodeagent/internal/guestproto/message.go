@@ -1,6 +1,10 @@
 package guestproto
 
-import "time"
+import (
+	"io/fs"
+	"math"
+	"time"
+)
 
 // Version is the newest version of the protocol that this build speaks.
 const Version = 1
@@ -24,7 +28,19 @@ const (
 	OpUpload     Op = "upload"
 	OpDownload   Op = "download"
 	OpDial       Op = "dial"
+
+	OpListProcesses Op = "list_processes"
+	OpReadFile      Op = "read_file"
+	OpWriteFile     Op = "write_file"
+	OpStatFile      Op = "stat_file"
+	OpListDirectory Op = "list_directory"
+	OpMakeDirectory Op = "make_directory"
+	OpMoveFile      Op = "move_file"
+	OpRemoveFile    Op = "remove_file"
 )
+
+// AtEnd is the offset of an OpWriteStdin that follows all earlier input.
+const AtEnd = math.MaxUint64
 
 // Request opens a call. Each operation reads only the fields it needs.
 type Request struct {
@@ -40,6 +56,10 @@ type Request struct {
 	Size    Size      `json:"size,omitzero"`
 	Path    string    `json:"path,omitzero"`
 	Port    uint16    `json:"port,omitzero"`
+
+	User        string `json:"user,omitzero"`
+	Depth       uint32 `json:"depth,omitzero"`
+	Destination string `json:"destination,omitzero"`
 }
 
 // Result ends a call.
@@ -47,6 +67,8 @@ type Result struct {
 	Error *Error `json:"error,omitzero"`
 	// ExitCode answers OpRun, OpRehearse, OpAttach and OpWait.
 	ExitCode *uint8 `json:"exit_code,omitzero"`
+	// PID answers OpStart. It is zero if the command could not be run.
+	PID uint32 `json:"pid,omitzero"`
 }
 
 // Binding makes a booted VM one session's, and gives the defaults of all its processes.
@@ -84,6 +106,30 @@ type Process struct {
 	Stdin bool `json:"stdin,omitzero"`
 	// Terminal runs the process on a terminal, where all output is stdout.
 	Terminal *Size `json:"terminal,omitzero"`
+	// Timeout, unless it is zero, is how long the process may run before its group is killed.
+	Timeout time.Duration `json:"timeout,omitzero"`
+	// DropUnread keeps the process from waiting for a reader, once one has come and gone.
+	DropUnread bool `json:"drop_unread,omitzero"`
+}
+
+// Running is an item of OpListProcesses. Its Argv, Workdir and Env have MaxListedBytes at most.
+type Running struct {
+	Process
+	PID uint32 `json:"pid"`
+	// Unread is the offset of the first output that no reader has been sent.
+	Unread uint64 `json:"unread,omitzero"`
+}
+
+// FileInfo is the item of the calls on files. For a link, all but Path and LinkTarget are of what it
+// leads to, if anything.
+type FileInfo struct {
+	Path             string      `json:"path"`
+	Mode             fs.FileMode `json:"mode"`
+	Size             uint64      `json:"size"`
+	Owner            string      `json:"owner"`
+	Group            string      `json:"group"`
+	ModifiedUnixNano int64       `json:"modified"`
+	LinkTarget       string      `json:"link_target,omitzero"`
 }
 
 // Size is the size of a terminal.

@@ -60,7 +60,7 @@ func (n *node) exec(id, script string) (result func() (string, error), leave fun
 	go func() {
 		done <- reconciler.CallUnlessHeld(ctx, id, func(guest *guestclient.Client) error {
 			process := guestclient.Process{ID: strings.ToLower(rand.Text()), Argv: []string{"sh", "-c", script}}
-			err := guest.Start(ctx, process)
+			_, err := guest.Start(ctx, process)
 			if err == nil {
 				_, err = guest.Attach(ctx, process.ID, 0, func(o guestclient.Output) error { output.Write(o.Data); return nil })
 			}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -123,7 +124,8 @@ type session struct {
 	dying time.Time
 	// The guest's clock is behind until it has been set after the latest thaw.
 	thaws, clockSetAfter int
-	elapsed              time.Duration
+	// elapsed is how much of its ttl it has used, and timeoutFrom what that was when its timeout began.
+	elapsed, timeoutFrom time.Duration
 
 	turn turn
 	seat seat
@@ -324,6 +326,9 @@ func (r *Reconciler) assign(assignment *wire.Assignment) {
 	if s == nil {
 		s = &session{assignment: assignment}
 		r.launch(s, &worker{claimed: r.claim(s)})
+	}
+	if !proto.Equal(assignment.GetTimeout(), s.assignment.GetTimeout()) {
+		s.timeoutFrom = s.elapsed
 	}
 	// A restore may list a session again. It stays condemned, and its end is reported anew.
 	s.assignment, s.unlisted = assignment, false

@@ -130,14 +130,14 @@ func (w *worker) watchVM(ctx context.Context) error {
 	}
 }
 
-// keepRecord saves the lifetime used now and then, and a wake or a change of on_disconnect or tripwires
+// keepRecord saves the lifetime used now and then, and a wake or a change of on_disconnect, timeout or tripwires
 // at once: an agent that starts while the node is cut off has only the record to go by.
 func (w *worker) keepRecord(ctx context.Context) {
 	for saved := time.Now(); ; saved = time.Now() {
 		due := func() bool {
 			now, recorded := w.s.assignment, w.run.GetAssignment()
 			return time.Since(saved) >= savePeriod || w.run.GetParked() && w.s.answers() ||
-				now.GetPool().GetOnDisconnect() != recorded.GetPool().GetOnDisconnect() ||
+				now.GetPool().GetOnDisconnect() != recorded.GetPool().GetOnDisconnect() || !proto.Equal(now.GetTimeout(), recorded.GetTimeout()) ||
 				!proto.Equal(now.GetTripwires(), recorded.GetTripwires()) || !maps.Equal(now.GetTrips(), recorded.GetTrips())
 		}
 		if w.r.await(ctx, due) != nil {
@@ -148,10 +148,17 @@ func (w *worker) keepRecord(ctx context.Context) {
 }
 
 func (w *worker) watchLifetime(ctx context.Context) error {
-	if err := w.r.await(ctx, func() bool { return w.s.elapsed >= w.pool.TTL }); err != nil {
-		return err
-	}
-	return fmt.Errorf("it reached its pool's ttl of %s", w.pool.TTL)
+	var over error
+	err := w.r.await(ctx, func() bool {
+		switch timeout := w.s.assignment.GetTimeout().GetLength(); {
+		case w.s.elapsed >= w.pool.TTL:
+			over = fmt.Errorf("it reached its pool's ttl of %s", w.pool.TTL)
+		case timeout != nil && w.s.elapsed-w.s.timeoutFrom >= timeout.AsDuration():
+			over = fmt.Errorf("it reached its timeout of %s", timeout.AsDuration())
+		}
+		return over != nil
+	})
+	return cmp.Or(err, over)
 }
 
 // watchForStop gives the command its grace, unless the session is held: it must not run again.

@@ -67,7 +67,7 @@ func (r *Reconciler) adopt(run *wire.Run) {
 	w := &worker{r: r, assignment: run.GetAssignment(), run: run, vmID: run.GetVm()}
 	s := &session{
 		assignment: run.GetAssignment(), elapsed: run.GetElapsed().AsDuration(), isolation: run.GetIsolation(),
-		turn: turn{run.GetWakes(), run.GetCpus()}, audience: audience{awaited: true},
+		turn: turn{run.GetWakes(), run.GetCpus()}, audience: audience{awaited: true}, timeoutFrom: run.GetTimeoutFrom().AsDuration(),
 	}
 	if run.GetParked() {
 		s.seat = moving // It may have been woken since, or have yet to be moved.
@@ -255,7 +255,7 @@ func (w *worker) save() error {
 	defer w.saving.Unlock()
 	w.r.mu.Lock()
 	w.run.Wakes, w.run.Cpus, w.run.Parked = w.s.turn.wakes, w.s.turn.cpus, w.s.seat != seated
-	w.run.Assignment, w.run.Elapsed = w.s.assignment, durationpb.New(w.s.elapsed)
+	w.run.Assignment, w.run.Elapsed, w.run.TimeoutFrom = w.s.assignment, durationpb.New(w.s.elapsed), durationpb.New(w.s.timeoutFrom)
 	if w.r.applied != nil {
 		w.run.Position = w.r.applied
 	}

@@ -162,14 +162,16 @@ func (n *node) checkGone(id string, pids ...int) {
 func start(t *testing.T, v *vm.VM, script string) (id string) {
 	t.Helper()
 	id = newID()
-	check(t, v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}))
+	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}); err != nil {
+		t.Fatal(err)
+	}
 	return id
 }
 
 // startFatal starts a script that may end the guest before it has replied.
 func startFatal(t *testing.T, v *vm.VM, script string) {
 	t.Helper()
-	if err := v.Guest().Start(t.Context(), guestclient.Process{ID: newID(), Argv: []string{"/bin/sh", "-c", script}}); err != nil {
+	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: newID(), Argv: []string{"/bin/sh", "-c", script}}); err != nil {
 		t.Log(err)
 	}
 }

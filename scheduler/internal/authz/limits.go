@@ -125,7 +125,7 @@ func (l *Limiter) Limit(next http.Handler) http.Handler {
 
 func (l *Limiter) admit(caller Caller, w http.ResponseWriter, r *http.Request) (done func(), err error) {
 	procedure := r.URL.Path
-	if procedure != public.GuestServiceUploadProcedure && procedure != public.GuestServiceForwardProcedure {
+	if procedure != public.GuestServiceUploadProcedure && procedure != public.GuestServiceWriteFileProcedure && procedure != public.GuestServiceForwardProcedure {
 		if r.ContentLength > int64(l.limits.RequestBytes) {
 			return nil, transport.Errorf(connect.CodeResourceExhausted, "the request is %d bytes and a tenant's may be %d; split it into several", r.ContentLength, l.limits.RequestBytes)
 		}

@@ -88,6 +88,8 @@ func scopeOf(request any) fleet.Scope {
 		return fleet.Scope{Kind: api.ScopePool, Name: subjectOf(r)}
 	case *pb.StopSessionRequest:
 		return fleet.Scope{Kind: api.ScopeSession, Name: r.GetId()}
+	case *pb.SetSessionTimeoutRequest:
+		return fleet.Scope{Kind: api.ScopeSession, Name: r.GetId()}
 	case interface{ GetSession() string }:
 		return fleet.Scope{Kind: api.ScopeSession, Name: r.GetSession()}
 	case interface{ GetPool() string }:
@@ -112,6 +114,9 @@ func outcomeOf(err error) (outcome, rule string) {
 	}
 }
 
+// fileActions are the words for the calls that share one request.
+var fileActions = map[string]string{"ReadFile": "read", "StatFile": "stat", "MakeDirectory": "mkdir", "RemoveFile": "remove"}
+
 // describeRequest names an exec's program but not its arguments, where a secret may be.
 func describeRequest(event *pb.AuditEvent, request any) {
 	is := func(kind, action, subject string) { event.Kind, event.Action, event.Subject = kind, action, subject }
@@ -131,6 +136,13 @@ func describeRequest(event *pb.AuditEvent, request any) {
 		is(audit.KindExec, "upload", r.GetPath())
 	case *pb.DownloadRequest:
 		is(audit.KindExec, "download", r.GetPath())
+	case *pb.FileRequest:
+		is(audit.KindExec, fileActions[event.Action], r.GetPath())
+	case *pb.WriteFileRequest:
+		is(audit.KindExec, "write", r.GetPath())
+	case *pb.MoveFileRequest:
+		is(audit.KindExec, "move", r.GetPath())
+		event.Details["destination"] = r.GetDestination()
 	case *pb.ForwardRequest:
 		is(audit.KindExec, "forward", strconv.Itoa(int(r.GetPort())))
 	case *pb.CaptureSessionRequest, *pb.EvidenceRequest:

@@ -64,6 +64,11 @@ var (
 	supervisors  = only(Operator, OnCall, TenantAdmin)
 )
 
+// CallersOf returns the roles that may call a procedure, and whether it refuses a tenant's token.
+func CallersOf(procedure string) (roles []Role, fleetWide bool) {
+	return table[procedure].roles, table[procedure].fleetWide
+}
+
 // table says who may call what. A procedure that is not here is refused to all.
 var table = map[string]rule{
 	public.FleetServiceApplyProcedure:        admins,
@@ -90,6 +95,17 @@ var table = map[string]rule{
 	public.GuestServiceDownloadProcedure:       runners,
 	public.GuestServiceForwardProcedure:        runners,
 	public.GuestServiceWakeProcedure:           runners,
+
+	public.SessionServiceSetSessionTimeoutProcedure: runners,
+
+	public.GuestServiceListProcessesProcedure: runners,
+	public.GuestServiceReadFileProcedure:      runners,
+	public.GuestServiceWriteFileProcedure:     runners,
+	public.GuestServiceStatFileProcedure:      runners,
+	public.GuestServiceListDirectoryProcedure: runners,
+	public.GuestServiceMakeDirectoryProcedure: runners,
+	public.GuestServiceMoveFileProcedure:      runners,
+	public.GuestServiceRemoveFileProcedure:    runners,
 
 	// A harness never reviews, and so never gets a flagged artifact.
 	public.ArtifactServiceListArtifactsProcedure:           readers,

@@ -170,6 +170,11 @@ func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequ
 	return call(ctx, v, request, ready, bulkheadv1connect.GuestServiceClient.StartProcess)
 }
 
+// ListProcesses is refused during a pause.
+func (v *Service) ListProcesses(ctx context.Context, request *pb.ListProcessesRequest) (*pb.ListProcessesResponse, error) {
+	return call(ctx, v, request, running("reach the processes of"), bulkheadv1connect.GuestServiceClient.ListProcesses)
+}
+
 // WriteStdin waits through a pause.
 func (v *Service) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest) (*pb.WriteStdinResponse, error) {
 	ready := started("write to")

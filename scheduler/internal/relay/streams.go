@@ -9,23 +9,37 @@ import (
 	"connectrpc.com/connect"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 var errNoMessage = transport.Errorf(connect.CodeInvalidArgument, "the stream ended before its first message, which names the session")
 
-// Upload cancels the node's call if the client breaks off, so that half an archive never passes for a whole.
+// Upload relays an archive as it arrives.
 func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.UploadRequest]) (*pb.UploadResponse, error) {
+	return streamIn(ctx, v, stream, (*pb.UploadRequest).GetSession, "copy into", bulkheadv1connect.GuestServiceClient.Upload)
+}
+
+// Download relays an archive as it comes.
+func (v *Service) Download(ctx context.Context, request *pb.DownloadRequest, stream *connect.ServerStream[pb.DownloadResponse]) error {
+	return streamOut(ctx, v, request, "copy from", bulkheadv1connect.GuestServiceClient.Download, stream)
+}
+
+// streamIn cancels the node's call if the client breaks off, so that a part never passes for the whole.
+func streamIn[Request, Response any](
+	ctx context.Context, v *Service, stream *connect.ClientStream[Request], sessionOf func(*Request) string, action string,
+	method func(bulkheadv1connect.GuestServiceClient, context.Context) (*connect.ClientStreamForClientSimple[Request, Response], error),
+) (*Response, error) {
 	if !stream.Receive() {
 		return nil, cmp.Or(stream.Err(), errNoMessage)
 	}
-	id := stream.Msg().GetSession()
-	l, upstream, cancel, err := v.reachUnsupervised(ctx, id, "copy into", "send the bytes as the input of an exec, where each write can be approved")
+	id := sessionOf(stream.Msg())
+	l, upstream, cancel, err := v.reachUnsupervised(ctx, id, action, "send the bytes as the input of an exec, where each write can be approved")
 	if err != nil {
 		return nil, err
 	}
 	defer cancel()
-	upload, err := l.Upload(upstream)
+	upload, err := method(l, upstream)
 	if err != nil {
 		return nil, v.explainStream(ctx, upstream, id, l, err)
 	}
@@ -40,15 +54,19 @@ func (v *Service) Upload(ctx context.Context, stream *connect.ClientStream[pb.Up
 	return response, v.explainStream(ctx, upstream, id, l, err)
 }
 
-// Download relays an archive as it comes.
-func (v *Service) Download(ctx context.Context, request *pb.DownloadRequest, stream *connect.ServerStream[pb.DownloadResponse]) error {
-	l, err := v.reach(ctx, request.GetSession(), running("copy from"))
+// streamOut relays the node's messages as they come.
+func streamOut[Request interface{ GetSession() string }, Response any](
+	ctx context.Context, v *Service, request Request, action string,
+	method func(bulkheadv1connect.GuestServiceClient, context.Context, Request) (*connect.ServerStreamForClient[Response], error),
+	stream *connect.ServerStream[Response],
+) error {
+	l, err := v.reach(ctx, request.GetSession(), running(action))
 	if err != nil {
 		return err
 	}
 	upstream, cancel := context.WithCancel(ctx)
 	defer cancel()
-	chunks, err := l.Download(upstream, request)
+	chunks, err := method(l, upstream, request)
 	if err != nil {
 		return v.explain(ctx, request.GetSession(), l, err)
 	}

@@ -69,15 +69,20 @@ func (v *Service) approveInput(ctx context.Context, request *pb.WriteStdinReques
 	})
 }
 
-// reachUnsupervised is reach for a stream into a guest, which nobody could read before it had been sent.
-// It refuses one in a supervised pool, and ends the context, with that refusal, if the pool becomes one.
-func (v *Service) reachUnsupervised(ctx context.Context, id, action, instead string) (_ *link, _ context.Context, cancel func(), _ error) {
-	l, err := v.reach(ctx, id, func(s *state.State, session *state.Session) (bool, error) {
+// unsupervised is running, for a change that nobody can be asked about.
+func unsupervised(action, instead string) condition {
+	return func(s *state.State, session *state.Session) (bool, error) {
 		if ok, err := running(action)(s, session); !ok || err != nil {
 			return false, err
 		}
 		return true, s.CheckUnsupervised(session, action, instead)
-	})
+	}
+}
+
+// reachUnsupervised is reach for a stream into a guest, which nobody could read before it had been sent.
+// It refuses one in a supervised pool, and ends the context, with that refusal, if the pool becomes one.
+func (v *Service) reachUnsupervised(ctx context.Context, id, action, instead string) (_ *link, _ context.Context, cancel func(), _ error) {
+	l, err := v.reach(ctx, id, unsupervised(action, instead))
 	if err != nil {
 		return nil, nil, nil, err
 	}

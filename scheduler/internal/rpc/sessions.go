@@ -131,7 +131,11 @@ func (v sessionService) ListSessions(ctx context.Context, request *pb.ListSessio
 	}
 	page, size := &pb.ListSessionsResponse{}, 0
 	v.State.Read(func(s *state.State) {
-		for session := range filter.candidates(s, after) {
+		candidates := filter.candidates(s, after)
+		if request.GetNewestFirst() {
+			candidates = s.SessionsBefore(after)
+		}
+		for session := range candidates {
 			if !filter.matches(s, session) {
 				continue
 			}
@@ -148,6 +152,20 @@ func (v sessionService) ListSessions(ctx context.Context, request *pb.ListSessio
 
 func (v sessionService) ExplainSession(ctx context.Context, request *pb.ExplainSessionRequest) (*pb.Explanation, error) {
 	return v.Dispatcher.Explain(authz.CallerOf(ctx), request.GetId())
+}
+
+func (v sessionService) SetSessionTimeout(ctx context.Context, request *pb.SetSessionTimeoutRequest) (*pb.Session, error) {
+	if err := checkTimeout(request.GetTimeout()); err != nil {
+		return nil, invalid("%w", err)
+	}
+	if _, err := v.describe(ctx, request.GetId()); err != nil {
+		return nil, err
+	}
+	set := &wire.SetTimeout{Session: request.GetId(), Length: request.GetTimeout(), OnlyLonger: request.GetOnlyLonger()}
+	if _, err := v.Raft.Propose(ctx, &wire.Command{Kind: &wire.Command_SetTimeout{SetTimeout: set}}); err != nil {
+		return nil, err
+	}
+	return v.describe(ctx, request.GetId())
 }
 
 func (v sessionService) StopSession(ctx context.Context, request *pb.StopSessionRequest) (*pb.Session, error) {

@@ -9,9 +9,11 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
@@ -25,6 +27,8 @@ const (
 	// maxPairs bounds a session's labels, and its params.
 	maxPairs     = 32
 	maxTextBytes = 256
+	// maxTimeout is beyond any pool's ttl, and keeps sums of durations from overflowing.
+	maxTimeout = 366 * 24 * time.Hour
 )
 
 var pairKey = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._/-]{0,62}$`)
@@ -46,11 +50,20 @@ func checkSpec(spec *pb.SessionSpec) error {
 		checkCommand(spec.GetEntrypoint(), spec.GetCommand()),
 		fleet.ValidateEnv(spec.GetEnv()),
 		checkFiles(spec.GetFiles()),
+		checkTimeout(spec.GetTimeout()),
 		checkText("group", spec.GetGroup()),
 		checkText("user", spec.GetUser()),
 		checkPairs("label", spec.GetLabels()),
 		checkPairs("param", spec.GetParams()),
 	)
+}
+
+// checkTimeout refuses zero, which would end even a session that is held.
+func checkTimeout(timeout *durationpb.Duration) error {
+	if length := timeout.AsDuration(); timeout != nil && (!timeout.IsValid() || length < time.Second || length > maxTimeout) {
+		return errors.New("a timeout must be at least 1s, and at most the pool's ttl")
+	}
+	return nil
 }
 
 func checkCommand(parts ...[]string) error {

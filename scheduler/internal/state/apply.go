@@ -73,6 +73,8 @@ func (s *State) apply(command *wire.Command) Result {
 		s.reportSessions(kind.ReportSessions)
 	case *wire.Command_StopSession:
 		result.Err = s.stopSession(kind.StopSession)
+	case *wire.Command_SetTimeout:
+		result.Err = s.setTimeout(kind.SetTimeout)
 	case *wire.Command_AddHold:
 		result = s.applyAddHold(kind.AddHold)
 	case *wire.Command_LiftHolds:

@@ -52,7 +52,7 @@ func (s *State) createSessions(command *wire.CreateSessions) ([]string, error) {
 	}
 	s.changes.sessions = slices.Grow(s.changes.sessions, len(specs))
 	for i, spec := range specs {
-		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING}
+		session := &Session{ID: ids[i], Sequence: s.nextSequence(), Spec: spec, created: s.now, phase: wire.Phase_PHASE_PENDING, timeout: firstTimeout(spec)}
 		s.addSession(session)
 		s.touchSession(session)
 		s.beginDrill(session)
@@ -107,6 +107,9 @@ func (s *State) admit(specs []*pb.SessionSpec) error {
 				return err
 			}
 			admitted[k] = true
+		}
+		if err := s.checkFirstTimeout(spec); err != nil {
+			return err
 		}
 		tenant := fleet.TenantOf(spec.GetPool())
 		if _, ok := backlogs[tenant]; !ok {

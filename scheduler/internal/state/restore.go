@@ -200,7 +200,7 @@ func (d *decoder) addSession(r *wire.SessionRecord) error {
 		ID: r.GetId(), Sequence: r.GetSequence(), Spec: r.GetSpec(), phase: r.GetPhase(), Placement: r.GetPlacement().Decode(),
 		Termination: r.GetTermination(), Isolation: r.GetIsolation(), ExitCode: r.ExitCode, Reason: r.GetReason(), Evidence: r.GetEvidence(),
 		created: r.GetCreatedUnixNano(), started: r.GetStartedUnixNano(), ended: r.GetEndedUnixNano(),
-		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), trips: r.GetTrips(), meter: restoredMeter(r.GetMeter()),
+		endedSequence: r.GetEndedSequence(), changedIndex: r.GetChangedIndex(), trips: r.GetTrips(), meter: restoredMeter(r.GetMeter()), timeout: r.GetTimeout(),
 		Pool: d.pool(r.GetPool()), parking: parking{wakes: r.GetWakes(), since: r.GetParkedUnixNano(), wakeSequence: r.GetWakeSequence()},
 	}
 	if session.onNode() {

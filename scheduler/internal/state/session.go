@@ -43,6 +43,8 @@ type Session struct {
 	// trips counts its stops by each tripwire. It is replaced, never modified.
 	trips map[string]uint32
 	meter meter
+	// timeout is replaced, never modified.
+	timeout *wire.Timeout
 }
 
 // Pending reports whether the session waits for a node.
@@ -73,6 +75,7 @@ func (s *Session) assignment() *wire.Assignment {
 		Trips:       s.trips,
 		Wakes:       s.parking.wakes,
 		Waking:      s.Waking(),
+		Timeout:     s.timeout,
 	}
 	return assignment
 }
@@ -94,6 +97,22 @@ func NoSession(id string) error {
 
 // Sessions yields, oldest first, those created after a sequence number.
 func (s *State) Sessions(after uint64) iter.Seq[*Session] { return s.all.after(after) }
+
+// SessionsBefore yields, newest first, those created before a sequence number, or all for zero.
+func (s *State) SessionsBefore(before uint64) iter.Seq[*Session] {
+	return func(yield func(*Session) bool) {
+		items := s.all.items
+		if before != 0 {
+			end, _ := slices.BinarySearchFunc(items, &Session{Sequence: before}, bySequence)
+			items = items[:end]
+		}
+		for _, session := range slices.Backward(items) {
+			if s.all.member(session) && !yield(session) {
+				return
+			}
+		}
+	}
+}
 
 // SessionCount counts the sessions that have not been pruned.
 func (s *State) SessionCount() int { return len(s.sessions) }
@@ -229,6 +248,7 @@ func (s *State) Describe(session *Session) *pb.Session {
 		WarmStart:   session.Placement.WarmVM != "",
 		ParkedAt:    timestamp(session.parking.since),
 		Waking:      session.Waking(),
+		ExpiresAt:   s.expiry(session),
 	}
 	if !session.Ended() {
 		described.Supervisions = s.SupervisionsOf(spec.GetPool())
@@ -242,7 +262,7 @@ func (s *State) Describe(session *Session) *pb.Session {
 	}
 	if pool != nil {
 		described.Image, described.Sensitivity = pool.Spec.GetImage(), string(pool.Sensitivity)
-		described.Vcpus, described.MemoryMib = uint32(pool.VCPUs), uint32(pool.MemoryMiB)
+		described.Vcpus, described.MemoryMib, described.DiskMib = uint32(pool.VCPUs), uint32(pool.MemoryMiB), uint32(pool.DiskMiB)
 	}
 	return described
 }

@@ -173,7 +173,7 @@ func (e *encoder) writeSession(s *Session) {
 		Termination: s.Termination, Isolation: s.Isolation, ExitCode: s.ExitCode, Reason: s.Reason, Evidence: s.Evidence,
 		CreatedUnixNano: s.created, StartedUnixNano: s.started, EndedUnixNano: s.ended,
 		EndedSequence: s.endedSequence, ChangedIndex: s.changedIndex, Trips: s.trips, Meter: s.meter.recordIn(&e.meter),
-		Wakes: s.parking.wakes, ParkedUnixNano: s.parking.since, WakeSequence: s.parking.wakeSequence,
+		Wakes: s.parking.wakes, ParkedUnixNano: s.parking.since, WakeSequence: s.parking.wakeSequence, Timeout: s.timeout,
 	}
 	if s.Pool != nil {
 		record.Pool, record.Placement = e.poolNumber(s.Pool), e.placement.Set(s.Placement)

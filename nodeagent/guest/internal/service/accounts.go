@@ -13,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/archive"
 )
 
 // maxAccountFileBytes bounds how much is read of passwd and of group.
@@ -135,6 +137,8 @@ func parseID(s string) (uint32, bool) {
 	id, err := strconv.ParseUint(s, 10, 32)
 	return uint32(id), err == nil && id != math.MaxUint32
 }
+
+func (a account) owner() *archive.Owner { return &archive.Owner{UID: int(a.uid), GID: int(a.gid)} }
 
 // credential returns what a child must switch to, or nil if that is an unprivileged service's own user.
 func (a account) credential() *syscall.Credential {

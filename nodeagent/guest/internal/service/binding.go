@@ -1,9 +1,11 @@
 package service
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -47,7 +49,7 @@ func (s *service) bind(spec guestproto.Binding) error {
 		hostname: spec.Hostname,
 		env:      spec.Env,
 		user:     spec.User,
-		owner:    &archive.Owner{UID: int(account.uid), GID: int(account.gid)},
+		owner:    account.owner(),
 		workdir:  filepath.Join("/", spec.Workdir),
 	}
 	if err := s.setHostname(spec.Hostname); err != nil {
@@ -135,6 +137,10 @@ func (b *binding) makeDirs(path string) error {
 		return err
 	}
 	if err := os.Mkdir(path, 0o755); err != nil {
+		// Another call may just have made it.
+		if info, _ := os.Stat(path); info != nil && info.IsDir() {
+			return nil
+		}
 		return err
 	}
 	return os.Chown(path, b.owner.UID, b.owner.GID)
@@ -147,23 +153,25 @@ func (b *binding) writeFile(file guestproto.File) error {
 	if file.Mode > 0o777 {
 		return fmt.Errorf("mode %#o has more than permission bits", file.Mode)
 	}
-	dir := filepath.Dir(file.Path)
-	if err := b.makeDirs(dir); err != nil {
+	if err := b.makeDirs(filepath.Dir(file.Path)); err != nil {
 		return err
 	}
 	if info, err := os.Stat(file.Path); err == nil && !info.Mode().IsRegular() {
 		return errors.New("it exists and is not a regular file")
 	}
-	// A new file takes the place of the old, whose other names (busybox has hundreds) keep their content.
-	temporary, err := os.CreateTemp(dir, ".bulkhead-")
+	return replaceFile(file.Path, bytes.NewReader(file.Content), fs.FileMode(cmp.Or(file.Mode, 0o644)), *b.owner)
+}
+
+// replaceFile puts a new file in the place of the old, whose other names (busybox has hundreds) keep their content.
+func replaceFile(path string, content io.Reader, mode fs.FileMode, owner archive.Owner) error {
+	temporary, err := os.CreateTemp(filepath.Dir(path), ".bulkhead-")
 	if err != nil {
 		return err
 	}
 	defer func() { _ = os.Remove(temporary.Name()) }()
-	_, err = temporary.Write(file.Content)
-	mode := fs.FileMode(cmp.Or(file.Mode, 0o644))
-	if err := cmp.Or(err, temporary.Chown(b.owner.UID, b.owner.GID), temporary.Chmod(mode), temporary.Close()); err != nil {
+	_, err = io.Copy(temporary, content)
+	if err := cmp.Or(err, temporary.Chown(owner.UID, owner.GID), temporary.Chmod(mode), temporary.Close()); err != nil {
 		return err
 	}
-	return os.Rename(temporary.Name(), file.Path)
+	return os.Rename(temporary.Name(), path)
 }

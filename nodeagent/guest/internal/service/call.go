@@ -1,7 +1,9 @@
 package service
 
 import (
+	"bufio"
 	"context"
+	"encoding/json"
 	"errors"
 	"io"
 	"io/fs"
@@ -67,7 +69,9 @@ func (s *service) dispatch(c *call) error {
 	case guestproto.OpBind:
 		return s.bind(c.Binding)
 	case guestproto.OpStart:
-		return s.processes.start(c.Process, s.defaults())
+		return s.start(c)
+	case guestproto.OpListProcesses:
+		return c.sendItems(s.processes.list)
 	case guestproto.OpAttach:
 		return s.withProcess(c, attach)
 	case guestproto.OpWait:
@@ -82,6 +86,20 @@ func (s *service) dispatch(c *call) error {
 		return upload(c, s.defaults())
 	case guestproto.OpDownload:
 		return download(c, s.defaults())
+	case guestproto.OpReadFile:
+		return s.withPath(c, "read", readFile)
+	case guestproto.OpWriteFile:
+		return s.withPath(c, "write", writeFile)
+	case guestproto.OpStatFile:
+		return s.withPath(c, "look at", statFile)
+	case guestproto.OpListDirectory:
+		return s.withPath(c, "list", listDirectory)
+	case guestproto.OpMakeDirectory:
+		return s.withPath(c, "make", makeDirectory)
+	case guestproto.OpMoveFile:
+		return s.withPath(c, "move", moveFile)
+	case guestproto.OpRemoveFile:
+		return s.withPath(c, "remove", removeFile)
 	case guestproto.OpDial:
 		return forward(c)
 	default:
@@ -89,12 +107,20 @@ func (s *service) dispatch(c *call) error {
 	}
 }
 
+func (s *service) start(c *call) error {
+	p, err := s.processes.start(c.Process, s.defaults())
+	if err == nil {
+		c.result.PID = p.pid()
+	}
+	return err
+}
+
 // run is a bind, a start and an attach in one call, which is cheaper than three.
 func (s *service) run(c *call, bind func(guestproto.Binding) error) error {
 	if err := bind(c.Binding); err != nil {
 		return err
 	}
-	if err := s.processes.start(c.Process, s.defaults()); err != nil {
+	if err := s.start(c); err != nil {
 		return err
 	}
 	if err := c.send(guestproto.Frame{Kind: guestproto.KindReady}); err != nil {
@@ -122,7 +148,7 @@ func invalid(format string, args ...any) error {
 
 func refusal(err error) *guestproto.Error {
 	if refusal, ok := errors.AsType[*guestproto.Error](err); ok {
-		return refusal
+		return &guestproto.Error{Code: refusal.Code, Message: err.Error()}
 	}
 	code := guestproto.CodeFailed
 	switch {
@@ -142,6 +168,15 @@ func (c *call) send(frame guestproto.Frame) error {
 	}
 	_, err := c.stream.Write(frame.Encode())
 	return err
+}
+
+// sendItems answers with whatever produce sends, each as a line of JSON.
+func (c *call) sendItems(produce func(send func(any) error) error) error {
+	w := bufio.NewWriterSize(guestproto.DataWriter(c.send), guestproto.MaxDataBytes)
+	if err := produce(json.NewEncoder(w).Encode); err != nil {
+		return err
+	}
+	return w.Flush()
 }
 
 func (c *call) Read(p []byte) (int, error) {

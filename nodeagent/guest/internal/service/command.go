@@ -39,7 +39,7 @@ func resolveCommand(spec guestproto.Process, b *binding, accounts accounts) (com
 	if err != nil {
 		return command{}, err
 	}
-	c := command{argv: spec.Argv, dir: b.resolve(cmp.Or(spec.Workdir, b.workdir)), account: account}
+	c := command{argv: spec.Argv, dir: b.resolve(expandHome(cmp.Or(spec.Workdir, b.workdir), account.home)), account: account}
 	// The final dot makes a file fail as "not a directory".
 	if err := syscall.Access(c.dir+"/.", 0); err != nil {
 		return command{}, fmt.Errorf("cannot enter the working directory %q: %w", c.dir, err)

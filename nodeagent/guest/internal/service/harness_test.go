@@ -111,8 +111,13 @@ func (g *guest) start(p guestclient.Process) string {
 	if p.ID == "" {
 		p.ID = fmt.Sprint("p", g.ids.Add(1))
 	}
-	must(g.t, g.Start(g.t.Context(), p))
+	must(g.t, g.tryStart(p))
 	return p.ID
+}
+
+func (g *guest) tryStart(p guestclient.Process) error {
+	_, err := g.Start(g.t.Context(), p)
+	return err
 }
 
 type outcome struct {

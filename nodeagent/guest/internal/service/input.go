@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
 
 // endOfFile is Ctrl-D.
@@ -36,6 +38,9 @@ func (in *input) write(ctx context.Context, offset uint64, data []byte, closeAft
 	}
 	if in.ended {
 		return nil
+	}
+	if offset == guestproto.AtEnd {
+		offset = in.offset
 	}
 	if offset > in.offset {
 		return invalid("cannot write to stdin at offset %d: only %d bytes have been written", offset, in.offset)

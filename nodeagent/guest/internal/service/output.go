@@ -27,8 +27,8 @@ type page struct {
 
 func (p *page) isStderr(i int) bool { return p.stderr[i/8]&(1<<(i%8)) != 0 }
 
-// output holds the recent part of what a process wrote, and then its exit code. Readers do not
-// register: the fastest sets the pace, so a dead one blocks nothing and a slow one sees a gap.
+// output holds the recent part of what a process wrote, and then its exit code. Of its readers
+// the fastest sets the pace, so a dead one blocks nothing and a slow one sees a gap.
 type output struct {
 	mu      sync.Mutex
 	changed sync.Cond
@@ -37,6 +37,10 @@ type output struct {
 	pages      []*page
 	start, end uint64
 	delivered  uint64
+
+	// With dropUnread, output counts as delivered when it is in the way and all who came to read have gone.
+	dropUnread, everRead bool
+	readers              int
 
 	// exited lifts the limit on undelivered output, so that what is left in the pipes can be taken.
 	exited bool
@@ -62,12 +66,21 @@ func (o *output) update(change func()) {
 func (o *output) markExited()           { o.update(func() { o.exited = true }) }
 func (o *output) finish(exitCode uint8) { o.update(func() { o.exitCode = &exitCode }) }
 
+func (o *output) addReader() (remove func()) {
+	o.update(func() { o.readers, o.everRead = o.readers+1, true })
+	return func() { o.update(func() { o.readers-- }) }
+}
+
 // awaitRoom blocks until more output may be taken. It returns false once the process has exited.
 func (o *output) awaitRoom() bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for !o.exited && o.end-o.delivered >= maxUndeliveredBytes {
-		o.changed.Wait()
+		if o.dropUnread && o.everRead && o.readers == 0 {
+			o.deliver(o.delivered + pageBytes)
+		} else {
+			o.changed.Wait()
+		}
 	}
 	return !o.exited
 }
@@ -154,6 +167,7 @@ func (o *output) read(offset uint64) guestproto.Output {
 // usage describes an output to the table, which decides what to forget.
 type usage struct {
 	bytes     uint64
+	delivered uint64
 	finished  bool
 	collected bool
 }
@@ -161,5 +175,5 @@ type usage struct {
 func (o *output) usage() usage {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return usage{bytes: o.end - o.start, finished: o.exitCode != nil, collected: o.collected}
+	return usage{bytes: o.end - o.start, delivered: o.delivered, finished: o.exitCode != nil, collected: o.collected}
 }

@@ -21,6 +21,8 @@ type process struct {
 	stdin    bool
 	terminal bool
 	output   *output
+	// listed is what a list says of how it was started.
+	listed guestproto.Process
 	// child and input are nil if the command did not start.
 	child *child
 	input *input
@@ -28,7 +30,8 @@ type process struct {
 
 // startProcess reports a failure as a shell does, by a message and an exit code.
 func startProcess(spec guestproto.Process, b *binding, accounts accounts, reaper *reaper) *process {
-	p := &process{id: spec.ID, stdin: spec.Stdin, terminal: spec.Terminal != nil, output: newOutput()}
+	p := &process{id: spec.ID, stdin: spec.Stdin, terminal: spec.Terminal != nil, output: newOutput(), listed: shortened(spec)}
+	p.output.dropUnread = spec.DropUnread
 	command, err := resolveCommand(spec, b, accounts)
 	if err == nil {
 		err = p.launch(spec, command, reaper)
@@ -68,7 +71,29 @@ func (p *process) launch(spec guestproto.Process, c command, reaper *reaper) err
 	}
 	p.input = newInput(streams.stdin, p.terminal)
 	go p.supervise(streams)
+	if spec.Timeout > 0 {
+		go p.killAfter(spec.Timeout)
+	}
 	return nil
+}
+
+func (p *process) pid() uint32 {
+	if p.child == nil {
+		return 0
+	}
+	return uint32(p.child.pid)
+}
+
+// killAfter counts in short steps. The guest's clocks run on through a pause, which so costs one step at most.
+func (p *process) killAfter(timeout time.Duration) {
+	for left := timeout; left > 0; left -= time.Second {
+		select {
+		case <-time.After(min(left, time.Second)):
+		case <-p.child.exited:
+			return
+		}
+	}
+	_ = p.child.signal(syscall.SIGKILL) // It fails only if the group is gone.
 }
 
 // supervise publishes the exit code after the last of the child's own output. That is all in the pipes
@@ -119,6 +144,7 @@ func discard(source *os.File) {
 
 func attach(c *call, p *process) error {
 	c.watch()
+	defer p.output.addReader()()
 	for offset := c.Offset; ; {
 		output, exitCode, err := p.output.next(c.ctx, offset)
 		if err != nil || exitCode != nil {

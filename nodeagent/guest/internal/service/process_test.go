@@ -135,7 +135,7 @@ func TestShortProcessesKeepTheirOutputAndStatus(t *testing.T) {
 			if p.ID = fmt.Sprint(i); i%2 == 0 {
 				p = onTerminal(p)
 			}
-			if err := g.Start(t.Context(), p); err != nil {
+			if err := g.tryStart(p); err != nil {
 				return err
 			}
 			got, err := g.collect(p.ID, 0)
@@ -233,9 +233,9 @@ func TestRefusals(t *testing.T) {
 		"without stdin":      g.WriteStdin(ctx, id, 0, []byte("x"), false),
 		"without a terminal": g.Resize(ctx, id, guestclient.Size{}),
 		"signal -1":          g.Signal(ctx, id, -1),
-		"an id is":           g.Start(ctx, guestclient.Process{ID: "a b", Argv: argv}),
-		"no command":         g.Start(ctx, guestclient.Process{ID: "a"}),
-		"NAME=VALUE":         g.Start(ctx, guestclient.Process{ID: "a", Argv: argv, Env: []string{"=x"}}),
+		"an id is":           g.tryStart(guestclient.Process{ID: "a b", Argv: argv}),
+		"no command":         g.tryStart(guestclient.Process{ID: "a"}),
+		"NAME=VALUE":         g.tryStart(guestclient.Process{ID: "a", Argv: argv, Env: []string{"=x"}}),
 	} {
 		wantRefusal(t, err, guestclient.CodeInvalid, text)
 	}
@@ -248,7 +248,7 @@ func TestRunningProcessesAreBounded(t *testing.T) {
 		last = g.start(idle)
 	}
 	idle.ID = "extra"
-	wantRefusal(t, g.Start(t.Context(), idle), guestclient.CodeLimit, "limit")
+	wantRefusal(t, g.tryStart(idle), guestclient.CodeLimit, "limit")
 	must(t, g.WriteStdin(t.Context(), last, 0, nil, true))
 	g.expect(last, outcome{})
 	g.start(idle)

@@ -1,7 +1,7 @@
 // Package service runs processes, copies files and forwards ports inside a guest, for the node agent.
 //
 // It speaks guestproto. Processes and their output belong to the service, not to a connection, so a
-// node agent that restarts carries on where it left off. Nothing here times out.
+// node agent that restarts carries on where it left off. No call times out.
 package service
 
 import (

@@ -10,7 +10,7 @@ import (
 
 // A running process buffers a little over half a MiB at most, so all output stays under 50 MiB.
 const (
-	maxRunning     = 64
+	maxRunning     = guestproto.MaxProcesses
 	maxExited      = 256
 	maxExitedBytes = 8 << 20
 )
@@ -38,20 +38,54 @@ func (t *table) findLocked(id string) *process {
 	return nil
 }
 
-func (t *table) start(spec guestproto.Process, b *binding) error {
+func (t *table) start(spec guestproto.Process, b *binding) (*process, error) {
 	if err := checkProcess(spec); err != nil {
-		return err
+		return nil, err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.findLocked(spec.ID) != nil {
-		return nil
+	if p := t.findLocked(spec.ID); p != nil {
+		return p, nil
 	}
 	if running := t.prune(); running >= maxRunning && spec.ID != guestproto.MainProcess {
-		return guestproto.Errorf(guestproto.CodeLimit, "cannot start process %q: %d are running, which is the limit; end one first", spec.ID, running)
+		return nil, guestproto.Errorf(guestproto.CodeLimit, "cannot start process %q: %d are running, which is the limit; end one first", spec.ID, running)
 	}
-	t.processes = append(t.processes, startProcess(spec, b, t.accounts, t.reaper))
+	p := startProcess(spec, b, t.accounts, t.reaper)
+	t.processes = append(t.processes, p)
+	return p, nil
+}
+
+// list sends the processes that run, but for the main one.
+func (t *table) list(send func(any) error) error {
+	t.mu.Lock()
+	processes := slices.Clone(t.processes)
+	t.mu.Unlock()
+	for _, p := range processes {
+		if usage := p.output.usage(); !usage.finished && p.id != guestproto.MainProcess {
+			if err := send(guestproto.Running{Process: p.listed, PID: p.pid(), Unread: usage.delivered}); err != nil {
+				return err
+			}
+		}
+	}
 	return nil
+}
+
+// shortened returns a copy of what a list has room for.
+func shortened(spec guestproto.Process) guestproto.Process {
+	room := guestproto.MaxListedBytes
+	take := func(words ...string) (taken []string) {
+		for _, word := range words {
+			if room > 0 {
+				taken = append(taken, strings.Clone(word[:min(len(word), room)]))
+			}
+			room -= len(word) + 1
+		}
+		return taken
+	}
+	spec.Workdir = take(spec.Workdir)[0]
+	spec.Argv = take(spec.Argv...)
+	spec.Env, spec.User = take(spec.Env...), ""
+	return spec
 }
 
 func checkProcess(spec guestproto.Process) error {
