@@ -1,4 +1,4 @@
-# One session, which runs a script to its end. docs/nomad-jobs.md describes every part.
+# One session, which runs a script to its end. docs/nomad.md describes every part.
 #
 #   nomad job run -namespace acme deploy/nomad/batch.nomad.hcl
 #   nomad alloc logs -namespace acme -job report
