@@ -7,6 +7,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
@@ -68,4 +69,22 @@ func TestExplainCountsNodesByRule(t *testing.T) {
 	equal(t, "with room, but held", s.obstacles(t, waiting), map[string]uint32{"held": 0})
 	get(s.Stops.Resume(t.Context(), stopOf(api.ScopeSession, waiting)))(t)
 	equal(t, "node", s.awaitSession(t, waiting, api.SessionRunning).GetNode(), "held")
+}
+
+func TestExplainSaysHowFarAPullIs(t *testing.T) {
+	t.Parallel()
+	s := startServer(t, scheduler.Config{})
+	s.apply(t, tenantFleet("acme"))
+	node := s.registered(t, nodeSpec{name: "slow", tenancy: "shared"})
+	renew := func(tenant string, fetched uint64) {
+		pull := &wire.ImagePull{Tenant: tenant, Image: "builtin:busybox", FetchedBytes: fetched, TotalBytes: 40 << 20}
+		get(node.sync.Renew(t.Context(), &wire.RenewRequest{Pulls: []*wire.ImagePull{pull}}))(t)
+	}
+	renew("globex", 1)
+	id := s.awaitSession(t, s.create(t, &pb.SessionSpec{Pool: "acme/main"})[0], api.SessionStarting).GetId()
+	equal(t, "during another tenant's pull", s.explain(t, id).GetSummary(), "it is starting on node slow")
+	renew("acme", 3<<19)
+	equal(t, "during its own", s.explain(t, id).GetSummary(), "node slow is pulling its image: 1.5 of 40.0 MiB")
+	renew("acme", 40<<20)
+	equal(t, "once all is fetched", s.explain(t, id).GetSummary(), "node slow is unpacking its image")
 }

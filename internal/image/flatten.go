@@ -81,7 +81,7 @@ func (img *Image) download(ctx context.Context, spool *os.File) ([]*layer, error
 	var layers []*layer
 	var offset int64
 	for _, descriptor := range img.layers {
-		size, err := copyVerified(ctx, spool, img.store.openBlob, descriptor.Digest, descriptor.Size)
+		size, err := copyVerified(ctx, io.MultiWriter(spool, &img.fetched), img.store.openBlob, descriptor.Digest, descriptor.Size)
 		if err != nil {
 			return nil, fmt.Errorf("layer %s: %w", descriptor.Digest, err)
 		}

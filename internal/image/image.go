@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
@@ -27,9 +28,25 @@ type Image struct {
 	// If it is empty, Flatten uses os.TempDir.
 	SpoolDir string
 
-	store  store
-	layers []v1.Descriptor
-	limits limits
+	store   store
+	layers  []v1.Descriptor
+	limits  limits
+	fetched byteCounter
+}
+
+// Fetched says how far Flatten is with fetching the compressed layers. It may be called meanwhile.
+func (img *Image) Fetched() (bytes, total int64) {
+	for _, layer := range img.layers {
+		total += layer.Size
+	}
+	return min(img.fetched.Load(), total), total
+}
+
+type byteCounter struct{ atomic.Int64 }
+
+func (c *byteCounter) Write(p []byte) (int, error) {
+	c.Add(int64(len(p)))
+	return len(p), nil
 }
 
 // Config is what an image says about the process to run in it.

@@ -71,6 +71,17 @@ func TestPinnedImageOutlivesItsTag(t *testing.T) {
 	}
 }
 
+func TestFetchedCountsTheLayers(t *testing.T) {
+	reference := startRegistry(t, nil) + ":v1"
+	push(t, reference, imageOf(t, "a=1", "b=2"))
+	img := must(pinAndOpen(t, reference))
+	before, total := img.Fetched()
+	flatten(t, img)
+	if after, _ := img.Fetched(); before != 0 || total == 0 || after != total {
+		t.Errorf("of %d bytes, %d were fetched before and %d after", total, before, after)
+	}
+}
+
 func TestPinnedAndUnpinnedReferencesNeedNoRegistry(t *testing.T) {
 	repository := startRegistry(t, func(_ http.ResponseWriter, r *http.Request, _ http.Handler) {
 		t.Errorf("the registry was asked for %s", r.URL)

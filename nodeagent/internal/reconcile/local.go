@@ -67,9 +67,13 @@ func (r *Reconciler) liveAndHeldLocally(id string) bool {
 	return s != nil && s.outcome == nil && r.isHeldLocally(s)
 }
 
-// Describe adds to a renewal what only this node knows: its local holds, and whom it has run.
+// Describe adds to a renewal what only this node knows: its local holds, its pulls, and whom it has run.
 func (r *Reconciler) Describe(request *wire.RenewRequest) {
 	request.ClaimedBy = r.admission.claimedBy()
+	pulls := r.Host.Pulls()
+	for _, pull := range pulls[:min(len(pulls), wire.MaxPulls)] {
+		request.Pulls = append(request.Pulls, &wire.ImagePull{Tenant: pull.Tenant, Image: pull.Reference, FetchedBytes: uint64(pull.Fetched), TotalBytes: uint64(pull.Total)})
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, hold := range r.local.Holds[:min(len(r.local.Holds), maxReportedHolds)] {

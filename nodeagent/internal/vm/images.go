@@ -66,6 +66,24 @@ type imageCache struct {
 
 	mu        sync.Mutex               // orders lookups, admissions and evictions
 	unpacking map[string]chan struct{} // by directory; closed when the attempt ends
+	// pulls maps each *image.Image on its way to its Pull. A renewal reads it, and must not wait behind an eviction.
+	pulls sync.Map
+}
+
+// A Pull is an image that is being fetched or, once Fetched is Total, unpacked.
+type Pull struct {
+	Tenant, Reference string
+	Fetched, Total    int64
+}
+
+// Pulls returns those that are under way, in no order.
+func (h *Host) Pulls() (pulls []Pull) {
+	for source, value := range h.images.pulls.Range {
+		pull := value.(Pull)
+		pull.Fetched, pull.Total = source.(*image.Image).Fetched()
+		pulls = append(pulls, pull)
+	}
+	return pulls
 }
 
 func newImageCache(config Config, inUse func() (map[string]bool, error)) (*imageCache, error) {
@@ -118,6 +136,8 @@ func (c *imageCache) get(ctx context.Context, tenant, reference string) (*Image,
 		return nil, err
 	}
 	source.SpoolDir = c.dir
+	c.pulls.Store(source, Pull{Tenant: tenant, Reference: reference})
+	defer c.pulls.Delete(source)
 	if err := c.unpack(ctx, tenant, source, dir); err != nil {
 		return nil, fmt.Errorf("cannot unpack image %s: %w", reference, err)
 	}

@@ -152,6 +152,19 @@ func TestACancelledUnpackFailsNobodyElse(t *testing.T) {
 	c.wantEntries(second)
 }
 
+func TestAPullIsListedOnlyWhileItLasts(t *testing.T) {
+	c := newCacheTest(t)
+	var during []Pull
+	c.runtime.before = func(context.Context) error {
+		during = c.host.Pulls()
+		return nil
+	}
+	c.unpack("acme", 0)
+	if after := c.host.Pulls(); len(during) != 1 || during[0] != (Pull{Tenant: "acme", Reference: c.reference}) || len(after) > 0 {
+		t.Errorf("the pulls were %v, and then %v", during, after)
+	}
+}
+
 func TestDamagedAndPartialEntriesAreReplaced(t *testing.T) {
 	c := newCacheTest(t)
 	entry := c.unpack("acme", 0)

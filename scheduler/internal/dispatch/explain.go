@@ -7,6 +7,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/placement"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -33,7 +34,7 @@ func (d *Dispatcher) Explain(caller authz.Caller, id string) (*pb.Explanation, e
 		} else if s.MayWake(session) {
 			d.explainWake(s, session, explanation)
 		}
-		explanation.Summary = summarize(s, session, explanation)
+		explanation.Summary = d.summarize(s, session, explanation)
 		return explanation, nil
 	})
 }
@@ -74,6 +75,14 @@ func addObstacles(explanation *pb.Explanation, verdict placement.Explanation) {
 	}
 }
 
+func describePull(node string, pull *wire.ImagePull) string {
+	if pull.GetFetchedBytes() >= pull.GetTotalBytes() {
+		return fmt.Sprintf("node %s is unpacking its image", node)
+	}
+	const mebibyte = 1 << 20
+	return fmt.Sprintf("node %s is pulling its image: %.1f of %.1f MiB", node, float64(pull.GetFetchedBytes())/mebibyte, float64(pull.GetTotalBytes())/mebibyte)
+}
+
 func causesOf(explanation *pb.Explanation) (causes []string) {
 	for _, obstacle := range explanation.GetObstacles() {
 		cause := obstacle.GetDetail()
@@ -85,7 +94,7 @@ func causesOf(explanation *pb.Explanation) (causes []string) {
 	return causes
 }
 
-func summarize(s *state.State, session *state.Session, explanation *pb.Explanation) string {
+func (d *Dispatcher) summarize(s *state.State, session *state.Session, explanation *pb.Explanation) string {
 	switch causes := causesOf(explanation); {
 	case len(causes) > 0:
 		return strings.Join(causes, ". ")
@@ -97,6 +106,10 @@ func summarize(s *state.State, session *state.Session, explanation *pb.Explanati
 		return fmt.Sprintf("it is parked on node %s; an exec, a copy, a forward or `bulkhead session wake %s` wakes it", session.Placement.Node, session.ID)
 	case session.Ended() || session.Termination != nil:
 		return s.Fate(session)
+	case explanation.GetState() == api.SessionStarting:
+		if pull := d.presence.PullOf(session.Placement.Node, session.Tenant(), session.Pool.Spec.GetImage()); pull != nil {
+			return describePull(session.Placement.Node, pull)
+		}
 	}
 	return fmt.Sprintf("it is %s on node %s", explanation.GetState(), session.Placement.Node)
 }

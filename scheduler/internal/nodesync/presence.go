@@ -39,6 +39,7 @@ type heartbeat struct {
 	at        time.Time
 	problem   string
 	claimedBy string
+	pulls     []*wire.ImagePull
 	// For a gateway: its open tunnels, and how many times it has renewed since it was drained.
 	tunnels    uint32
 	drainedFor int
@@ -69,7 +70,7 @@ func (p *Presence) renewed(node string, request *wire.RenewRequest) {
 		}
 	}
 	p.keepLocalHolds(node, request.GetLocalHolds())
-	p.heard[node] = heartbeat{at: time.Now(), problem: problem, claimedBy: transport.Clip(request.GetClaimedBy(), maxWordBytes)}
+	p.heard[node] = heartbeat{at: time.Now(), problem: problem, claimedBy: transport.Clip(request.GetClaimedBy(), maxWordBytes), pulls: boundPulls(request.GetPulls())}
 }
 
 // ClaimOf returns the tenant that a node says it has run, and whether it has been heard at all.
