@@ -188,6 +188,17 @@ func (c *Cluster) Capacity(node string) (Capacity, bool) {
 	}, true
 }
 
+// CoresByPool divides the cores of a node that are not free among the pools that hold them.
+func (c *Cluster) CoresByPool(node string) map[string]uint32 {
+	held := map[string]uint32{}
+	if n := c.nodes[node]; n != nil {
+		for _, g := range n.groups {
+			held[g.pool] += uint32(g.heldCores)
+		}
+	}
+	return held
+}
+
 // IsShared reports whether tenants compete for a node.
 func (c *Cluster) IsShared(node string) bool {
 	n := c.nodes[node]

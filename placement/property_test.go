@@ -211,6 +211,11 @@ func (w *world) checkAccounts(t *rapid.T) {
 		}
 		got, ok := w.cluster.Capacity(name)
 		same(t, "capacity of "+name, []any{got, ok}, []any{want, exists})
+		held := 0
+		for _, cores := range w.cluster.CoresByPool(name) {
+			held += int(cores)
+		}
+		same(t, "the pools' cores on "+name, held, want.Cores-want.FreeCores)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -80,6 +81,11 @@ func (a *app) printDevFleet(env dev.Env, nodes []*pb.Node) {
 			p.linef("  . %s", filepath.Join(dir, "env"))
 		}
 		p.linef("  bulkhead run --pool demo/default -- echo hello")
+		p.gap()
+		first, _, _ := strings.Cut(env.Addr, ",")
+		p.linef("In a browser, which will warn unless it trusts %s:", env.CACert)
+		p.linef("  %s/console/", first)
+		p.linef("  Sign in with BULKHEAD_TOKEN from %s", filepath.Join(filepath.Dir(env.CACert), "env"))
 	})
 	if err != nil {
 		a.report(err)

@@ -187,6 +187,7 @@ func (s *State) DescribeNode(node *Node) *pb.Node {
 		Isolation:      node.Offer.GetIsolation(),
 		Cores:          uint32(capacity.Cores),
 		FreeCores:      uint32(capacity.FreeCores),
+		CoresByPool:    s.placer.CoresByPool(node.Name),
 		MemoryMib:      uint32(capacity.MemoryMiB),
 		FreeMemoryMib:  uint32(capacity.FreeMemoryMiB),
 		Sessions:       uint32(len(node.sessions)),
