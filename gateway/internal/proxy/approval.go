@@ -113,7 +113,7 @@ func (x *exchange) holdBody() (err error) {
 // attachHeld gives the origin's request the body that was approved. If a connection breaks, a resendable request
 // is sent again unless it has a body. So there even an empty one is attached.
 func (x *exchange) attachHeld(request *http.Request) {
-	if len(x.held) > 0 || slices.Contains(resendable, request.Method) {
+	if len(x.held) > 0 || resendable(request) {
 		attachBody(request, io.NopCloser(x.sent.reader(bytes.NewReader(x.held))), int64(len(x.held)))
 	}
 }

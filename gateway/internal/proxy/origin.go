@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"slices"
 
 	"k8s.io/utils/lru"
 
@@ -14,9 +13,6 @@ import (
 )
 
 const maxKnownHosts = 64
-
-// resendable are the methods whose requests are sent again if a kept connection ends without an answer.
-var resendable = []string{http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace}
 
 // An origin is one link's pool of connections. It follows no redirect and uses no proxy.
 type origin struct {
@@ -59,7 +55,7 @@ func (o *origin) newTransport() *http.Transport {
 func (o *origin) roundTrip(r *http.Request, guestSpeaksH2 bool) (*http.Response, error) {
 	switch _, h2 := o.speaksH2.Get(r.Host); {
 	case o.h2c != nil && guestSpeaksH2:
-		return o.h2c.RoundTrip(r)
+		return send(o.h2c, r)
 	case r.Header["Upgrade"] != nil:
 		conn, err := o.open(r.Context(), r.URL.Hostname(), "http/1.1")
 		if err != nil {
@@ -74,7 +70,7 @@ func (o *origin) roundTrip(r *http.Request, guestSpeaksH2 bool) (*http.Response,
 
 	if kept := o.http1.take(r.Host); kept != nil {
 		response, err := kept.roundTrip(r)
-		if !errors.Is(err, errUnanswered) || !slices.Contains(resendable, r.Method) {
+		if !errors.Is(err, errUnanswered) || !resendable(r) {
 			return response, err
 		}
 	}
@@ -99,7 +95,7 @@ func lastOnHTTP1(r *http.Request) *http.Request {
 }
 
 func (o *origin) viaTransport(r *http.Request) (*http.Response, error) {
-	response, err := o.transport.RoundTrip(r)
+	response, err := send(o.transport, r)
 	switch {
 	case err != nil:
 	case response.ProtoMajor == 2:
