@@ -1,15 +1,12 @@
 package cli
 
 import (
-	"cmp"
 	"runtime"
-	"runtime/debug"
 
 	"github.com/spf13/cobra"
-)
 
-// release is set by the Makefile.
-var release string
+	"github.com/bulkhead-fleet/bulkhead/internal/release"
+)
 
 func (a *app) versionCommand() *cobra.Command {
 	return &cobra.Command{
@@ -18,11 +15,7 @@ func (a *app) versionCommand() *cobra.Command {
 		Example: "  bulkhead version",
 		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
-			version := "(devel)"
-			if build, ok := debug.ReadBuildInfo(); ok {
-				version = cmp.Or(build.Main.Version, version)
-			}
-			version = cmp.Or(release, version)
+			version := release.Version()
 			platform := runtime.GOOS + "/" + runtime.GOARCH
 			return a.print(map[string]string{"version": version, "go": runtime.Version(), "platform": platform}, func(p *page) {
 				p.linef("bulkhead %s %s %s", version, runtime.Version(), platform)

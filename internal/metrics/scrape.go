@@ -1,12 +1,12 @@
 package metrics
 
 import (
-	"cmp"
-	"runtime/debug"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/release"
 )
 
 // Collector reads a daemon's state at each scrape, so that nothing has to be kept up to date.
@@ -87,9 +87,6 @@ func (s Scrape) Disk(dir string) {
 }
 
 func build(s Scrape) {
-	version := "(devel)"
-	if info, ok := debug.ReadBuildInfo(); ok {
-		version = cmp.Or(info.Main.Version, version)
-	}
+	version := release.Version()
 	s.Counts("build_info", "The daemon's version.", "version", []string{version}, map[string]int{version: 1})
 }

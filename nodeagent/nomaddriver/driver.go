@@ -5,13 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
-	"strings"
 	"sync"
 
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/release"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/nomaddriver/internal/plugpb"
 )
 
@@ -22,11 +21,8 @@ var capabilities = &plugpb.CapabilitiesReply{Capabilities: &plugpb.Capabilities{
 }}
 
 func introduction() *plugpb.Introduction {
-	// An agent does not start if a plugin's version is not a semantic one, as "(devel)" is not.
-	version := "v0.0.0-devel"
-	if build, ok := debug.ReadBuildInfo(); ok && strings.HasPrefix(build.Main.Version, "v") {
-		version = build.Main.Version
-	}
+	// An agent does not start if a plugin's version is not a semantic one.
+	version := "v" + release.Version()
 	return &plugpb.Introduction{Kind: plugpb.Kind_KIND_DRIVER, ApiVersions: []string{"v0.1.0"}, Version: version, Name: driverName}
 }
 

@@ -13,12 +13,13 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/release"
 )
 
 const (
@@ -140,13 +141,7 @@ func Kernel() string {
 }
 
 // Version describes the running program.
-func Version() string {
-	version := "(devel)"
-	if build, ok := debug.ReadBuildInfo(); ok && build.Main.Version != "" {
-		version = build.Main.Version
-	}
-	return version + " " + runtime.Version()
-}
+func Version() string { return release.Version() + " " + runtime.Version() }
 
 // A Scanner collects the distinct marks in what is written to it.
 type Scanner struct {

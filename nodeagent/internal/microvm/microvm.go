@@ -143,7 +143,8 @@ func findProgram(name, debianPackage string) (string, error) {
 func openKernel(path string) (*os.File, error) {
 	info, err := os.Stat(path)
 	if err != nil {
-		return nil, fmt.Errorf("the guest kernel is missing (%w); run `make setup`, or set BULKHEAD_ASSETS to where it put the kernel", err)
+		return nil, fmt.Errorf("the guest kernel is missing (%w); run %s, or in a clone run `make setup`, or set BULKHEAD_ASSETS to where the kernel is",
+			err, filepath.Join(host.AssetDir(), "fetch-guest"))
 	}
 	if info.Mode()&0o004 == 0 {
 		return nil, fmt.Errorf("unprivileged VMMs cannot read the guest kernel; run `chmod a+r %s`", path)

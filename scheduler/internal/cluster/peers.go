@@ -1,19 +1,17 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"regexp"
-	"runtime/debug"
-	"sync"
 	"time"
 
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/release"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
@@ -27,15 +25,7 @@ const (
 	admitTimeout = 10 * time.Second
 )
 
-var (
-	idPattern = regexp.MustCompile(`^[^.]+\.[a-z2-7]{10}$`)
-	release   = sync.OnceValue(func() string {
-		if build, ok := debug.ReadBuildInfo(); ok {
-			return cmp.Or(build.Main.Version, "(devel)")
-		}
-		return "(devel)"
-	})
-)
+var idPattern = regexp.MustCompile(`^[^.]+\.[a-z2-7]{10}$`)
 
 type peerService struct{ *Cluster }
 
@@ -43,7 +33,7 @@ func (c *Cluster) status() *wire.StatusResponse {
 	raft := c.Raft.Status()
 	status := &wire.StatusResponse{
 		Id: c.config.Self.ID, Address: c.config.Self.Address, State: raft.Role, AppliedIndex: raft.AppliedIndex,
-		Release: release(), LogVersion: state.LogVersion,
+		Release: release.Version(), LogVersion: state.LogVersion,
 	}
 	c.state.Read(func(s *state.State) { status.Epoch = s.Position().GetEpoch() })
 	return status
