@@ -68,6 +68,7 @@ func startPair(t *testing.T, retryFor time.Duration, answers ...error) *pair {
 		unary[pb.StopRequest, pb.Receipt](mux, p, i, rpc.StopServiceResumeProcedure)
 		unary[pb.SignalProcessRequest, pb.SignalProcessResponse](mux, p, i, rpc.GuestServiceSignalProcessProcedure)
 		unary[pb.StartProcessRequest, pb.StartProcessResponse](mux, p, i, rpc.GuestServiceStartProcessProcedure)
+		unary[pb.WriteStdinRequest, pb.WriteStdinResponse](mux, p, i, rpc.GuestServiceWriteStdinProcedure)
 		unary[pb.RemoveNodeRequest, pb.RemoveNodeResponse](mux, p, i, rpc.NodeServiceRemoveNodeProcedure)
 		mux.Handle(rpc.GuestServiceDownloadProcedure, connect.NewServerStreamHandlerSimple(rpc.GuestServiceDownloadProcedure,
 			func(_ context.Context, request *pb.DownloadRequest, stream *connect.ServerStream[pb.DownloadResponse]) error {
@@ -119,6 +120,16 @@ func TestWhichCallsAreRepeated(t *testing.T) {
 				t.Errorf("got %v after %d attempts, want %q after %d", err, len(p.requests), c.want, c.sent)
 			}
 		})
+	}
+}
+
+func TestInputIsRepeatedOnlyIfItHasAnOffset(t *testing.T) {
+	for appends, want := range map[bool]int{false: 2, true: 1} {
+		p := startPair(t, time.Minute, errDeposed)
+		_, err := p.Guest.WriteStdin(t.Context(), &pb.WriteStdinRequest{Append: appends})
+		if len(p.requests) != want || (err != nil) != appends {
+			t.Errorf("with append %t it was sent %d times, and gave %v", appends, len(p.requests), err)
+		}
 	}
 }
 

@@ -62,6 +62,10 @@ type Config struct {
 	Listener net.Listener
 	// MetricsListener, if set, serves /metrics, /healthz and /readyz. Run closes it.
 	MetricsListener net.Listener
+	// E2BListener, if set, serves the E2B SDKs. Run closes it. It has TLS unless E2BPlainHTTP is set,
+	// which only a loopback address may be.
+	E2BListener  net.Listener
+	E2BPlainHTTP bool
 	// Advertise is the HOST:PORT at which nodes and the other servers reach this one. If empty, it is
 	// the listener's address; if that names no host, the first of Hosts, or else the host's name.
 	Advertise string
@@ -111,7 +115,7 @@ func (c *Config) complete() error {
 			return fmt.Errorf("cannot use host %q: give a DNS name or an IP address, with no scheme or port", host)
 		}
 	}
-	if err := cmp.Or(c.completeAddresses(), c.completeGroups(), c.checkExceptions()); err != nil {
+	if err := cmp.Or(c.completeAddresses(), c.completeGroups(), c.checkExceptions(), c.checkE2B()); err != nil {
 		return err
 	}
 	if err := fleet.ValidateName(c.Name); c.Name != "" && err != nil {
@@ -172,6 +176,9 @@ func Run(ctx context.Context, config Config) error {
 	defer config.Listener.Close()
 	if config.MetricsListener != nil {
 		defer config.MetricsListener.Close()
+	}
+	if config.E2BListener != nil {
+		defer config.E2BListener.Close()
 	}
 	if err := config.complete(); err != nil {
 		return err
@@ -237,6 +244,9 @@ func (s *server) run(ctx context.Context) error {
 	defer cancel()
 	background.Go(func() { s.announce(ctx) })
 	background.Go(func() { s.webhook.Run(ctx) })
+	if s.E2BListener != nil {
+		background.Go(func() { s.Log.Err(s.serveE2B(ctx)).Msg("no longer serving the E2B SDKs") })
+	}
 
 	s.Log.Info().Str("name", cluster.NameOf(s.membership.GetId())).Stringer("address", s.Listener.Addr()).Str("advertise", s.Advertise).Msg("listening")
 	lingering, stopTrail := s.runTrail(ctx)

@@ -40,6 +40,7 @@ func (a *app) serverCommand() *cobra.Command {
 		return scheduler.Run(ctx, config)
 	})
 	withMetrics(run, &config.MetricsListener)
+	withE2B(run, &config)
 	flags := run.Flags()
 	flags.StringVar(&config.DataDir, "data-dir", defaultServerDir, "`directory` of the Raft log, the keyring, ca.pem and operator.token")
 	flags.StringVar(&address, "listen", ":7420", "`HOST:PORT` for clients, nodes and the other servers")

@@ -20,6 +20,7 @@ import (
 )
 
 const (
+	layoutVersion = 1
 	// dirtyFile exists from when a fleet is ready until its VMs have been destroyed.
 	dirtyFile = "dirty"
 	// startTimeout covers a first start on a busy host, with its probe for KVM.
@@ -55,6 +56,8 @@ type fleet struct {
 	Config
 	children *children
 	client   *api.Client
+	// e2bAddresses has one for each server.
+	e2bAddresses []string
 }
 
 // Run returns once ctx has ended, and the daemons and their VMs with it.
@@ -103,6 +106,9 @@ func (f *fleet) lockDir() (unlock func(), err error) {
 	if f.Dir, err = filepath.Abs(f.Dir); err != nil {
 		return nil, err
 	}
+	if err := durable.CheckLayout(f.Dir, layoutVersion); err != nil {
+		return nil, err
+	}
 	// Others may pass through, so that whoever ran sudo can reach the env file.
 	if err := os.MkdirAll(f.Dir, 0o711); err != nil {
 		return nil, fmt.Errorf("cannot use data directory %s: %w", f.Dir, err)
@@ -125,6 +131,9 @@ func (f *fleet) start(ctx context.Context, shares []share) error {
 		return err
 	}
 	if err := f.seed(ctx); err != nil {
+		return err
+	}
+	if env.E2BKey, err = f.e2bKey(ctx); err != nil {
 		return err
 	}
 	if err := f.startGateway(ctx, env); err != nil {

@@ -28,7 +28,7 @@ func TestSplitGivesEachNodeWholeCores(t *testing.T) {
 }
 
 func TestTheShellAndTheCLIReadTheSameEnv(t *testing.T) {
-	dir, want := t.TempDir(), Env{Addr: "https://127.0.0.1:1", Token: "bh_x", CACert: "/it's a $dir/ca.pem"}
+	dir, want := t.TempDir(), Env{Addr: "https://127.0.0.1:1", Token: "bh_x", CACert: "/it's a $dir/ca.pem", E2BURL: "http://127.0.0.1:2"}
 	if err := want.write(dir); err != nil {
 		t.Fatal(err)
 	}

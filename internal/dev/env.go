@@ -19,15 +19,21 @@ type Env struct {
 	Addr, Token string
 	// CACert is the path of the fleet's CA certificate.
 	CACert string
+	// E2BURL and E2BKey are for the E2B SDKs. There is no key once the demo pool has been deleted.
+	E2BURL, E2BKey string
 }
 
 type variable struct {
-	name  string
-	value *string
+	name     string
+	value    *string
+	optional bool
 }
 
 func (e *Env) variables() []variable {
-	return []variable{{"BULKHEAD_ADDR", &e.Addr}, {"BULKHEAD_TOKEN", &e.Token}, {"BULKHEAD_CACERT", &e.CACert}}
+	return []variable{
+		{"BULKHEAD_ADDR", &e.Addr, false}, {"BULKHEAD_TOKEN", &e.Token, false}, {"BULKHEAD_CACERT", &e.CACert, false},
+		{"E2B_API_URL", &e.E2BURL, true}, {"E2B_SANDBOX_URL", &e.E2BURL, true}, {"E2B_API_KEY", &e.E2BKey, true},
+	}
 }
 
 // ReadEnv reads the file that a dev fleet keeps in dir for as long as it is ready.
@@ -44,7 +50,7 @@ func ReadEnv(dir string) (Env, error) {
 				*v.value = shellUnquote(quoted)
 			}
 		}
-		if *v.value == "" {
+		if *v.value == "" && !v.optional {
 			return Env{}, fmt.Errorf("%s does not set %s; restart `bulkhead dev` to write it again", path, v.name)
 		}
 	}

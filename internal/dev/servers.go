@@ -29,11 +29,13 @@ func (f *fleet) startServers(ctx context.Context) (Env, error) {
 	if f.isMember(f.Servers) {
 		return Env{}, fmt.Errorf("the fleet in %s has more than %d servers; pass the same --servers as before, or another --data-dir", f.Dir, f.Servers)
 	}
-	addresses, err := f.serverAddresses()
+	both, err := f.serverAddresses(".addr", ".e2b-addr")
 	if err != nil {
 		return Env{}, err
 	}
-	env := Env{Addr: "https://" + strings.Join(addresses, ",https://"), CACert: f.path("ca.pem")}
+	addresses := both[:f.Servers]
+	f.e2bAddresses = both[f.Servers:]
+	env := Env{Addr: "https://" + strings.Join(addresses, ",https://"), CACert: f.path("ca.pem"), E2BURL: "http://" + f.e2bAddresses[0]}
 	var joining []int
 	for i, address := range addresses {
 		switch {
@@ -83,6 +85,7 @@ func (f *fleet) startServer(i int, address string, more ...string) error {
 	more = slices.Concat(more, f.ServerFlags)
 	return f.children.start(name, append([]string{
 		"server", "run", "--data-dir", f.path(name), "--name", name, "--listen", address, "--lease", f.Lease.String(), "--min-isolation", weakest,
+		"--e2b-listen", "http://" + f.e2bAddresses[i],
 		"--exception-owner", "bulkhead dev", "--exception-purpose", "Try Bulkhead on one machine",
 		"--webhook-url", f.WebhookURL, "--webhook-secret-file", f.WebhookSecretFile,
 	}, more...)...)
@@ -123,10 +126,11 @@ func (f *fleet) connect(ctx context.Context, env *Env) error {
 	return durable.WriteFile(env.CACert, ca, 0o644)
 }
 
-// serverAddresses keeps the ports of the last run if they are free, so that open shells keep working.
-func (f *fleet) serverAddresses() (addresses []string, err error) {
-	for i := range f.Servers {
-		path := f.path(serverName(i) + ".addr")
+// serverAddresses returns an address for each server, for one suffix after another. It keeps the ports
+// of the last run if they are free, in files with those suffixes, so that open shells keep working.
+func (f *fleet) serverAddresses(suffixes ...string) (addresses []string, err error) {
+	for i := range f.Servers * len(suffixes) {
+		path := f.path(serverName(i%f.Servers) + suffixes[i/f.Servers])
 		last, _ := os.ReadFile(path) // There is none on the first run.
 		listener, err := net.Listen("tcp", "127.0.0.1:"+string(last))
 		if err != nil {

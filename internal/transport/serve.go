@@ -18,6 +18,8 @@ import (
 type Server struct {
 	TLS     *tls.Config
 	Handler http.Handler
+	// PlainHTTP does without TLS, and so without HTTP/2.
+	PlainHTTP bool
 	// Protocols take over the connections that negotiate them in place of HTTP. TLS must offer each.
 	Protocols map[string]func(*tls.Conn)
 	// Linger is how long open calls have to finish once the server is told to stop.
@@ -60,7 +62,11 @@ func (s Server) Serve(ctx context.Context, listener net.Listener) error {
 		_ = server.Close()
 	})
 	defer stop()
-	if err := server.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
+	serve := func(listener net.Listener) error { return server.ServeTLS(listener, "", "") }
+	if s.PlainHTTP {
+		serve = server.Serve
+	}
+	if err := serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("cannot serve on %s: %w", listener.Addr(), err)
 	}
 	<-closed
