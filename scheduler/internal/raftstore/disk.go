@@ -44,6 +44,11 @@ func (l *haltingLog) StoreLogs(entries []*raft.Log) error {
 	return l.check(l.BoltStore.StoreLogs(entries))
 }
 
+// DeleteRange comes before StoreLogs on a follower whose last entries are overruled.
+func (l *haltingLog) DeleteRange(first, last uint64) error {
+	return l.check(l.BoltStore.DeleteRange(first, last))
+}
+
 func (l *haltingLog) Set(key, value []byte) error { return l.check(l.BoltStore.Set(key, value)) }
 
 // SetUint64 writes a term. Raft would panic at an error and must not be told of a success, so the
