@@ -261,8 +261,10 @@ type MeterRecord struct {
 	HeldMs          int64                  `protobuf:"varint,3,opt,name=held_ms,json=heldMs,proto3" json:"held_ms,omitempty"`
 	ParkedMs        int64                  `protobuf:"varint,4,opt,name=parked_ms,json=parkedMs,proto3" json:"parked_ms,omitempty"`
 	Destinations    []*v1.DestinationUsage `protobuf:"bytes,5,rep,name=destinations,proto3" json:"destinations,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// How long it had been placed and not held when it started.
+	BootMs        int64 `protobuf:"varint,6,opt,name=boot_ms,json=bootMs,proto3" json:"boot_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MeterRecord) Reset() {
@@ -328,6 +330,13 @@ func (x *MeterRecord) GetDestinations() []*v1.DestinationUsage {
 		return x.Destinations
 	}
 	return nil
+}
+
+func (x *MeterRecord) GetBootMs() int64 {
+	if x != nil {
+		return x.BootMs
+	}
+	return 0
 }
 
 type LedgerRecord struct {
@@ -641,13 +650,14 @@ const file_usage_proto_rawDesc = "" +
 	"\fCountTraffic\x12\x18\n" +
 	"\agateway\x18\x01 \x01(\tR\agateway\x12\x1c\n" +
 	"\tenrolment\x18\x02 \x01(\tR\tenrolment\x127\n" +
-	"\x06report\x18\x03 \x01(\v2\x1f.bulkhead.wire.v1.TrafficReportR\x06report\"\xcb\x01\n" +
+	"\x06report\x18\x03 \x01(\v2\x1f.bulkhead.wire.v1.TrafficReportR\x06report\"\xe4\x01\n" +
 	"\vMeterRecord\x12*\n" +
 	"\x11placed_unix_milli\x18\x01 \x01(\x03R\x0fplacedUnixMilli\x12\x17\n" +
 	"\acore_us\x18\x02 \x01(\x03R\x06coreUs\x12\x17\n" +
 	"\aheld_ms\x18\x03 \x01(\x03R\x06heldMs\x12\x1b\n" +
 	"\tparked_ms\x18\x04 \x01(\x03R\bparkedMs\x12A\n" +
-	"\fdestinations\x18\x05 \x03(\v2\x1d.bulkhead.v1.DestinationUsageR\fdestinations\"\x86\x01\n" +
+	"\fdestinations\x18\x05 \x03(\v2\x1d.bulkhead.v1.DestinationUsageR\fdestinations\x12\x17\n" +
+	"\aboot_ms\x18\x06 \x01(\x03R\x06bootMs\"\x86\x01\n" +
 	"\fLedgerRecord\x12\x1d\n" +
 	"\n" +
 	"unix_milli\x18\x01 \x01(\x03R\tunixMilli\x12\x1a\n" +

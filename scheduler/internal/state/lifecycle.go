@@ -152,6 +152,7 @@ func (s *State) reportSessions(report *wire.ReportSessions) {
 		s.preserve(session)
 		if status.GetStarted() && !session.Started() && !session.Ended() {
 			session.started, session.Isolation = s.now, status.GetIsolation()
+			session.meter.bootMS = session.meter.unheldMS(s.ledger.now)
 			s.touchSession(session)
 		}
 		if outcome := status.GetOutcome(); outcome != nil {

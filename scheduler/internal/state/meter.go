@@ -21,6 +21,8 @@ type meter struct {
 	// The totals are as of settled, when the clock read clockRead.
 	placed, settled, clockRead int64
 	coreUS, heldMS, parkedMS   int64
+	// bootMS is what unheldMS was when the session started.
+	bootMS int64
 	// traffic is by destination. It is replaced, never modified.
 	traffic []*pb.DestinationUsage
 
@@ -94,6 +96,14 @@ func (m meter) by(reading, now int64) meter {
 	}
 	m.settled, m.clockRead = now, reading
 	return m
+}
+
+// unheldMS is how long the session has been placed and not held.
+func (m meter) unheldMS(now int64) int64 {
+	if m.clock == nil {
+		return 0
+	}
+	return now - m.placed - m.at(now).heldMS
 }
 
 // setMeters is called at the end of each batch. The order in which it visits sessions makes no difference.
@@ -218,13 +228,16 @@ func (m meter) recordIn(record *wire.MeterRecord) *wire.MeterRecord {
 	if m.clock == nil {
 		return nil
 	}
-	*record = wire.MeterRecord{PlacedUnixMilli: m.placed, CoreUs: m.coreUS, HeldMs: m.heldMS, ParkedMs: m.parkedMS, Destinations: m.traffic}
+	*record = wire.MeterRecord{PlacedUnixMilli: m.placed, CoreUs: m.coreUS, HeldMs: m.heldMS, ParkedMs: m.parkedMS, BootMs: m.bootMS, Destinations: m.traffic}
 	return record
 }
 
 // restoredMeter does not run until restartMeters.
 func restoredMeter(r *wire.MeterRecord) meter {
-	return meter{placed: r.GetPlacedUnixMilli(), coreUS: r.GetCoreUs(), heldMS: r.GetHeldMs(), parkedMS: r.GetParkedMs(), traffic: r.GetDestinations()}
+	return meter{
+		placed: r.GetPlacedUnixMilli(), coreUS: r.GetCoreUs(), heldMS: r.GetHeldMs(), parkedMS: r.GetParkedMs(),
+		bootMS: r.GetBootMs(), traffic: r.GetDestinations(),
+	}
 }
 
 func (s *State) restartMeters() {

@@ -33,8 +33,7 @@ func (s *State) checkFirstTimeout(spec *pb.SessionSpec) error {
 
 // ran is how long a session that has started has been running and not held.
 func (s *State) ran(session *Session) time.Duration {
-	ran := s.ledger.now - time.Unix(0, session.started).UnixMilli() - session.meter.at(s.ledger.now).heldMS
-	return time.Duration(ran) * time.Millisecond
+	return time.Duration(session.meter.unheldMS(s.ledger.now)-session.meter.bootMS) * time.Millisecond
 }
 
 // lifetime is what ran will be at the session's end.
