@@ -70,13 +70,14 @@ func (d *Dispatcher) shortfalls(s *state.State, now time.Time) (shortfalls []que
 	return shortfalls
 }
 
-// WarmPools describes those of the caller's pools that want warm VMs or still have any.
-func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
+// WarmPools describes those of the caller's pools that want warm VMs or still have any: all, or only one.
+func (d *Dispatcher) WarmPools(caller authz.Caller, only string) []*pb.WarmPool {
+	asked := func(pool string) bool { return caller.OwnsPool(pool) && (only == "" || pool == only) }
 	byName := map[string]*pb.WarmPool{}
 	var short []*fleet.Pool
 	d.state.Read(func(s *state.State) {
 		for pool, missing := range s.WarmPools() {
-			if !caller.OwnsPool(pool.Name) {
+			if !asked(pool.Name) {
 				continue
 			}
 			byName[pool.Name] = &pb.WarmPool{Pool: pool.Name, Wanted: uint32(pool.Warm)}
@@ -85,7 +86,7 @@ func (d *Dispatcher) WarmPools(caller authz.Caller) (pools []*pb.WarmPool) {
 			}
 		}
 		for _, vm := range s.WarmVMs() {
-			if name := vm.Pool.Name; caller.OwnsPool(name) {
+			if name := vm.Pool.Name; asked(name) {
 				byName[name] = cmp.Or(byName[name], &pb.WarmPool{Pool: name})
 				byName[name].Vms = append(byName[name].Vms, vm.Describe())
 			}

@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"slices"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -15,12 +14,8 @@ func (v sessionService) ListWarmPools(ctx context.Context, request *pb.ListWarmP
 	if name != "" && !caller.OwnsPool(name) {
 		return nil, caller.Outside("pool " + name)
 	}
-	pools := v.Dispatcher.WarmPools(caller)
-	if name == "" {
-		return &pb.ListWarmPoolsResponse{Pools: pools}, nil
-	}
-	pools = slices.DeleteFunc(pools, func(pool *pb.WarmPool) bool { return pool.GetPool() != name })
-	if len(pools) == 0 {
+	pools := v.Dispatcher.WarmPools(caller, name)
+	if name != "" && len(pools) == 0 {
 		if _, err := state.Query(v.State, func(s *state.State) (*fleet.Pool, error) { return s.Pool(name) }); err != nil {
 			return nil, err
 		}
