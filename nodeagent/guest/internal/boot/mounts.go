@@ -37,6 +37,16 @@ func mountAll(mounts ...mount) error {
 	return nil
 }
 
+// mountPreferring adds an option, unless the kernel is too old to know it.
+func mountPreferring(m mount, option string) error {
+	preferred := m
+	preferred.options += "," + option
+	if err := mountAll(preferred); !errors.Is(err, unix.EINVAL) {
+		return err
+	}
+	return mountAll(m)
+}
+
 // ensureDir makes path a directory, whatever the image has there.
 func ensureDir(path string) error {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
@@ -58,11 +68,11 @@ func switchRoot() error {
 	if err := errors.Join(imageErr, scratchErr); err != nil {
 		return err
 	}
-	if err := mountAll(
-		mount{image, "/image", "ext4", unix.MS_RDONLY, ""},
-		// Zeroing inode tables would only fill the sparse file on the host. The prefetch comes at random, maybe during a start.
-		mount{scratch, "/scratch", "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"},
-	); err != nil {
+	if err := mountAll(mount{image, "/image", "ext4", unix.MS_RDONLY, ""}); err != nil {
+		return err
+	}
+	// Zeroing inode tables would only fill the sparse file on the host. Since Linux 5.13 there is a prefetch, which may come during a start.
+	if err := mountPreferring(mount{scratch, "/scratch", "ext4", unix.MS_NOATIME, "noinit_itable"}, "no_prefetch_block_bitmaps"); err != nil {
 		return err
 	}
 	if err := errors.Join(ensureDir("/scratch/upper"), ensureDir("/scratch/work")); err != nil {
