@@ -35,7 +35,7 @@ func Remove(path string) error {
 	err := os.Remove(path)
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		// Sync even if it was gone: an earlier call may have died between its two steps.
-		err = syncParent(path)
+		err = SyncParent(path)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("cannot remove %s: %w", path, err)
@@ -56,7 +56,7 @@ func publish(path string, data []byte, perm os.FileMode, rename func(from, to st
 		_ = os.Remove(temp.Name())
 		return err
 	}
-	return syncParent(path)
+	return SyncParent(path)
 }
 
 func fill(file *os.File, data []byte, perm os.FileMode) error {
@@ -80,11 +80,28 @@ func renameNoReplace(from, to string) error {
 	return os.Remove(from)
 }
 
-func syncParent(path string) error {
+// SyncParent makes the name of a new file or directory survive a power loss.
+func SyncParent(path string) error {
 	dir, err := os.Open(filepath.Dir(filepath.Clean(path)))
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
 	return dir.Sync()
+}
+
+// Rename moves a file or a directory. Once it returns, the move survives a power loss, and so do the
+// names inside a directory that was moved.
+func Rename(from, to string) error {
+	moved, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(moved.Sync(), moved.Close()); err != nil {
+		return err
+	}
+	if err := os.Rename(from, to); err != nil {
+		return err
+	}
+	return errors.Join(SyncParent(to), SyncParent(from))
 }

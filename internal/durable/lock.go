@@ -52,5 +52,5 @@ func makeDir(dir string) error {
 	if err := os.Mkdir(dir, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return syncParent(dir)
+	return SyncParent(dir)
 }
