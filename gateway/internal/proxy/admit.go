@@ -93,7 +93,7 @@ func (v *visit) greet(config *tls.Config) bool {
 	secure := tls.Server(v.socket, config)
 	if err := secure.Handshake(); err != nil {
 		if !errors.Is(err, io.EOF) { // That is how a port is probed.
-			p.events.record(v.event.refused(refuse(RuleIdentity, "the TLS handshake failed").because(err)))
+			p.events.record(v.event.refused(refuse(ruleIdentity, "the TLS handshake failed").because(err)))
 		}
 		return false
 	}
@@ -102,7 +102,7 @@ func (v *visit) greet(config *tls.Config) bool {
 		v.target.Host, err = policy.NormalizeHost(v.target.Host)
 	}
 	if err != nil {
-		v.refuse(refuse(RuleTunnel, "the request is malformed: %v", err))
+		v.refuse(refuse(ruleTunnel, "the request is malformed: %v", err))
 		return false
 	}
 	v.event.Host, v.event.Port = v.target.Host, v.target.Port
@@ -116,7 +116,7 @@ func (v *visit) greet(config *tls.Config) bool {
 
 func (p *Proxy) checkAvailable() *refusal {
 	if p.draining.Load() {
-		return refuse(RuleDraining, "the gateway is draining; try again")
+		return refuse(ruleDraining, "the gateway is draining; try again")
 	}
 	return p.checkLease()
 }
@@ -139,7 +139,7 @@ func (v *visit) identify(chain []*x509.Certificate) *refusal {
 		v.id, err = identity.VerifyX509(chain, bundle, v.id.Tenant(), v.id.Destination())
 	}
 	if err != nil {
-		return refuse(RuleIdentity, "the certificate is not a session's current SVID for a destination: %v", err)
+		return refuse(ruleIdentity, "the certificate is not a session's current SVID for a destination: %v", err)
 	}
 	v.payer.session = v.id.Session()
 	v.event.Session, v.event.Pool, v.event.Destination = v.id.Session(), v.id.Tenant()+"/"+v.id.Pool(), v.id.Destination()
@@ -157,7 +157,7 @@ func (v *visit) admit(ctx context.Context) (end func(), _ *refusal) {
 		end, why := v.join()
 		changed := p.state.changed
 		p.mu.Unlock()
-		if why == nil || !slices.Contains([]string{RuleSession, RuleHeld, RuleGrant}, why.rule) {
+		if why == nil || !slices.Contains([]string{ruleSession, ruleHeld, ruleGrant}, why.rule) {
 			return end, why
 		}
 		select {
@@ -176,7 +176,7 @@ func (v *visit) join() (end func(), _ *refusal) {
 	}
 	session := p.state.sessions[v.id.Session()]
 	if session == nil || session.spec.GetPool() != v.event.Pool {
-		return nil, refuse(RuleSession, "this session has ended, or the gateway has not heard of it")
+		return nil, refuse(ruleSession, "this session has ended, or the gateway has not heard of it")
 	}
 	v.event.User, v.event.Node, v.event.Traceparent = session.spec.GetUser(), session.spec.GetNode(), session.spec.GetTraceparent()
 	v.watch = p.watchOf(session)
@@ -203,7 +203,7 @@ func (v *visit) allowed(g *grant) *refusal {
 		return refuseUnread("uninspected TCP")
 	}
 	if (v.target.Leaf != nil) != (g.Scheme() == policy.SchemeHTTPS) {
-		return refuse(RuleTunnel, "destination %s is %s, and a node sends a leaf for https and nothing else", v.id.Destination(), g.Scheme())
+		return refuse(ruleTunnel, "destination %s is %s, and a node sends a leaf for https and nothing else", v.id.Destination(), g.Scheme())
 	}
 	return nil
 }

@@ -23,8 +23,8 @@ import (
 
 // The rules of a supervised pool.
 const (
-	RuleSupervised = "supervised" // nobody could be shown this, or it began before the pool was supervised
-	RuleApproval   = "approval"   // the request was denied, or expired or was withdrawn before anyone had decided
+	ruleSupervised = "supervised" // nobody could be shown this, or it began before the pool was supervised
+	ruleApproval   = "approval"   // the request was denied, or expired or was withdrawn before anyone had decided
 )
 
 // maxHeldBytes bounds the body of a request that waits for approval, all of which is kept in memory.
@@ -36,7 +36,7 @@ type Approvers interface {
 }
 
 func refuseUnread(what string) *refusal {
-	return refuse(RuleSupervised, "this session's pool is supervised, and nobody could approve what is sent over %s", what)
+	return refuse(ruleSupervised, "this session's pool is supervised, and nobody could approve what is sent over %s", what)
 }
 
 // checkSupervision says whether an exchange, whose allowance is now this, may begin or go on under a grant.
@@ -46,7 +46,7 @@ func (x *exchange) checkSupervision(g *grant, allowance policy.Allowance) *refus
 	case allowance.Upgrade:
 		return refuseUnread("a WebSocket")
 	case !allowance.Read && !x.needsApproval:
-		return refuse(RuleSupervised, "calls to tool %s now need a person's approval; try again", allowance.Tool)
+		return refuse(ruleSupervised, "calls to tool %s now need a person's approval; try again", allowance.Tool)
 	}
 	return nil
 }
@@ -55,7 +55,7 @@ func (x *exchange) checkSupervision(g *grant, allowance policy.Allowance) *refus
 // it from then on: what is forwarded is x.held, and the head that was checked.
 func (x *exchange) awaitApproval(ctx context.Context) error {
 	if x.proxy.config.Approvers == nil {
-		return refuse(RuleSupervised, "this session's pool is supervised, and the gateway has nobody to ask")
+		return refuse(ruleSupervised, "this session's pool is supervised, and the gateway has nobody to ask")
 	}
 	if err := x.holdBody(); err != nil {
 		return err
@@ -68,13 +68,13 @@ func (x *exchange) awaitApproval(ctx context.Context) error {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case coded && reason == api.RefusalQueueFull:
-		return refuse(RuleLimit, "%s", failure.Message())
+		return refuse(ruleLimit, "%s", failure.Message())
 	case coded && reason == api.RefusalSupervised:
-		return refuse(RuleSupervised, "%s", failure.Message())
+		return refuse(ruleSupervised, "%s", failure.Message())
 	case err != nil:
-		return refuse(RuleBusy, "this session's pool is supervised, and the gateway lost touch with whoever approves; nothing was sent, so try again").because(err)
+		return refuse(ruleBusy, "this session's pool is supervised, and the gateway lost touch with whoever approves; nothing was sent, so try again").because(err)
 	case answer.GetState() != api.ApprovalApproved:
-		return refuse(RuleApproval, "this session's pool is supervised, and %s", answer.Account())
+		return refuse(ruleApproval, "this session's pool is supervised, and %s", answer.Account())
 	}
 	if why := x.link.stopped(); why != nil {
 		return why
@@ -86,7 +86,7 @@ func (x *exchange) holdBody() (err error) {
 	if x.r.ContentLength == 0 {
 		return nil
 	}
-	tooLarge := refuse(RuleSupervised, "this session's pool is supervised, and a request that waits for approval may have a body of at most %d bytes", maxHeldBytes)
+	tooLarge := refuse(ruleSupervised, "this session's pool is supervised, and a request that waits for approval may have a body of at most %d bytes", maxHeldBytes)
 	if x.r.ContentLength > maxHeldBytes {
 		return tooLarge
 	}
@@ -98,7 +98,7 @@ func (x *exchange) holdBody() (err error) {
 	x.held, err = io.ReadAll(io.LimitReader(x.r.Body, maxHeldBytes+1))
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return refuse(RuleSupervised, "this session's pool is supervised, so a request must be whole before it is approved, and this one had not ended after %s", patience)
+		return refuse(ruleSupervised, "this session's pool is supervised, so a request must be whole before it is approved, and this one had not ended after %s", patience)
 	case err != nil:
 		return err
 	case len(x.held) > maxHeldBytes:

@@ -52,7 +52,7 @@ func (l *link) credential(ctx context.Context) (*credential, *refusal) {
 	case spec.GetAs() == asJWT:
 		token, err := l.proxy.config.Identities.JWT(ctx, g.session.GetId(), g.Spec().GetName())
 		if err != nil {
-			return nil, refuse(RuleCredential, "cannot get this session's JWT-SVID for destination %s; try again", g.Spec().GetName()).because(err)
+			return nil, refuse(ruleCredential, "cannot get this session's JWT-SVID for destination %s; try again", g.Spec().GetName()).because(err)
 		}
 		return &credential{"Authorization", "Bearer " + token, l.tokens.add(token)}, nil
 	default:
@@ -64,7 +64,7 @@ func (l *link) clientCertificate(request *tls.CertificateRequestInfo) (*tls.Cert
 	g := l.grant.Load()
 	svid, err := l.proxy.config.Identities.X509(request.Context(), g.session.GetId(), g.Spec().GetName())
 	if err != nil {
-		return nil, refuse(RuleCredential, "cannot get this session's X.509-SVID for destination %s; try again", g.Spec().GetName()).because(err)
+		return nil, refuse(ruleCredential, "cannot get this session's X.509-SVID for destination %s; try again", g.Spec().GetName()).because(err)
 	}
 	return svid, nil
 }
@@ -88,7 +88,7 @@ func (l *link) secretCredential(g *grant, spec *pb.Credential) (*credential, *re
 	}
 	value := trimLine(chosen.value)
 	if value == "" {
-		return nil, refuse(RuleCredential, "destination %s needs the secret %s/%s, which is not set; an operator can set it with `bulkhead secret put %[2]s/%[3]s`",
+		return nil, refuse(ruleCredential, "destination %s needs the secret %s/%s, which is not set; an operator can set it with `bulkhead secret put %[2]s/%[3]s`",
 			g.Spec().GetName(), tenant, name)
 	}
 	if known := l.prepared.Load(); known != nil && known.own == own && known.tenants == tenants {
@@ -104,10 +104,10 @@ func (l *link) secretCredential(g *grant, spec *pb.Credential) (*credential, *re
 	case asHeader:
 		c.header, c.value = spec.GetHeader(), value
 	default:
-		return nil, refuse(RuleCredential, "this gateway cannot add a credential as %q; an operator must upgrade it", spec.GetAs())
+		return nil, refuse(ruleCredential, "this gateway cannot add a credential as %q; an operator must upgrade it", spec.GetAs())
 	}
 	if !httpguts.ValidHeaderFieldValue(value) {
-		return nil, refuse(RuleCredential, "the secret %s/%s has a line break or a control character, so it cannot go in a header; an operator must put it again", tenant, name)
+		return nil, refuse(ruleCredential, "the secret %s/%s has a line break or a control character, so it cannot go in a header; an operator must put it again", tenant, name)
 	}
 	var sensitive []string
 	for _, known := range []string{own.value, own.previous, tenants.value, tenants.previous} {

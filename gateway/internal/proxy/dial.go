@@ -102,7 +102,7 @@ func (o *origin) connect(ctx context.Context, host string) (net.Conn, *refusal) 
 	}
 	conn, err := dialFirst(ctx, addresses, g.Port())
 	if err != nil {
-		return nil, refuse(RuleOrigin, "cannot connect to %s", net.JoinHostPort(host, strconv.Itoa(int(g.Port())))).because(err)
+		return nil, refuse(ruleOrigin, "cannot connect to %s", net.JoinHostPort(host, strconv.Itoa(int(g.Port())))).because(err)
 	}
 	return conn, nil
 }
@@ -120,9 +120,9 @@ func (o *origin) resolve(ctx context.Context, g *grant, host string) ([]netip.Ad
 	} else if fixed, ok := config.Hosts[host]; ok {
 		found = fixed
 	} else if found, err = config.Resolver.LookupNetIP(ctx, "ip", host); err != nil {
-		return nil, refuse(RuleOrigin, "cannot resolve %s", host).because(err)
+		return nil, refuse(ruleOrigin, "cannot resolve %s", host).because(err)
 	}
-	why := refuse(RuleOrigin, "%s has no address", host)
+	why := refuse(ruleOrigin, "%s has no address", host)
 	var allowed []netip.Addr
 	for _, address := range found {
 		if denial := g.CheckAddress(address, slices.Concat(config.AlsoMetadata, g.metadata)); denial != nil {

@@ -51,12 +51,12 @@ func (s *state) grant(session *session, name string) (*grant, *refusal) {
 		g.destination, g.tools = decoy.destination, decoy.tools
 	}
 	if g.destination == nil || len(g.tools) == 0 {
-		return nil, refuse(RuleGrant, "pool %s is not granted destination %s", pool, name)
+		return nil, refuse(ruleGrant, "pool %s is not granted destination %s", pool, name)
 	}
 	return g, g.expired()
 }
 
-func refuseHeld() *refusal { return refuse(RuleHeld, "this session is paused or revoked") }
+func refuseHeld() *refusal { return refuse(ruleHeld, "this session is paused or revoked") }
 
 // Extend lets the proxy forward until a time on host.Uptime's clock.
 func (p *Proxy) Extend(until time.Duration) {
@@ -68,7 +68,7 @@ func (p *Proxy) Extend(until time.Duration) {
 
 func (p *Proxy) checkLease() *refusal {
 	if host.Uptime() >= time.Duration(p.leaseEnd.Load()) {
-		return refuse(RuleLease, "the gateway is out of touch with the servers, so it forwards nothing; try again")
+		return refuse(ruleLease, "the gateway is out of touch with the servers, so it forwards nothing; try again")
 	}
 	return nil
 }

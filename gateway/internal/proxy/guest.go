@@ -77,7 +77,7 @@ func (v *visit) serveHTTP(ctx context.Context) {
 		_ = guest.SetDeadline(time.Now().Add(v.proxy.config.Limits.Head))
 		if err := secure.Handshake(); err != nil {
 			if v.refusal == nil {
-				why := refuse(RuleTunnel, "the guest's TLS handshake failed; it may not trust the session's CA").because(err)
+				why := refuse(ruleTunnel, "the guest's TLS handshake failed; it may not trust the session's CA").because(err)
 				v.record(v.event.refused(why))
 			}
 			return

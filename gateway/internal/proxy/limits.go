@@ -89,11 +89,11 @@ func (q *quota) take(who payer) (release func(), _ *refusal) {
 	defer q.mu.Unlock()
 	switch {
 	case who.session != "" && q.sessions[who.session] >= q.limit.Session:
-		return nil, refuse(RuleLimit, "this session has %d %s open, which is the most; close some", q.limit.Session, q.what)
+		return nil, refuse(ruleLimit, "this session has %d %s open, which is the most; close some", q.limit.Session, q.what)
 	case q.nodes[who.node] >= q.limit.Node:
-		return nil, refuse(RuleBusy, "this session's node has as many %s open as a gateway allows; try again", q.what)
+		return nil, refuse(ruleBusy, "this session's node has as many %s open as a gateway allows; try again", q.what)
 	case q.all >= q.limit.All:
-		return nil, refuse(RuleBusy, "the gateway has as many %s open as it allows; try again", q.what)
+		return nil, refuse(ruleBusy, "the gateway has as many %s open as it allows; try again", q.what)
 	}
 	q.add(who, 1)
 	return sync.OnceFunc(func() {

@@ -91,7 +91,7 @@ func (l *link) regrant(next *grant) *refusal {
 		return nil
 	}
 	if !next.sameOrigin(now) {
-		return refuse(RuleGrant, "destination %s has changed; connect again", next.Spec().GetName())
+		return refuse(ruleGrant, "destination %s has changed; connect again", next.Spec().GetName())
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()

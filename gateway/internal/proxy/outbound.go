@@ -41,7 +41,7 @@ func (x *exchange) outbound(ctx context.Context) (*http.Request, *refusal) {
 	}
 	// Servers answer compressed messages in kind, whatever the client says that it accepts.
 	if name := messageEncoding(x.r.Header); name != "" {
-		return nil, refuse(RuleEncoding, "a reply in %.32q could not be searched for the credential; turn off the client's message compression", name)
+		return nil, refuse(ruleEncoding, "a reply in %.32q could not be searched for the credential; turn off the client's message compression", name)
 	}
 	dropHeaders(request.Header, disguising...)
 	request.Header.Set("Accept-Encoding", "identity")

@@ -20,16 +20,16 @@ func (x *exchange) checkRedirect(response *http.Response) *refusal {
 	}
 	from, err := url.Parse(x.link.grant.Load().Scheme() + "://" + x.authority() + x.allowance.Target)
 	if err != nil {
-		return refuse(RuleRedirect, "cannot tell where %s redirected to", x.target.Host)
+		return refuse(ruleRedirect, "cannot tell where %s redirected to", x.target.Host)
 	}
 	for _, location := range response.Header["Location"] {
 		to, err := from.Parse(location)
 		if err != nil {
-			return refuse(RuleRedirect, "%s redirected to something that is not a URL", x.target.Host)
+			return refuse(ruleRedirect, "%s redirected to something that is not a URL", x.target.Host)
 		}
 		if !x.mayRequest(methods, to) {
 			// The query is left out, as that of a signed URL is a credential.
-			return refuse(RuleRedirect, "%s redirected to %.512q, which this session was not granted", x.target.Host, to.Scheme+"://"+to.Host+to.EscapedPath())
+			return refuse(ruleRedirect, "%s redirected to %.512q, which this session was not granted", x.target.Host, to.Scheme+"://"+to.Host+to.EscapedPath())
 		}
 	}
 	return nil

@@ -13,20 +13,20 @@ import (
 
 // The rules that a refusal can name, beside those of package policy.
 const (
-	RuleIdentity     = "identity"      // the node showed no valid SVID
-	RuleTunnel       = "tunnel"        // the node's request, or the guest's handshake, is malformed
-	RuleSession      = "session"       // the session has ended, or is unknown
-	RuleHeld         = "held"          // the session is paused or revoked
-	RuleGrant        = "grant"         // its pool does not have this destination, or no longer in this form
-	RuleLease        = "lease"         // the gateway is out of touch with the servers
-	RuleDraining     = "draining"      // the gateway is shutting down
-	RuleLimit        = "limit"         // the session has too much open
-	RuleBusy         = "busy"          // its node, or the gateway, has too much open
-	RuleCredential   = "credential"    // the credential is missing or unusable
-	RuleOrigin       = "origin"        // the origin cannot be reached or trusted, or broke the protocol
-	RuleRedirect     = "redirect"      // the origin redirected to a place that was not granted
-	RuleEncoding     = "encoding"      // the reply could hide the credential
-	RuleResponseSize = "response-size" // the reply is too large
+	ruleIdentity     = "identity"      // the node showed no valid SVID
+	ruleTunnel       = "tunnel"        // the node's request, or the guest's handshake, is malformed
+	ruleSession      = "session"       // the session has ended, or is unknown
+	ruleHeld         = "held"          // the session is paused or revoked
+	ruleGrant        = "grant"         // its pool does not have this destination, or no longer in this form
+	ruleLease        = "lease"         // the gateway is out of touch with the servers
+	ruleDraining     = "draining"      // the gateway is shutting down
+	ruleLimit        = "limit"         // the session has too much open
+	ruleBusy         = "busy"          // its node, or the gateway, has too much open
+	ruleCredential   = "credential"    // the credential is missing or unusable
+	ruleOrigin       = "origin"        // the origin cannot be reached or trusted, or broke the protocol
+	ruleRedirect     = "redirect"      // the origin redirected to a place that was not granted
+	ruleEncoding     = "encoding"      // the reply could hide the credential
+	ruleResponseSize = "response-size" // the reply is too large
 )
 
 // The headers of a refusal.
@@ -60,15 +60,15 @@ func (r *refusal) Error() string { return "Bulkhead refused this by rule " + r.r
 
 func (r *refusal) codes() (int, codes.Code) {
 	switch r.rule {
-	case RuleLease, RuleDraining, RuleBusy:
+	case ruleLease, ruleDraining, ruleBusy:
 		return http.StatusServiceUnavailable, codes.Unavailable
-	case RuleLimit:
+	case ruleLimit:
 		return http.StatusTooManyRequests, codes.ResourceExhausted
 	case policy.RuleSize:
 		return http.StatusRequestEntityTooLarge, codes.ResourceExhausted
-	case RuleOrigin:
+	case ruleOrigin:
 		return http.StatusBadGateway, codes.Unavailable
-	case RuleCredential:
+	case ruleCredential:
 		return http.StatusBadGateway, codes.FailedPrecondition
 	default:
 		return http.StatusForbidden, codes.PermissionDenied

@@ -17,7 +17,7 @@ var copyBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
 // reply passes the origin's answer on as it comes.
 func (x *exchange) reply(response *http.Response) error {
 	if response.StatusCode < http.StatusOK || response.StatusCode > maxStatus {
-		return refuse(RuleOrigin, "%s answered with the status %d", x.target.Host, response.StatusCode)
+		return refuse(ruleOrigin, "%s answered with the status %d", x.target.Host, response.StatusCode)
 	}
 	if x.scrubber != nil {
 		x.scrubber.Header(response.Header)
@@ -66,7 +66,7 @@ func (x *exchange) searchable(response *http.Response) (io.Reader, error) {
 		return response.Body, nil
 	}
 	if response.StatusCode == http.StatusPartialContent {
-		return nil, refuse(RuleEncoding, "%s sent part of a reply, which could hold part of the credential; ask for all of it", x.target.Host)
+		return nil, refuse(ruleEncoding, "%s sent part of a reply, which could hold part of the credential; ask for all of it", x.target.Host)
 	}
 	switch name := encoding(response.Header["Content-Encoding"]); name {
 	case "":
@@ -77,7 +77,7 @@ func (x *exchange) searchable(response *http.Response) (io.Reader, error) {
 		response.ContentLength = -1
 		return gzip.NewReader(response.Body)
 	default:
-		return nil, refuse(RuleEncoding, "%s sent a reply in %.32q, which cannot be searched for the credential", x.target.Host, name)
+		return nil, refuse(ruleEncoding, "%s sent a reply in %.32q, which cannot be searched for the credential", x.target.Host, name)
 	}
 }
 

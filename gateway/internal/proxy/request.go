@@ -90,15 +90,15 @@ func (x *exchange) blame(err error) *refusal {
 		return why
 	}
 	if errors.Is(err, scrub.ErrOpaque) {
-		return refuse(RuleEncoding, "%v", scrub.ErrOpaque)
+		return refuse(ruleEncoding, "%v", scrub.ErrOpaque)
 	}
 	if x.r.Context().Err() != nil || x.hijacked {
 		return nil
 	}
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return refuse(RuleOrigin, "the certificate of %s cannot be trusted; if it has a private CA, an operator can set the destination's ca", x.target.Host).because(untrusted)
+		return refuse(ruleOrigin, "the certificate of %s cannot be trusted; if it has a private CA, an operator can set the destination's ca", x.target.Host).because(untrusted)
 	}
-	return refuse(RuleOrigin, "the exchange with %s broke off", x.target.Host).because(err)
+	return refuse(ruleOrigin, "the exchange with %s broke off", x.target.Host).because(err)
 }
 
 // tell reports whether the guest could still be told of a refusal.
@@ -134,7 +134,7 @@ func (x *exchange) forward() error {
 	}
 	defer end()
 	x.sent.limit(x.allowance.MaxRequestBytes, policy.RuleSize, x.allowance.Tool, "a request")
-	x.received.limit(x.allowance.MaxResponseBytes, RuleResponseSize, x.allowance.Tool, "a reply")
+	x.received.limit(x.allowance.MaxResponseBytes, ruleResponseSize, x.allowance.Tool, "a reply")
 
 	ctx, cancel := context.WithCancel(x.r.Context())
 	defer cancel()
@@ -183,7 +183,7 @@ func (x *exchange) check() (end func(), _ *refusal) {
 		case first:
 			x.allowance, x.needsApproval, first = allowance, g.supervised && !allowance.Read, false
 		case tighter(allowance.MaxRequestBytes, x.allowance.MaxRequestBytes) || tighter(allowance.MaxResponseBytes, x.allowance.MaxResponseBytes):
-			return refuse(RuleGrant, "tool %s now allows less than it did; try again", x.allowance.Tool)
+			return refuse(ruleGrant, "tool %s now allows less than it did; try again", x.allowance.Tool)
 		}
 		return x.checkSupervision(g, allowance)
 	})

@@ -85,7 +85,7 @@ func (p *Proxy) cutAll() {
 	p.draining.Store(true)
 	for _, session := range p.state.sessions {
 		for _, l := range session.links {
-			l.cut(refuse(RuleDraining, "the gateway has shut down"))
+			l.cut(refuse(ruleDraining, "the gateway has shut down"))
 		}
 		clear(session.links)
 	}

@@ -71,7 +71,7 @@ func (x *exchange) upgrade(response *http.Response) error {
 	origin, switched := response.Body.(io.ReadWriteCloser)
 	if !switched || !x.allowance.Upgrade || !strings.EqualFold(response.Header.Get("Upgrade"), "websocket") ||
 		response.Header.Get("Sec-Websocket-Accept") != acceptKey(x.r.Header.Get("Sec-Websocket-Key")) {
-		return refuse(RuleOrigin, "%s switched protocols, but not to a WebSocket that was asked for", x.target.Host)
+		return refuse(ruleOrigin, "%s switched protocols, but not to a WebSocket that was asked for", x.target.Host)
 	}
 	copyDown := copyStream
 	if x.scrubber != nil {

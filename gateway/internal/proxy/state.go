@@ -222,7 +222,7 @@ func (s *state) end(id string) {
 		return
 	}
 	for _, l := range session.links {
-		l.cut(refuse(RuleSession, "this session has ended"))
+		l.cut(refuse(ruleSession, "this session has ended"))
 	}
 	delete(s.sessions, id)
 	delete(s.secrets, owner{session.tenant, id})

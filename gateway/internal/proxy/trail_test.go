@@ -13,7 +13,7 @@ func TestTheTrailHasNoQueryPasswordOrCause(t *testing.T) {
 	for name, e := range map[string]Event{
 		"a query key": {Path: "/a", Rule: policy.RuleQuery, Message: `tool t does not allow the query key "hunter2"`},
 		"a whole URL": {Path: "https://me:hunter2@origin.test/a", Rule: policy.RuleSpelling},
-		"a cause":     {Path: "/a", Rule: RuleOrigin, Cause: "hunter2"},
+		"a cause":     {Path: "/a", Rule: ruleOrigin, Cause: "hunter2"},
 	} {
 		e.Kind, e.Session, e.Method, e.Host, e.Port = KindRefusal, "s-1", "GET", "origin.test", 443
 		var event *pb.AuditEvent

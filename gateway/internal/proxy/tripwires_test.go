@@ -35,7 +35,7 @@ func (r *rig) tellTrips(tripwire string, count uint32, held bool) {
 func (r *rig) wantBlocked(destination, url string) {
 	r.t.Helper()
 	_, err := r.open("s-1", destination, url)
-	wantTunnelRefused(r.t, err, proxy.RuleHeld, false)
+	wantTunnelRefused(r.t, err, "held", false)
 }
 
 // attempt is for a request that the gateway may cut off.
