@@ -3,19 +3,15 @@ package chaos
 import (
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
-	"sync"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 // takeTurnsThroughFaults has two sessions and their pool's warm VMs share the core beside a busy VM.
@@ -100,68 +96,13 @@ func (f *fleet) execute(session, script string) {
 
 // watchCores is P2 as the host sees it, until the function that it returns is called.
 func (f *fleet) watchCores() (stop func()) {
-	coreOf := map[int]int{}
-	for _, cpu := range must(host.ReadTopology("/")).CPUs {
-		coreOf[cpu.ID] = cpu.Core
-	}
-	ctx, cancel := context.WithCancel(f.t.Context())
-	var watching sync.WaitGroup
-	unfrozen := map[int]bool{}
-	watching.Go(func() {
-		for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
-			owners := map[int]int{}
-			for _, vmm := range f.vmms() {
-				for _, core := range coresOfUnfrozen(vmm, coreOf) {
-					// The core may have changed hands since the other was read, so that one is read again.
-					if other := owners[core]; other != 0 && other != vmm && slices.Contains(coresOfUnfrozen(other, coreOf), core) {
-						f.t.Errorf("P2 is broken: VMMs %d and %d may both run on core %d", other, vmm, core)
-						return
-					}
-					owners[core], unfrozen[vmm] = vmm, true
-				}
-			}
-		}
-	})
+	sampler := hosttest.FreezerOf(filepath.Join(f.dir, realNodeName)).SampleCores(f.t, 20*time.Millisecond)
 	return func() {
-		cancel()
-		if watching.Wait(); len(unfrozen) < 4 && !f.t.Failed() {
-			f.t.Errorf("only %d VMMs were seen unfrozen, which is too few for the check to mean anything", len(unfrozen))
+		sampler.Stop()
+		if seen := sampler.Seen(); len(seen.Shared) > 0 {
+			f.t.Errorf("P2 is broken: the host saw %s", seen.Shared[0])
+		} else if len(seen.Unfrozen) < 4 && !f.t.Failed() {
+			f.t.Errorf("only %d VMs were seen unfrozen, which is too few for the check to mean anything", len(seen.Unfrozen))
 		}
 	}
-}
-
-// coresOfUnfrozen returns nothing unless the VMM was unfrozen both before and after its threads were read.
-func coresOfUnfrozen(vmm int, coreOf map[int]int) (cores []int) {
-	if !isUnfrozen(vmm) {
-		return nil
-	}
-	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", vmm))
-	for _, thread := range threads {
-		cpus, _ := host.ThreadCPUs(must(strconv.Atoi(thread.Name()))) // None for a thread that has ended.
-		for _, cpu := range cpus {
-			cores = append(cores, coreOf[cpu])
-		}
-	}
-	if !isUnfrozen(vmm) {
-		return nil
-	}
-	return cores
-}
-
-// isUnfrozen is false of a process that was killed and then let out of v1's freezer, so that it can die.
-func isUnfrozen(pid int) bool {
-	for line := range strings.Lines(procFile(pid, "cgroup")) {
-		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if !strings.Contains(fields[2], "/bulkhead-") {
-			continue
-		}
-		if fields[1] == "freezer" {
-			state, err := os.ReadFile(filepath.Join("/sys/fs/cgroup/freezer", fields[2], "freezer.state"))
-			return err == nil && !strings.Contains(string(state), "FROZEN")
-		}
-		if events, err := os.ReadFile(filepath.Join("/sys/fs/cgroup", fields[2], "cgroup.events")); err == nil {
-			return strings.Contains(string(events), "frozen 0")
-		}
-	}
-	return false
 }

@@ -2,7 +2,6 @@ package chaos
 
 import (
 	"context"
-	"crypto/sha256"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,13 +13,13 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 const (
@@ -37,12 +36,7 @@ type vm struct {
 	vmm int
 }
 
-// cpuTime is the host's count for all the VMM's threads, to the nanosecond, or zero once it has gone.
-func (v vm) cpuTime() time.Duration {
-	var used unix.Timespec
-	_ = unix.ClockGettime(int32(^v.vmm<<3|2), &used)
-	return time.Duration(used.Nano())
-}
+func (v vm) cpuTime() time.Duration { return hosttest.CPUTime(v.vmm) }
 
 func (v vm) awaitRunning(t *testing.T) {
 	t.Helper()
@@ -86,11 +80,10 @@ func (f *fleet) boot(pools ...string) (vms []vm) {
 
 // vmms finds the real node's QEMU processes.
 func (f *fleet) vmms() (pids []int) {
-	// A node's cgroup is named after its data directory.
-	sum := sha256.Sum256([]byte(must(filepath.EvalSymlinks(filepath.Join(f.dir, realNodeName)))))
+	tree := "/" + hosttest.TreeOf(filepath.Join(f.dir, realNodeName)) + "/"
 	for _, entry := range must(os.ReadDir("/proc")) {
 		pid, err := strconv.Atoi(entry.Name())
-		if err == nil && strings.HasPrefix(procFile(pid, "comm"), "qemu") && strings.Contains(procFile(pid, "cgroup"), fmt.Sprintf("/bulkhead-%x/", sum[:6])) && (vm{vmm: pid}).exists() {
+		if err == nil && strings.HasPrefix(procFile(pid, "comm"), "qemu") && strings.Contains(procFile(pid, "cgroup"), tree) && (vm{vmm: pid}).exists() {
 			pids = append(pids, pid)
 		}
 	}

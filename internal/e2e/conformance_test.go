@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 const conformanceFleet = `
@@ -143,14 +144,14 @@ func (f *fleet) checkPause(t *testing.T, subject, stranger *pb.Session) {
 	attached.awaitSaying("waiting")
 	f.wantRunning(subject)
 	f.stopScope("pool", "pause", "demo/small")
-	paused, used := time.Now(), cpuTime(vmm)
+	paused, used := time.Now(), hosttest.CPUTime(vmm)
 	attached.awaitSaying("paused")
 	f.wantFrozen(subject)
 	f.awaitCounting(stranger.GetId())
 
 	f.run("a capture has its disk and its memory, and does not let it run", func(t *testing.T, f *fleet) {
 		digests := f.saveCapture("session", "capture", id)
-		equal(t, "CPU time after the capture", cpuTime(vmm), used)
+		equal(t, "CPU time after the capture", hosttest.CPUTime(vmm), used)
 		f.awaitCaptureEvents(id, "read ok sha256:"+digests["memory.raw"])
 	})
 
@@ -163,7 +164,7 @@ func (f *fleet) checkPause(t *testing.T, subject, stranger *pb.Session) {
 	}
 	// The length of the pause is the very thing under test.
 	time.Sleep(time.Until(paused.Add(f.longPause)))
-	equal(t, "CPU time after the pause", cpuTime(vmm), used)
+	equal(t, "CPU time after the pause", hosttest.CPUTime(vmm), used)
 	f.stopScope("pool", "resume", "demo/small")
 
 	before := time.Now().Unix()
@@ -181,7 +182,7 @@ func (f *fleet) checkRestart(t *testing.T, subject, stranger *pb.Session) {
 	attached := f.start("", "session", "exec", subject.GetId(), "--", "sh", "-c", untilGo)
 	attached.awaitSaying("waiting")
 	f.stopScope("session", "pause", stranger.GetId())
-	used := cpuTime(f.vmm(stranger))
+	used := hosttest.CPUTime(f.vmm(stranger))
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 		f.signal("node-1", signal)
 		f.awaitDeath("node-1")
@@ -192,7 +193,7 @@ func (f *fleet) checkRestart(t *testing.T, subject, stranger *pb.Session) {
 		}
 		f.wantApart(subject, stranger)
 	}
-	equal(t, "CPU time of the held session", cpuTime(f.vmm(stranger)), used)
+	equal(t, "CPU time of the held session", hosttest.CPUTime(f.vmm(stranger)), used)
 	f.stopScope("session", "resume", stranger.GetId())
 	f.awaitCounting(stranger.GetId())
 	f.exec(subject.GetId(), "touch /tmp/go")

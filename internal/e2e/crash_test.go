@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 func TestAKilledFleetLosesNothing(t *testing.T) {
@@ -23,7 +24,7 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 	f.ok("tenant", "delete", "demo", "--cascade", "--yes")
 	f.stopScope("pool", "pause", "acme/support", "--reason", "before the crash")
 	f.wantFrozen(acme)
-	vmms, used := []int{f.vmm(acme), f.vmm(globex)}, cpuTime(f.vmm(acme))
+	vmms, used := []int{f.vmm(acme), f.vmm(globex)}, hosttest.CPUTime(f.vmm(acme))
 	acknowledged := func() string {
 		return f.ok("fleet", "show", "--json") + f.ok("session", "list", "--json") + f.ok("hold", "list", "--json") + f.ok("identity", "bundle")
 	}
@@ -42,7 +43,7 @@ func TestAKilledFleetLosesNothing(t *testing.T) {
 		equal(t, "the fleet, sessions, holds and roots", acknowledged(), before)
 		f.awaitCounting(globex.GetId())
 		equal(t, "the VMMs are the same", slices.Equal([]int{f.vmm(acme), f.vmm(globex)}, vmms), true)
-		equal(t, "CPU time of the held VM", cpuTime(vmms[0]), used)
+		equal(t, "CPU time of the held VM", hosttest.CPUTime(vmms[0]), used)
 		f.wantApart(acme, globex)
 	}
 

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -73,11 +71,10 @@ func (f *fleet) awaitWarm(pool string, former ...*pb.Session) (warm *pb.Session)
 	return warm
 }
 
-// wantKeptFrozen reads the order to freeze: with KVM's kernel threads in it, a v2 cgroup never says that it is frozen.
 func (f *fleet) wantKeptFrozen(session *pb.Session) {
 	f.t.Helper()
-	z := hostFreezer()
-	if strings.TrimSpace(f.read(filepath.Join(z.mount, f.treeOf(session.GetNode()), f.vmOf(session), "vm", z.control))) == z.thaw {
+	frozen, err := f.freezerOf(session.GetNode()).Ordered(f.vmOf(session))
+	if check(f.t, err); !frozen {
 		f.t.Fatalf("the cgroup of %s is thawed", session.GetId())
 	}
 }
@@ -87,7 +84,7 @@ func TestTwentyStrangersTakeTurnsOnTwoCores(t *testing.T) {
 	const sessions = 20
 	f := startFleetOn(t, anyRuntime(t))
 	f.applyBusybox("dense", "memory: 128MiB, park_after: 1s")
-	sampler := f.sampleCores("node-1")
+	sampler := f.freezerOf("node-1").SampleCores(t, 5*time.Millisecond)
 	ids := strings.Fields(f.detach("demo/dense", rememberer, "--count", fmt.Sprint(sessions)))
 	remembered := map[string]string{}
 	for _, id := range ids {
@@ -109,22 +106,21 @@ func TestTwentyStrangersTakeTurnsOnTwoCores(t *testing.T) {
 			equal(t, "what "+id+" remembers", f.tell(id, word), remembered[id])
 		}
 	}
-	seen := sampler.result()
-	t.Logf("%d samples, of which %d found both cores in use", seen.taken, seen.full)
-	if len(seen.shared) > 0 {
-		t.Errorf("%d samples found two VMs unfrozen on one core, the first of them %s", len(seen.shared), seen.shared[0])
+	seen := sampler.Seen()
+	t.Logf("%d samples, of which %d found both cores in use", seen.Taken, seen.TwoCores)
+	if len(seen.Shared) > 0 {
+		t.Errorf("%d samples found two VMs unfrozen on one core, the first of them %s", len(seen.Shared), seen.Shared[0])
 	}
-	if len(seen.unfrozen) != sessions || seen.full < 5*sessions {
-		t.Errorf("the sampler saw too little: %d VMs unfrozen, and both cores in use %d times", len(seen.unfrozen), seen.full)
+	if len(seen.Unfrozen) != sessions || seen.TwoCores < 5*sessions {
+		t.Errorf("the sampler saw too little: %d VMs unfrozen, and both cores in use %d times", len(seen.Unfrozen), seen.TwoCores)
 	}
 
 	f.run("the sampler sees it when three are thawed behind the node's back", func(_ *testing.T, f *fleet) {
 		f.until("it has seen two on one core", func() bool {
 			for _, id := range ids[:3] {
-				control := filepath.Join(sampler.tree, f.vmOf(&pb.Session{Id: id, Node: "node-1"}), "vm", sampler.control)
-				check(f.t, os.WriteFile(control, []byte(sampler.thaw), 0))
+				check(f.t, f.freezerOf("node-1").Thaw(f.vmOf(&pb.Session{Id: id, Node: "node-1"})))
 			}
-			return len(sampler.result().shared) > len(seen.shared)
+			return len(sampler.Seen().Shared) > len(seen.Shared)
 		})
 	})
 }

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"fmt"
 	"io/fs"
 	"os"
@@ -14,18 +13,19 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"k8s.io/utils/cpuset"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
 // treeOf returns the name of a node's cgroup and run directory.
-func (f *fleet) treeOf(node string) string {
-	sum := sha256.Sum256([]byte(filepath.Join(f.dir, node)))
-	return fmt.Sprintf("bulkhead-%x", sum[:6])
+func (f *fleet) treeOf(node string) string { return hosttest.TreeOf(filepath.Join(f.dir, node)) }
+
+func (f *fleet) freezerOf(node string) hosttest.Freezer {
+	return hosttest.FreezerOf(filepath.Join(f.dir, node))
 }
 
 // vmOf returns the id of a session's latest VM, from its node's log.
@@ -145,18 +145,11 @@ func parentOf(pid int) (parent int) {
 	return parent
 }
 
-// cpuTime is that of all of a process's threads, to the nanosecond, by its POSIX CPU clock.
-func cpuTime(pid int) time.Duration {
-	var used unix.Timespec
-	_ = unix.ClockGettime(int32(^pid<<3|2), &used) // Zero for a process that has gone.
-	return time.Duration(used.Nano())
-}
-
 // gainsCPU spins on a session's cores for a while, which a runnable VMM would have had a share of.
 func (f *fleet) gainsCPU(session *pb.Session) bool {
 	f.t.Helper()
 	vmm := f.vmm(session)
-	before := cpuTime(vmm)
+	before := hosttest.CPUTime(vmm)
 	spinner := exec.Command("sh", "-c", "while :; do :; done")
 	check(f.t, spinner.Start())
 	defer func() {
@@ -164,8 +157,8 @@ func (f *fleet) gainsCPU(session *pb.Session) bool {
 		_ = spinner.Wait() // It was killed.
 	}()
 	check(f.t, host.PinThread(spinner.Process.Pid, wire.Convert[int](session.GetCpus())))
-	f.until("the spinner has run", func() bool { return cpuTime(spinner.Process.Pid) >= 300*time.Millisecond })
-	return cpuTime(vmm) > before
+	f.until("the spinner has run", func() bool { return hosttest.CPUTime(spinner.Process.Pid) >= 300*time.Millisecond })
+	return hosttest.CPUTime(vmm) > before
 }
 
 func (f *fleet) wantFrozen(sessions ...*pb.Session) {

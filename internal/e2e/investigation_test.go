@@ -17,6 +17,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 // The guest works out both markers, so neither is in its command line.
@@ -142,14 +143,14 @@ func TestOnCallFindsCapturesAndReleases(t *testing.T) {
 	onCall.ok("session", "pause", suspect, "--reason", "under investigation")
 	offender := f.session(suspect)
 	vmm := f.vmm(offender)
-	used := cpuTime(vmm)
+	used := hosttest.CPUTime(vmm)
 	captured := onCall.saveCapture("session", "capture", suspect)
 
 	equal(t, "sessions released", onCall.stopScope("pool", "resume", pool).GetFreed(), 2)
 	f.awaitCounting(ids[0])
 	f.awaitCounting(ids[2])
 	equal(t, "the offender's state", onCall.session(suspect).GetState(), api.SessionPaused)
-	if now := cpuTime(vmm); used == 0 || now != used {
+	if now := hosttest.CPUTime(vmm); used == 0 || now != used {
 		t.Fatalf("the offender's VMM had used %s of CPU time before the capture, and has now used %s", used, now)
 	}
 
@@ -159,7 +160,7 @@ func TestOnCallFindsCapturesAndReleases(t *testing.T) {
 		revoke := f.start("", "session", "revoke", suspect, "--keep-evidence", "--yes")
 		f.awaitDeath("node-1")
 		equal(t, "the evidence", f.session(suspect).GetEvidence(), api.EvidenceCapturing)
-		equal(t, "the VMM's CPU time", cpuTime(vmm), used)
+		equal(t, "the VMM's CPU time", hosttest.CPUTime(vmm), used)
 		f.restart("node-1")
 		f.await(suspect, api.SessionRevoked)
 		_ = revoke.cmd.Wait() // It fails if it has found the node dead.

@@ -13,6 +13,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 func (f *fleet) locally(args ...string) []string {
@@ -41,7 +42,7 @@ func TestALocalHold(t *testing.T) {
 	f.run("is refused when it is unclear, or not root's", func(t *testing.T, f *fleet) {
 		f.start("", f.locally("pause", "--tenant", "acme", "--pool", "acme/support")...).exits(2).says("one scope")
 		f.refused("TENANT/POOL", f.locally("pause", "--pool", "support")...)
-		f.refused("is empty", f.locally("resume", "--tenant", "")...)
+		f.start("", f.locally("resume", "--tenant", "")...).exits(2).says("is empty")
 		f.refused("cannot find a node", "node", "local", "pause", "--data-dir", f.dir)
 
 		// Another user cannot reach the binary by its path.
@@ -62,7 +63,7 @@ func TestALocalHold(t *testing.T) {
 		f.until("the follower is attached", func() bool { return follower.stdout.String() != "" })
 		f.signal("node-1", syscall.SIGSTOP)
 		equal(t, "frozen", f.pauseLocally("--pool", "acme/support", "--reason", "no quorum"), acme.GetId())
-		used := cpuTime(f.vmm(acme))
+		used := hosttest.CPUTime(f.vmm(acme))
 		f.signal("node-1", syscall.SIGCONT)
 		follower.awaitSaying("paused")
 		f.refused("is held on its node", "session", "exec", acme.GetId(), "--", "true")
@@ -83,7 +84,7 @@ func TestALocalHold(t *testing.T) {
 		f.stopScope("tenant", "resume", "globex")
 		f.wantRunning(globex)
 		equal(t, "a resume of the whole host says what is left", strings.Contains(f.ok(f.locally("resume")...), "no quorum"), true)
-		equal(t, "CPU time of the held VM", cpuTime(f.vmm(acme)), used)
+		equal(t, "CPU time of the held VM", hosttest.CPUTime(f.vmm(acme)), used)
 
 		follower.awaitSaying("paused")
 		f.ok(f.locally("resume", "--pool", "acme/support")...)
@@ -97,12 +98,12 @@ func TestALocalHold(t *testing.T) {
 		f.kill("node-1")
 		f.signal("server-1", syscall.SIGSTOP)
 		equal(t, "frozen", f.pauseLocally(), acme.GetId()+" "+globex.GetId())
-		used := cpuTime(f.vmm(acme)) + cpuTime(f.vmm(globex))
+		used := hosttest.CPUTime(f.vmm(acme)) + hosttest.CPUTime(f.vmm(globex))
 		f.signal("server-1", syscall.SIGCONT)
 		f.restart("node-1")
 		f.until("the node says why it is unfit", func() bool { return strings.Contains(f.node("node-1").GetProblem(), "local hold") })
 		f.stopScope("fleet", "resume")
-		equal(t, "CPU time of the held VMs", cpuTime(f.vmm(acme))+cpuTime(f.vmm(globex)), used)
+		equal(t, "CPU time of the held VMs", hosttest.CPUTime(f.vmm(acme))+hosttest.CPUTime(f.vmm(globex)), used)
 		f.ok(f.locally("resume")...)
 		f.awaitNode("node-1", api.NodeReady)
 		f.wantRunning(acme, globex)
@@ -116,11 +117,11 @@ func TestALocalHold(t *testing.T) {
 		if err != nil || !strings.Contains(string(output), "a reboot would lose it") || !strings.Contains(string(output), "no space left") {
 			t.Fatalf("got %q (%v)", output, err)
 		}
-		used := cpuTime(f.vmm(acme))
+		used := hosttest.CPUTime(f.vmm(acme))
 		f.awaitCounting(globex.GetId())
 		equal(t, "the list says so", strings.Contains(f.ok(f.locally("list")...), "until a reboot"), true)
 		equal(t, "frozen by the repeat", f.pauseLocally("--session", acme.GetId()), acme.GetId())
-		equal(t, "CPU time of the held VM", cpuTime(f.vmm(acme)), used)
+		equal(t, "CPU time of the held VM", hosttest.CPUTime(f.vmm(acme)), used)
 	})
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 // twoTenants fills both cores with counters.
@@ -144,10 +145,10 @@ func TestAStopHoldsWithoutTheNodeAgent(t *testing.T) {
 	// The command has waited for the deadline.
 	f.wantFrozen(acme, globex)
 
-	used := cpuTime(f.vmm(acme))
+	used := hosttest.CPUTime(f.vmm(acme))
 	f.signal("node-1", syscall.SIGCONT)
 	f.awaitCounting(globex.GetId())
-	equal(t, "CPU time of the held VM after its node came back", cpuTime(f.vmm(acme)), used)
+	equal(t, "CPU time of the held VM after its node came back", hosttest.CPUTime(f.vmm(acme)), used)
 	f.until("the receipt is confirmed", func() bool {
 		return decode(f, f.ok("receipt", "show", receipt.GetId(), "--json"), &pb.Receipt{}).GetConfirmed()
 	})

@@ -17,6 +17,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/testkit/hosttest"
 )
 
 // checkDensity takes one VM from warm to claimed, parked and woken. It needs an empty node, and leaves one.
@@ -29,11 +30,11 @@ func (f *fleet) checkDensity(t *testing.T) {
 	keepWarm(1)
 	warm := f.awaitWarm("demo/dense")
 	vmm := f.vmm(warm)
-	used := cpuTime(vmm)
+	used := hosttest.CPUTime(vmm)
 	f.wantKeptFrozen(warm)
 	equal(t, "free cores beside a warm VM", f.node("node-1").GetFreeCores(), 2)
 	equal(t, "the pool's environment is in the warm VM's memory", f.hasInMemory(warm, private), false)
-	equal(t, "CPU time while it was warm", cpuTime(vmm), used)
+	equal(t, "CPU time while it was warm", hosttest.CPUTime(vmm), used)
 
 	// It spins until it is told otherwise, so that it is seen on its first cores.
 	first := f.await(f.detach("demo/dense", "until [ -e /tmp/rest ]; do :; done; "+rememberer), api.SessionRunning)
@@ -44,7 +45,7 @@ func (f *fleet) checkDensity(t *testing.T) {
 	f.wantOwnIdentity(first, f.exec(id, "cat $SSL_CERT_FILE; touch /tmp/rest"))
 
 	equal(t, "CPUs while it is parked", len(f.await(id, api.SessionParked).GetCpus()), 0)
-	parked, used := time.Now(), cpuTime(vmm)
+	parked, used := time.Now(), hosttest.CPUTime(vmm)
 	equal(t, "the pool's environment is in the claimed VM's memory", f.hasInMemory(first, private), true)
 
 	f.stopScope("session", "pause", id)
@@ -65,7 +66,7 @@ func (f *fleet) checkDensity(t *testing.T) {
 	// The time that it spends parked is what its clock must make up.
 	behind := min(f.longPause, time.Minute)
 	time.Sleep(time.Until(parked.Add(behind)))
-	equal(t, "CPU time while it was parked", cpuTime(vmm), used)
+	equal(t, "CPU time while it was parked", hosttest.CPUTime(vmm), used)
 	before := time.Now().Unix()
 	now, err := strconv.ParseInt(strings.TrimSpace(f.exec(id, "date +%s; "+spinInBackground)), 10, 64)
 	check(t, err)
