@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/microvm/bootspec"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
@@ -102,12 +103,12 @@ type verdict struct {
 
 // rememberedProbe runs probe once per boot of the host, or again after a failure if retry is set.
 func (r *Runtime) rememberedProbe(ctx context.Context, retry bool, probe func() error) error {
-	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	bootID, err := host.BootID()
 	if err != nil {
 		return probe()
 	}
 	path := filepath.Join(r.dir, verdictFile)
-	current := verdict{Format: verdictFormat, BootID: string(bytes.TrimSpace(bootID))}
+	current := verdict{Format: verdictFormat, BootID: bootID}
 	var stored verdict
 	if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &stored) == nil &&
 		stored.Format == current.Format && stored.BootID == current.BootID {
