@@ -246,8 +246,8 @@ func (n *node) awaitStart(id string) {
 	if outcome := n.status(id).GetOutcome(); outcome != nil {
 		n.t.Fatalf("%s has ended: %v", id, outcome)
 	}
-	for machine, assignment := range SessionsByVM(n.Dir) {
-		n.groups[assignment.GetSession()] = n.tree.Group(machine)
+	for machine, run := range RunsByVM(n.Dir) {
+		n.groups[run.GetAssignment().GetSession()] = n.tree.Group(machine)
 	}
 }
 

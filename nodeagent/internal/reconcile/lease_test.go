@@ -78,7 +78,7 @@ func TestAPoolThatKeepsRunning(t *testing.T) {
 	n.until("both know", func() bool {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		return len(n.toldSpared) == 1 && SessionsByVM(n.Dir)[n.toldSpared[0]].GetPool().GetOnDisconnect() == api.OnDisconnectKeepRunning
+		return len(n.toldSpared) == 1 && RunsByVM(n.Dir)[n.toldSpared[0]].GetAssignment().GetPool().GetOnDisconnect() == api.OnDisconnectKeepRunning
 	})
 	n.endLease()
 	wantSpared()

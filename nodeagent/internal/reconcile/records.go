@@ -47,17 +47,7 @@ func (r records) loadRuns() ([]*wire.Run, error) {
 	return runs, nil
 }
 
-// SessionsByVM returns the assignment of each VM whose record in dir can be read. It changes nothing,
-// so a Reconciler may be using dir.
-func SessionsByVM(dir string) map[string]*wire.Assignment {
-	sessions := map[string]*wire.Assignment{}
-	for machine, run := range RunsByVM(dir) {
-		sessions[machine] = run.GetAssignment()
-	}
-	return sessions
-}
-
-// RunsByVM is SessionsByVM for the whole records.
+// RunsByVM returns each record in dir that can be read. It changes nothing, so a Reconciler may be using dir.
 func RunsByVM(dir string) map[string]*wire.Run {
 	runs := map[string]*wire.Run{}
 	entries, _ := os.ReadDir(dir)

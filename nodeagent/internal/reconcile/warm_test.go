@@ -31,7 +31,9 @@ func (n *node) placeClaim(id, warm string) *wire.Assignment {
 	return assignment
 }
 
-func (n *node) sessionIn(machine string) string { return SessionsByVM(n.Dir)[machine].GetSession() }
+func (n *node) sessionIn(machine string) string {
+	return RunsByVM(n.Dir)[machine].GetAssignment().GetSession()
+}
 
 func TestAWarmVMIsClaimedOnce(t *testing.T) {
 	n := newNode(t)
@@ -40,8 +42,8 @@ func TestAWarmVMIsClaimedOnce(t *testing.T) {
 	n.restart()
 	machine := n.warm("w")
 	n.wantStill("w")
-	if status := n.Status(); len(d.entries) > 0 || len(SessionsByVM(n.Dir)) > 0 || status.Warm != 1 || status.Sessions != 0 {
-		t.Errorf("a warm VM has the listeners told %q, the records %v and the status %+v", d.entries, SessionsByVM(n.Dir), status)
+	if status := n.Status(); len(d.entries) > 0 || len(RunsByVM(n.Dir)) > 0 || status.Warm != 1 || status.Sessions != 0 {
+		t.Errorf("a warm VM has the listeners told %q, the records %v and the status %+v", d.entries, RunsByVM(n.Dir), status)
 	}
 
 	n.placeClaim("first", "w").Spec.Env = map[string]string{"WHO": "first"}
