@@ -3,13 +3,14 @@ package watchdog
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"path/filepath"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/unixsock"
 )
 
 // maxSocketPath is the size of sun_path, less the closing NUL.
@@ -33,7 +34,7 @@ func listen(path string) (*socket, error) {
 		return nil, err
 	}
 	s := &socket{lock: lock}
-	if s.Listener, err = replaceSocket(path); err != nil {
+	if s.Listener, err = unixsock.Listen(path); err != nil {
 		s.unlock()
 		return nil, err
 	}
@@ -81,23 +82,6 @@ func isAt(file *os.File, path string) bool {
 	}
 	named, err := os.Lstat(path)
 	return err == nil && os.SameFile(held, named)
-}
-
-func replaceSocket(path string) (net.Listener, error) {
-	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
-		return nil, errors.New("a file that is not a socket is in the way; move it, or use another socket")
-	}
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	listener, err := net.Listen("unix", path)
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Chmod(path, 0o600); err != nil {
-		return nil, errors.Join(err, listener.Close())
-	}
-	return listener, nil
 }
 
 func (s *socket) unlock() {

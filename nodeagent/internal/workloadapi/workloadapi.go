@@ -7,12 +7,9 @@ package workloadapi
 import (
 	"context"
 	"crypto/tls"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -29,6 +26,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/unixsock"
 )
 
 // What one session may cost its node.
@@ -67,7 +65,7 @@ func (v Service) Bind(bound reconcile.Bound) (reconcile.Follower, error) {
 	s := &session{id: assignment.GetSession(), identities: v.Identities, calls: rate.NewLimiter(callsPerSecond, callBurst)}
 	s.Change(assignment, false)
 
-	host, err := listenOnHost(filepath.Join(bound.Dir, SocketName(s.id)))
+	host, err := unixsock.Listen(filepath.Join(bound.Dir, SocketName(s.id)))
 	if err != nil {
 		return nil, fmt.Errorf("cannot serve the Workload API: %w", err)
 	}
@@ -85,21 +83,6 @@ func (v Service) Bind(bound reconcile.Bound) (reconcile.Follower, error) {
 		bound.Run.Env = append(bound.Run.Env, endpointVariable+"tcp://"+guestEndpoint.String())
 	}
 	return s, nil
-}
-
-func listenOnHost(path string) (net.Listener, error) {
-	// An agent that was killed has left its socket.
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	listener, err := net.Listen("unix", path)
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Chmod(path, 0o600); err != nil {
-		return nil, errors.Join(err, listener.Close())
-	}
-	return listener, nil
 }
 
 // session follows one session's life.
