@@ -2,7 +2,6 @@ package containerd_test
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -18,8 +17,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit/containerdtest"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/containerd"
-	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm/vmtest"
 )
 
 // scratchRoot is on disk, which /tmp often is not.
@@ -66,7 +65,7 @@ func newNode(t *testing.T, config containerd.Config) *node {
 	var err error
 	n.config.GuestBinary, err = buildGuest()
 	check(t, err)
-	n.config.Address, n.config.Name = n.daemon.Address, "bulkhead-test-"+newID()
+	n.config.Address, n.config.Name = n.daemon.Address, "bulkhead-test-"+vmtest.NewID()
 	n.config.StateDir = filepath.Join(scratchRoot, n.config.Name)
 	t.Cleanup(n.wipe)
 	n.restart()
@@ -105,13 +104,11 @@ func (n *node) wipe() {
 	check(n.t, vm.Wipe(context.Background(), config))
 }
 
-func newID() string { return strings.ToLower(rand.Text()[:12]) }
-
 // spec describes a small VM on the host's last CPU.
 func (n *node) spec() vm.Spec {
 	cpus, err := host.AllowedCPUs()
 	check(n.t, err)
-	return vm.Spec{ID: "vm-" + newID(), Image: n.image, VCPUs: 1, MemoryMiB: 320, DiskMiB: 16, CPUs: cpus[len(cpus)-1:]}
+	return vm.Spec{ID: "vm-" + vmtest.NewID(), Image: n.image, VCPUs: 1, MemoryMiB: 320, DiskMiB: 16, CPUs: cpus[len(cpus)-1:]}
 }
 
 func (n *node) create(spec vm.Spec) *vm.VM {
@@ -124,8 +121,7 @@ func (n *node) create(spec vm.Spec) *vm.VM {
 func (n *node) boot(spec vm.Spec) *vm.VM {
 	n.t.Helper()
 	v := n.create(spec)
-	check(n.t, v.Boot(n.t.Context()))
-	check(n.t, v.Guest().Bind(n.t.Context(), guestclient.Binding{Hostname: "s-1", Env: []string{"PATH=/bin"}}))
+	vmtest.Boot(n.t, v, "s-1")
 	return v
 }
 
@@ -214,27 +210,14 @@ func proc(pid int, file string) string {
 	return string(data)
 }
 
-func start(t *testing.T, v *vm.VM, script string) (id string) {
-	t.Helper()
-	id = newID()
-	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}); err != nil {
-		t.Fatal(err)
-	}
-	return id
-}
-
-// sh runs a script in the guest and returns its output, trimmed.
+// sh is for a script that must succeed.
 func sh(t *testing.T, v *vm.VM, script string) string {
 	t.Helper()
-	var output []byte
-	code, err := v.Guest().Attach(t.Context(), start(t, v, script), 0, func(o guestclient.Output) error {
-		output = append(output, o.Data...)
-		return nil
-	})
-	if err != nil || code != 0 {
-		t.Fatalf("%s\n printed %q and exited %d: %v (the VM says: %v)", script, output, code, err, v.Err())
+	output, code := vmtest.Run(t, v, script)
+	if code != 0 {
+		t.Fatalf("%s\n printed %q and exited %d", script, output, code)
 	}
-	return strings.TrimSpace(string(output))
+	return output
 }
 
 func wantOutput(t *testing.T, v *vm.VM, script, want string) {

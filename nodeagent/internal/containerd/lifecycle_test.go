@@ -15,6 +15,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm/vmtest"
 )
 
 // One VM goes through everything, since Kata takes a minute to boot in the lab.
@@ -33,7 +34,7 @@ func TestLifecycle(t *testing.T) {
 		wantOutput(t, v, "ip -o link | wc -l; ip route | grep -c '^default via 198.18.0.1'; nc 198.18.0.1 80 2>&1 | grep -c refused", "2\n1\n1")
 
 		const findSleeper = "until pidof sleep; do :; done"
-		start(t, v, "exec sleep 100000")
+		vmtest.Start(t, v, "exec sleep 100000")
 		sleeper := sh(t, v, findSleeper)
 		check(t, v.Freeze(t.Context()))
 		checkOnlyShimIsAwake(t, n, spec.ID)

@@ -128,8 +128,3 @@ func (c *Client) Ping(ctx context.Context) error {
 func (c *Client) SetClock(ctx context.Context, now time.Time) error {
 	return c.do(ctx, guestproto.Request{Op: guestproto.OpSetClock, Time: now.UTC()})
 }
-
-// Bind applies a session's binding. Once it has succeeded, a repeat does nothing.
-func (c *Client) Bind(ctx context.Context, binding Binding) error {
-	return c.do(ctx, guestproto.Request{Op: guestproto.OpBind, Binding: binding})
-}

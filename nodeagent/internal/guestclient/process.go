@@ -40,7 +40,8 @@ func (c *Client) Attach(ctx context.Context, id string, offset uint64, emit func
 	return call.follow(offset, emit)
 }
 
-// Run is Bind, Start and Attach in one call. It calls started before any emit.
+// Run applies a session's binding, unless the guest has one, and is then Start and Attach in the same call.
+// It calls started before any emit.
 func (c *Client) Run(ctx context.Context, binding Binding, process Process, offset uint64, started func(), emit func(Output) error) (exitCode int, err error) {
 	return c.run(ctx, guestproto.Request{Op: guestproto.OpRun, Binding: binding, Process: process, Offset: offset}, started, emit)
 }

@@ -17,7 +17,6 @@ const (
 	OpPing       Op = "ping"
 	OpSetClock   Op = "set_clock"
 	OpRehearse   Op = "rehearse"
-	OpBind       Op = "bind"
 	OpRun        Op = "run"
 	OpStart      Op = "start"
 	OpAttach     Op = "attach"

@@ -2,7 +2,6 @@ package vm_test
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,9 +15,9 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
-	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/microvm"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm/vmtest"
 )
 
 // scratchRoot is on disk, which /tmp often is not.
@@ -56,7 +55,7 @@ func newNode(t *testing.T) *node {
 	if _, err := os.Stat(filepath.Join(assets, "kernel")); err != nil {
 		testkit.Missing(t, "the guest kernel; run `make setup`")
 	}
-	name := "bulkhead-test-" + newID()
+	name := "bulkhead-test-" + vmtest.NewID()
 	n := &node{t: t, config: vm.Config{Name: name, StateDir: filepath.Join(scratchRoot, name), RunDir: filepath.Join("/run", name)}}
 	guest, err := buildGuest()
 	check(t, err)
@@ -90,12 +89,10 @@ func (n *node) start(wrap func(vm.Runtime) vm.Runtime) {
 	check(n.t, err)
 }
 
-func newID() string { return strings.ToLower(rand.Text()[:12]) }
-
 // spec describes the smallest VM, on the host's last CPU.
 func (n *node) spec() vm.Spec {
 	cpus := hostCPUs(n.t)
-	return vm.Spec{ID: newID(), Image: n.image, VCPUs: 1, MemoryMiB: 128, DiskMiB: 32, CPUs: cpus[len(cpus)-1:]}
+	return vm.Spec{ID: vmtest.NewID(), Image: n.image, VCPUs: 1, MemoryMiB: 128, DiskMiB: 32, CPUs: cpus[len(cpus)-1:]}
 }
 
 func (n *node) create(spec vm.Spec) *vm.VM {
@@ -108,8 +105,7 @@ func (n *node) create(spec vm.Spec) *vm.VM {
 func (n *node) boot(spec vm.Spec) *vm.VM {
 	n.t.Helper()
 	v := n.create(spec)
-	check(n.t, v.Boot(n.t.Context()))
-	check(n.t, v.Guest().Bind(n.t.Context(), guestclient.Binding{Env: []string{"PATH=/bin"}}))
+	vmtest.Boot(n.t, v, "")
 	return v
 }
 
@@ -159,40 +155,17 @@ func (n *node) checkGone(id string, pids ...int) {
 	}
 }
 
-func start(t *testing.T, v *vm.VM, script string) (id string) {
-	t.Helper()
-	id = newID()
-	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: id, Argv: []string{"/bin/sh", "-c", script}}); err != nil {
-		t.Fatal(err)
-	}
-	return id
-}
-
 // startFatal starts a script that may end the guest before it has replied.
 func startFatal(t *testing.T, v *vm.VM, script string) {
 	t.Helper()
-	if _, err := v.Guest().Start(t.Context(), guestclient.Process{ID: newID(), Argv: []string{"/bin/sh", "-c", script}}); err != nil {
+	if _, err := v.Guest().Start(t.Context(), vmtest.Shell(script)); err != nil {
 		t.Log(err)
 	}
 }
 
-// sh runs a script in the guest and returns its output, trimmed.
-func sh(t *testing.T, v *vm.VM, script string) (string, int) {
-	t.Helper()
-	var output []byte
-	code, err := v.Guest().Attach(t.Context(), start(t, v, script), 0, func(o guestclient.Output) error {
-		output = append(output, o.Data...)
-		return nil
-	})
-	if err != nil {
-		t.Fatalf("%s: %v (the VM says: %v)", script, err, v.Err())
-	}
-	return strings.TrimSpace(string(output)), code
-}
-
 func wantOutput(t *testing.T, v *vm.VM, script, want string) {
 	t.Helper()
-	if got, code := sh(t, v, script); got != want || code != 0 {
+	if got, code := vmtest.Run(t, v, script); got != want || code != 0 {
 		t.Errorf("%s\n printed %q and exited %d, want %q and 0", script, got, code, want)
 	}
 }

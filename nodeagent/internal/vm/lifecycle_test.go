@@ -23,14 +23,15 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm/vmtest"
 )
 
 func TestAdoptByASecondHost(t *testing.T) {
 	n := newNode(t)
 	spec := n.spec()
 	v := n.boot(spec)
-	job := start(t, v, "mkfifo /go; cat /go; seq 4000 >/dev/console; echo printed$((6*7)) >/done; sync; exit 42")
-	sh(t, v, "until [ -p /go ]; do :; done")
+	job := vmtest.Start(t, v, "mkfifo /go; cat /go; seq 4000 >/dev/console; echo printed$((6*7)) >/done; sync; exit 42")
+	vmtest.Run(t, v, "until [ -p /go ]; do :; done")
 	check(t, v.Freeze(t.Context()))
 
 	n.start(nil)
@@ -46,7 +47,7 @@ func TestAdoptByASecondHost(t *testing.T) {
 	check(t, v.Thaw())
 
 	// With no node agent there, a guest that prints more than the console's socket holds goes on.
-	start(t, v, ": >/go")
+	vmtest.Start(t, v, ": >/go")
 	check(t, v.Close())
 	testkit.Eventually(t, func() error {
 		if !strings.Contains(read(t, filepath.Join(n.config.StateDir, "vms", spec.ID, "scratch.ext4")), "printed42") {

@@ -17,6 +17,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm/vmtest"
 )
 
 // Boots are slow, so these checks share two VMs. The last ones end them.
@@ -38,7 +39,7 @@ func TestRunningVMs(t *testing.T) {
 	pristine := read(t, rootDisk)
 
 	t.Run("runs commands in a usable machine", func(t *testing.T) {
-		if output, code := sh(t, v, "echo hello; exit 7"); output != "hello" || code != 7 {
+		if output, code := vmtest.Run(t, v, "echo hello; exit 7"); output != "hello" || code != 7 {
 			t.Errorf("got %q and status %d, want hello and 7", output, code)
 		}
 		if got := v.Isolation(); got != vm.Emulated {
@@ -105,7 +106,7 @@ func TestRunningVMs(t *testing.T) {
 		wantOutput(t, v, fmt.Sprintf("nc -w 30 %s %d", guestproto.GateAddr, port), "reached")
 		check(t, listener.Close())
 		for _, address := range []string{guestproto.GateAddr.String(), "198.19.0.7"} {
-			if output, code := sh(t, v, fmt.Sprintf("nc -w 30 %s %d", address, port)); code == 0 || !strings.Contains(output, "refused") {
+			if output, code := vmtest.Run(t, v, fmt.Sprintf("nc -w 30 %s %d", address, port)); code == 0 || !strings.Contains(output, "refused") {
 				t.Errorf("with nothing listening at %s: %q, status %d", address, output, code)
 			}
 		}
@@ -113,7 +114,7 @@ func TestRunningVMs(t *testing.T) {
 
 	t.Run("the scratch disk is bounded and the image unchanged", func(t *testing.T) {
 		wantOutput(t, v, "echo changed >/etc/passwd && rm /bin/yes && mv /usr /moved && cat /etc/passwd", "changed")
-		if output, code := sh(t, v, "dd if=/dev/zero of=/big bs=1M count=64; sync"); !strings.Contains(output, "No space left") {
+		if output, code := vmtest.Run(t, v, "dd if=/dev/zero of=/big bs=1M count=64; sync"); !strings.Contains(output, "No space left") {
 			t.Errorf("writing 64 MiB to a 32 MiB disk gave %q, status %d", output, code)
 		}
 		scratch, err := os.Stat(filepath.Join(n.config.StateDir, "vms", spec.ID, "scratch.ext4"))
@@ -133,8 +134,8 @@ func TestRunningVMs(t *testing.T) {
 	})
 
 	t.Run("a frozen VMM gains no CPU time", func(t *testing.T) {
-		start(t, v, "while :; do :; done")
-		start(t, other, "while :; do :; done")
+		vmtest.Start(t, v, "while :; do :; done")
+		vmtest.Start(t, other, "while :; do :; done")
 		check(t, v.Freeze(t.Context()))
 		if frozen, err := v.Frozen(); !frozen {
 			t.Fatalf("Frozen = false, %v", err)
@@ -158,7 +159,7 @@ func TestRunningVMs(t *testing.T) {
 	})
 
 	t.Run("killing the VMM ends the VM with a reason", func(t *testing.T) {
-		sleeper := start(t, other, "sleep 1000")
+		sleeper := vmtest.Start(t, other, "sleep 1000")
 		waited := make(chan error)
 		go func() {
 			_, err := other.Guest().Wait(t.Context(), sleeper)

@@ -13,14 +13,14 @@ import (
 
 func TestBindingGivesDefaultsOnce(t *testing.T) {
 	g, dir := startGuest(t), t.TempDir()
-	must(t, g.Bind(t.Context(), guestclient.Binding{
+	must(t, g.bind(guestclient.Binding{
 		Env:     []string{"A=image", "B=image", "A=session", "PATH=bin:" + defaultPath},
 		Workdir: dir + "/new/work",
 		Files: []guestclient.File{
 			{Path: dir + "/new/work/bin/tool", Content: []byte("#!/bin/sh\necho $A $B $PWD"), Mode: 0o755},
 		},
 	}))
-	must(t, g.Bind(t.Context(), guestclient.Binding{Env: []string{"A=again"}, User: "ghost"}))
+	must(t, g.bind(guestclient.Binding{Env: []string{"A=again"}, User: "ghost"}))
 
 	tool := guestclient.Process{Argv: []string{"tool"}, Env: []string{"B=process"}}
 	g.expect(g.start(tool), outcome{Stdout: "session process " + dir + "/new/work\n"})
@@ -66,19 +66,19 @@ func TestFaultyBindingIsRefusedAndBindsNothing(t *testing.T) {
 		"permission bits":    {Files: []guestclient.File{{Path: dir + "/setuid", Mode: 0o4755}}},
 		"NAME=VALUE":         {Env: []string{"A"}},
 	} {
-		wantRefusal(t, g.Bind(t.Context(), binding), guestclient.CodeInvalid, text)
+		wantRefusal(t, g.bind(binding), guestclient.CodeInvalid, text)
 	}
 	huge := guestclient.File{Path: dir + "/huge", Content: make([]byte, guestproto.MaxRequestBytes)}
-	wantRefusal(t, g.Bind(t.Context(), guestclient.Binding{Files: []guestclient.File{huge}}), guestclient.CodeLimit, "limit")
+	wantRefusal(t, g.bind(guestclient.Binding{Files: []guestclient.File{huge}}), guestclient.CodeLimit, "limit")
 
-	must(t, g.Bind(t.Context(), guestclient.Binding{Env: []string{"A=bound"}}))
+	must(t, g.bind(guestclient.Binding{Env: []string{"A=bound"}}))
 	g.expect(g.start(sh("echo $A")), outcome{Stdout: "bound\n"})
 }
 
 func TestUsers(t *testing.T) {
 	testkit.NeedRoot(t)
 	g, dir := startGuest(t), openDir(t)
-	must(t, g.Bind(t.Context(), guestclient.Binding{
+	must(t, g.bind(guestclient.Binding{
 		User: "agent", Workdir: dir + "/work", Files: []guestclient.File{{Path: dir + "/conf/file"}},
 	}))
 	g.expect(g.start(sh("stat -c '%u:%g %a' . ../conf/file; stat -c %u .. ../conf")),

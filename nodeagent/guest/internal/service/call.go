@@ -66,8 +66,6 @@ func (s *service) dispatch(c *call) error {
 		return s.run(c, s.rehearse)
 	case guestproto.OpRun:
 		return s.run(c, s.bind)
-	case guestproto.OpBind:
-		return s.bind(c.Binding)
 	case guestproto.OpStart:
 		return s.start(c)
 	case guestproto.OpListProcesses:

@@ -26,7 +26,7 @@ func packed(t *testing.T, content string) []byte {
 
 func TestUploadAndDownload(t *testing.T) {
 	g, dir := startGuest(t), t.TempDir()
-	must(t, g.Bind(t.Context(), guestclient.Binding{Workdir: dir}))
+	must(t, g.bind(guestclient.Binding{Workdir: dir}))
 	tar := packed(t, seq(300000))
 	padded := io.MultiReader(bytes.NewReader(tar), bytes.NewReader(make([]byte, 1<<20)))
 	must(t, g.Upload(t.Context(), ".", padded))
@@ -42,7 +42,7 @@ func TestUploadAndDownload(t *testing.T) {
 func TestUploadBelongsToTheUser(t *testing.T) {
 	testkit.NeedRoot(t)
 	g := startGuest(t)
-	must(t, g.Bind(t.Context(), guestclient.Binding{User: "agent", Workdir: openDir(t)}))
+	must(t, g.bind(guestclient.Binding{User: "agent", Workdir: openDir(t)}))
 	must(t, g.Upload(t.Context(), "renamed", bytes.NewReader(packed(t, ""))))
 	g.expect(g.start(sh("stat -c %u:%g . renamed renamed/data")), outcome{Stdout: "0:0\n1500:1600\n1500:1600\n"})
 }

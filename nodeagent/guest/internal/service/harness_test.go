@@ -106,6 +106,13 @@ func onTerminal(p guestclient.Process) guestclient.Process {
 	return p
 }
 
+// bind runs a command that does nothing.
+func (g *guest) bind(binding guestclient.Binding) error {
+	idle := guestclient.Process{ID: fmt.Sprint("p", g.ids.Add(1)), Argv: []string{"/bin/true"}}
+	_, err := g.Run(g.t.Context(), binding, idle, 0, func() {}, func(guestclient.Output) error { return nil })
+	return err
+}
+
 func (g *guest) start(p guestclient.Process) string {
 	g.t.Helper()
 	if p.ID == "" {

@@ -20,7 +20,7 @@ func failure[T any](_ T, err error) error { return err }
 
 func TestAWriteReplacesAFileWholeOrNotAtAll(t *testing.T) {
 	g, dir, ctx := startGuest(t), t.TempDir(), t.Context()
-	must(t, g.Bind(ctx, guestclient.Binding{Workdir: dir}))
+	must(t, g.bind(guestclient.Binding{Workdir: dir}))
 	want := func(content string) {
 		t.Helper()
 		var got strings.Builder
@@ -64,7 +64,7 @@ func TestNewFilesBelongToTheUser(t *testing.T) {
 
 func TestListingMovingAndRemoving(t *testing.T) {
 	g, dir, ctx := startGuest(t), t.TempDir(), t.Context()
-	must(t, g.Bind(ctx, guestclient.Binding{Workdir: dir}))
+	must(t, g.bind(guestclient.Binding{Workdir: dir}))
 	want := func(depth uint32, names ...string) {
 		t.Helper()
 		var got []string
@@ -92,7 +92,7 @@ func TestListingMovingAndRemoving(t *testing.T) {
 
 func TestCallsOnFilesSayWhatIsWrong(t *testing.T) {
 	g, dir, ctx := startGuest(t), t.TempDir(), t.Context()
-	must(t, g.Bind(ctx, guestclient.Binding{Workdir: dir}))
+	must(t, g.bind(guestclient.Binding{Workdir: dir}))
 	must(t, syscall.Mkfifo(dir+"/pipe", 0o644))
 	wantRefusal(t, g.ReadFile(ctx, at("pipe"), io.Discard), guestclient.CodeInvalid, `pipe": it is not a regular file`)
 	wantRefusal(t, failure(g.WriteFile(ctx, at("pipe"), strings.NewReader("x"))), guestclient.CodeInvalid, "not a regular file")

@@ -81,7 +81,7 @@ func TestInitSetsTheHostname(t *testing.T) {
 	etc := newEtc(t)
 	must(t, os.WriteFile(etc+"/hosts", []byte("127.0.0.1 localhost\n"), 0o644))
 	g, _ := startInit(t, etc)
-	must(t, g.Bind(t.Context(), guestclient.Binding{Hostname: "box", Workdir: etc}))
+	must(t, g.bind(guestclient.Binding{Hostname: "box", Workdir: etc}))
 	g.expect(g.start(sh("uname -n; cat hostname hosts")), outcome{Stdout: "box\nbox\n127.0.0.1 localhost\n127.0.1.1 box\n"})
 }
 
