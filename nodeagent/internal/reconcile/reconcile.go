@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
@@ -99,56 +98,6 @@ type Reconciler struct {
 	converged chan struct{}
 }
 
-// session is what converge and a worker share. The reconciler's lock guards it.
-type session struct {
-	assignment *wire.Assignment
-	// doom interrupts the worker, which then destroys the VM.
-	doom   context.CancelCauseFunc
-	doomed bool
-	// keep means that the VM goes to the Keeper before it is destroyed.
-	keep bool
-	// unlisted means that the servers have dropped it, so it is forgotten once its VM is gone.
-	unlisted bool
-
-	// vm is set from the moment that its cgroup exists until it is frozen for destruction.
-	vm *vm.VM
-	// cancelBoot is set while the VM boots.
-	cancelBoot context.CancelFunc
-	frozen     bool
-	// confirmed is when the kernel last said so, or zero if it may have run since. ForTurn means that it was frozen for want of cores.
-	confirmed time.Time
-	forTurn   bool
-	// loose means that the VM is out of converge's hands, not known to be frozen, and not yet destroyed.
-	loose bool
-	// dying is when its destruction began, for as long as that lasts.
-	dying time.Time
-	// The guest's clock is behind until it has been set after the latest thaw.
-	thaws, clockSetAfter int
-	// elapsed is how much of its ttl it has used, and timeoutFrom what that was when its timeout began.
-	elapsed, timeoutFrom time.Duration
-
-	turn turn
-	seat seat
-	// offer is set while a warm VM can be claimed.
-	offer *warmVM
-	// calls counts the clients' open calls, and lastCall is when one last ended.
-	calls    int
-	lastCall time.Time
-	writing  activity
-	// stirred means that the guest turned out to have something under way when it was parked.
-	stirred bool
-	// held is as of the last pass, and holds counts how often it has become true.
-	held  bool
-	holds int
-
-	audience audience
-
-	started   bool
-	isolation string
-	// outcome is set once nothing of the VM is left.
-	outcome *wire.Outcome
-}
-
 // New adopts the VMs that an earlier process left, and destroys those that no record accounts for.
 // Adopted VMs are frozen until the first lease, unless their pools keep running. Seen is the latest
 // position that an earlier process acted on.
@@ -226,25 +175,6 @@ func (r *Reconciler) every(do func()) {
 	}
 }
 
-// keepPosition writes the position behind Apply's back, so that no stop waits for the disk.
-func (r *Reconciler) keepPosition(tried *wire.Position) {
-	moved := func() bool {
-		was := tried
-		tried = r.seen
-		return tried.Compare(was) != 0
-	}
-	for r.await(r.lifetime, moved) == nil {
-		if err := r.records.savePosition(tried); err != nil {
-			r.Log.Warn().Err(err).Msg("cannot record how far the node has followed")
-		}
-		// A busy node writes it no more often than this.
-		select {
-		case <-time.After(positionPeriod):
-		case <-r.lifetime.Done():
-		}
-	}
-}
-
 // Close stops managing the VMs and leaves them to the watchdog, and to the next process.
 func (r *Reconciler) Close() {
 	r.stop()
@@ -290,69 +220,6 @@ func (r *Reconciler) awaitFor(ctx context.Context, patience time.Duration, ready
 func (r *Reconciler) notify() {
 	close(r.converged)
 	r.converged = make(chan struct{})
-}
-
-// Apply takes the servers' word, unless it is older than the last. When it returns, every held or
-// revoked VM is frozen or freezing.
-func (r *Reconciler) Apply(update *wire.FollowResponse) {
-	r.update(func() {
-		if update.GetPosition().Compare(r.seen) < 0 {
-			return
-		}
-		r.seen, r.applied, r.held = update.GetPosition(), update.GetPosition(), map[fleet.Scope]bool{}
-		for _, scope := range update.GetHeld() {
-			r.held[fleet.ScopeOf(scope)] = true
-		}
-		listed := map[string]bool{}
-		for _, assignment := range update.GetAssignments() {
-			listed[assignment.GetSession()] = true
-			r.assign(assignment)
-		}
-		for _, id := range update.GetRemovedSessions() {
-			r.unlist(id)
-		}
-		for id := range r.sessions {
-			if update.GetSnapshot() && !listed[id] {
-				r.unlist(id)
-			}
-		}
-		// Even with nothing new: a server that has restarted knows nothing of this node's progress.
-		r.announce()
-	})
-}
-
-func (r *Reconciler) assign(assignment *wire.Assignment) {
-	s := r.sessions[assignment.GetSession()]
-	if s == nil {
-		s = &session{assignment: assignment}
-		r.launch(s, &worker{claimed: r.claim(s)})
-	}
-	if !proto.Equal(assignment.GetTimeout(), s.assignment.GetTimeout()) {
-		s.timeoutFrom = s.elapsed
-	}
-	// A restore may list a session again. It stays condemned, and its end is reported anew.
-	s.assignment, s.unlisted = assignment, false
-	switch order := assignment.GetTermination(); {
-	case order.GetLost():
-		s.condemn(errLost)
-	case order.GetRevoke():
-		s.condemn(errRevoked)
-	case order.GetWithoutThaw(), order != nil && assignment.GetWarm():
-		s.condemn(errStopped)
-	}
-	s.takeKeepOrder()
-}
-
-func (r *Reconciler) unlist(id string) {
-	if s := r.sessions[id]; s != nil {
-		s.unlisted = true
-		s.condemn(errUnknown)
-	}
-}
-
-func (s *session) condemn(cause error) {
-	s.doomed = true
-	s.doom(cause)
 }
 
 // SetProblem says why the node is unfit for new sessions, or nil. Those already placed here wait.
