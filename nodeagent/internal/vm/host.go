@@ -41,7 +41,7 @@ type Config struct {
 	// Reaper, if set, cleans up after a runtime that the node may have used before, or that Wipe is not given.
 	Reaper Reaper
 
-	// ImageCacheBytes bounds the unpacked images together. Zero means DefaultImageCacheBytes.
+	// ImageCacheBytes bounds the unpacked images together. Zero means defaultImageCacheBytes.
 	ImageCacheBytes int64
 	// RegistryAuthDir holds each tenant's registry credentials as TENANT.json, and those of tenants
 	// without a file as _default.json. If it is empty, all use the node's Docker credentials.
