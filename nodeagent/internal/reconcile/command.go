@@ -43,7 +43,7 @@ func (w *worker) runCommand(ctx context.Context, recorded <-chan error) (exitCod
 		}
 		return nil
 	}
-	err = w.callGuest(ctx, "start the command", func(ctx context.Context) (err error) {
+	err = w.callGuest(ctx, "run the command", func(ctx context.Context) (err error) {
 		exitCode, err = w.machine.Guest().Run(ctx, w.binding(), w.mainProcess(), w.output.Offset(), started, keep)
 		return err
 	})
