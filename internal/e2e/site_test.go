@@ -46,7 +46,10 @@ func startSite(t *testing.T, partitions ...string) *site {
 	f.dir, err = os.MkdirTemp("/var/tmp", "bulkhead-e2e-")
 	check(t, err)
 	t.Cleanup(f.stop)
-	s := &site{fleet: f, blocks: shellBlocks(f.read(testkit.RepoPath(t, "docs", "recovery.md"))), followed: map[string]bool{}}
+	s := &site{fleet: f, blocks: map[string]string{}, followed: map[string]bool{}}
+	for _, b := range readPage(t, "recovery.md") {
+		s.blocks[b.name] = b.script
+	}
 
 	// Holding the port on one address keeps other tests from choosing it.
 	port, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
@@ -150,17 +153,6 @@ func (s *site) step(name string, test func(*site)) {
 }
 
 func (s *site) setenv(variables ...string) { s.env = slices.Concat(s.env, variables) }
-
-func shellBlocks(page string) map[string]string {
-	blocks := map[string]string{}
-	for _, section := range strings.Split(page, "\n## ")[1:] {
-		heading, _, _ := strings.Cut(section, "\n")
-		for i, block := range strings.Split(section, "```sh\n")[1:] {
-			blocks[fmt.Sprint(heading, " ", i+1)], _, _ = strings.Cut(block, "```")
-		}
-	}
-	return blocks
-}
 
 // shell prepares to run a block on a server's host. The format has a place for the block.
 func (s *site) shell(on *siteServer, section string, number int, format string, variables ...string) *exec.Cmd {
