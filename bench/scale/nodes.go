@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/outage"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 )
 
 // nodes is what the simulated nodes have been seen to do.

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 	"github.com/bulkhead-fleet/bulkhead/placement"
 )
 

@@ -16,8 +16,8 @@ import (
 	"github.com/rs/zerolog"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 )
 
 // simulatedNodeEnv holds a launch, and makes this binary a simulated node. Each is a process so that

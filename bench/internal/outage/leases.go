@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 )
 
 // Lease is the servers' default.

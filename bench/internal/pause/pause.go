@@ -29,7 +29,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/outage"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 )
 
 // Suite has pause_growth and pause_under_load.

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit/scrape"
 )
 

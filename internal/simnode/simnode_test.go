@@ -15,8 +15,8 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/bench/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/simnode"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
