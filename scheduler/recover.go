@@ -3,18 +3,17 @@ package scheduler
 import (
 	"bytes"
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/backup"
@@ -192,7 +191,7 @@ func (v salvage) readKeyring(path string) ([]byte, error) {
 
 // install applies the Recover command, and makes the result the first snapshot of the server in dir.
 func (v salvage) install(dir, id string, ring []byte, reason string) (Summary, error) {
-	now, suffix := time.Now(), strings.ToLower(rand.Text()[:6])
+	now, suffix := time.Now(), random.Text(6)
 	token, hash := authz.NewToken("bh_")
 	command := &wire.Recover{Reason: reason, Operator: &wire.Token{Hash: hash, Name: "recovery-" + suffix, Role: api.RoleOperator, CreatedUnixNano: now.UnixNano()}}
 	batch := &wire.Batch{UnixNano: now.UnixNano(), Commands: []*wire.Command{{Kind: &wire.Command_Recover{Recover: command}}}}

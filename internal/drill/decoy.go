@@ -19,6 +19,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/drill/probe"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 )
 
 const (
@@ -156,7 +157,7 @@ func (d *decoy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (d *decoy) newToken() string {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	token := strings.ToLower(rand.Text()[:16])
+	token := random.Text(16)
 	d.visits[token] = &visits{}
 	return token
 }

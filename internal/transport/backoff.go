@@ -18,10 +18,18 @@ type Backoff struct{ ceiling time.Duration }
 // Wait makes the next pause, unless ctx ends first.
 func (b *Backoff) Wait(ctx context.Context) error {
 	b.ceiling = min(max(2*b.ceiling, minBackoff), maxBackoff)
-	select {
-	case <-time.After(b.ceiling/2 + rand.N(b.ceiling/2)):
+	if Sleep(ctx, b.ceiling/2+rand.N(b.ceiling/2)) {
 		return nil
+	}
+	return ctx.Err()
+}
+
+// Sleep reports whether the time has passed before ctx has ended.
+func Sleep(ctx context.Context, length time.Duration) bool {
+	select {
+	case <-time.After(length):
+		return true
 	case <-ctx.Done():
-		return ctx.Err()
+		return false
 	}
 }

@@ -4,7 +4,6 @@ package chain
 
 import (
 	"bytes"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -16,6 +15,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 )
 
 // MaxLineBytes is more than a clean event takes with every character escaped.
@@ -46,7 +46,7 @@ var (
 )
 
 // NewProducer names a new chain of a writer, which is "server/NAME", "node/NAME" or "gateway/NAME".
-func NewProducer(writer string) string { return writer + "/" + strings.ToLower(rand.Text()[:10]) }
+func NewProducer(writer string) string { return writer + "/" + random.Text(10) }
 
 // WriterOf returns whose chain this is, or "" if that is no chain's name.
 func WriterOf(producer string) string {

@@ -3,15 +3,14 @@ package reconcile
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/record"
@@ -106,7 +105,7 @@ func (w *worker) boot(ctx context.Context) error {
 	if _, err := w.argv(); err != nil && !w.assignment.GetWarm() {
 		return err
 	}
-	w.vmID = "vm-" + strings.ToLower(rand.Text()[:16])
+	w.vmID = "vm-" + random.Text(16)
 	machine, err := w.r.Host.Create(w.vmSpec(first))
 	if err != nil {
 		return err

@@ -8,10 +8,8 @@ package approval
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -22,6 +20,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -148,7 +147,7 @@ func (d *Desk) admit(ask *wire.AskRequest) (*request, error) {
 	}
 	now, asked := time.Now(), ask.GetApproval()
 	r := &request{done: make(chan struct{}), approval: &pb.Approval{
-		Id: "a-" + strings.ToLower(rand.Text()[:16]), State: api.ApprovalPending, Session: asked.GetSession(), AskedBy: asked.GetAskedBy(),
+		Id: "a-" + random.Text(16), State: api.ApprovalPending, Session: asked.GetSession(), AskedBy: asked.GetAskedBy(),
 		Request: asked.GetRequest(), CreatedAt: timestamppb.New(now), ExpiresAt: timestamppb.New(now.Add(d.config.Timeout)),
 	}}
 	var err error

@@ -61,13 +61,13 @@ func (t *Trail) Lead(term context.Context, c *cluster.Cluster, mux *http.ServeMu
 		var loops sync.WaitGroup
 		defer loops.Wait()
 		loops.Go(func() {
-			for pause(term, anchorPeriod) {
+			for transport.Sleep(term, anchorPeriod) {
 				if err := l.anchorChains(term); err != nil && term.Err() == nil {
 					t.Log.Warn().Err(err).Msg("cannot anchor the audit trail")
 				}
 			}
 		})
-		for ok := true; ok; ok = pause(term, membersPeriod) {
+		for ok := true; ok; ok = transport.Sleep(term, membersPeriod) {
 			l.followMembers(&loops)
 		}
 	}

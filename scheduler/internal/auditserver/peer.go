@@ -183,7 +183,7 @@ func (p *peer) send(ctx context.Context) error {
 		}
 	})
 	if !moved {
-		pause(ctx, stallPause)
+		transport.Sleep(ctx, stallPause)
 	}
 	p.tell() // There may be more.
 	return nil

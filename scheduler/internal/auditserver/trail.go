@@ -78,7 +78,7 @@ func (t *Trail) Close() { t.Spool.Close() }
 // should outlast it, for the last records to get away.
 func (t *Trail) Run(ctx context.Context, c *cluster.Cluster) {
 	defer t.Spool.Ship(toLeader{t, wireconnect.NewTrailServiceClient(c, transport.BaseURL)})(lastWords)
-	for pause(ctx, anchorPeriod) {
+	for transport.Sleep(ctx, anchorPeriod) {
 		// A server that is still replaying its log would take anchored chains for abandoned ones.
 		if c.CatchUp(ctx) == nil {
 			t.sweep()
@@ -152,13 +152,4 @@ func together(count int, work func(i int) error) error {
 	}
 	running.Wait()
 	return errors.Join(failures...)
-}
-
-func pause(ctx context.Context, length time.Duration) bool {
-	select {
-	case <-time.After(length):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

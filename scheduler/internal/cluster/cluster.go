@@ -7,7 +7,6 @@ package cluster
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"net/http"
@@ -17,6 +16,7 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
@@ -57,7 +57,7 @@ type Cluster struct {
 
 // NewID returns an id for a server of this name. Its random part keeps a server that has lost its
 // log, and so forgotten its votes, from passing for its earlier self.
-func NewID(name string) string { return name + "." + strings.ToLower(rand.Text()[:10]) }
+func NewID(name string) string { return name + "." + random.Text(10) }
 
 // NameOf returns the name in a server's id.
 func NameOf(id string) string {
@@ -170,13 +170,4 @@ func (c *Cluster) LineToLeader(ctx context.Context) (*transport.Line, error) {
 		return nil, err
 	}
 	return to.line, nil
-}
-
-func pause(ctx context.Context, length time.Duration) bool {
-	select {
-	case <-time.After(length):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

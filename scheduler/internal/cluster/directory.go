@@ -153,7 +153,7 @@ func (d *directory) close() {
 
 // watchPeers keeps the directory fresh, and fails if this server is no longer a member.
 func (c *Cluster) watchPeers(ctx context.Context) error {
-	for ok := true; ok; ok = pause(ctx, surveyPeriod) {
+	for ok := true; ok; ok = transport.Sleep(ctx, surveyPeriod) {
 		for id, status := range c.directory.survey(ctx, c.Raft.Members()) {
 			// Servers that a recovery has left behind are of an earlier epoch, and have no say.
 			if status.GetCallerRemoved() && status.GetEpoch() >= c.status().GetEpoch() {

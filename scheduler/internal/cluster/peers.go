@@ -112,7 +112,7 @@ func Join(ctx context.Context, seeds []string, config *tls.Config, self raftstor
 			return nil, fmt.Errorf("cannot join the fleet at %s: %w", seed, err)
 		}
 		log.Warn().Err(err).Str("address", seed).Msg("cannot join the fleet yet; check --addr and --cacert")
-		if (try+1)%len(seeds) == 0 && !pause(ctx, surveyPeriod) {
+		if (try+1)%len(seeds) == 0 && !transport.Sleep(ctx, surveyPeriod) {
 			return nil, ctx.Err()
 		}
 	}

@@ -72,6 +72,9 @@ func (c *Cluster) answering(members []raftstore.Member, statuses map[string]*wir
 	return slices.DeleteFunc(slices.Clone(members), func(m raftstore.Member) bool { return m.ID != c.config.Self.ID && statuses[m.ID] == nil })
 }
 
+// Spare returns how many more voters answered this server lately than a quorum needs. It asks none of them.
+func (c *Cluster) Spare() int { return c.spare(voters(c.Raft.Members()), c.directory.answers()) }
+
 // spare is how many more voters answer than a quorum needs.
 func (c *Cluster) spare(voters []raftstore.Member, statuses map[string]*wire.StatusResponse) int {
 	return len(c.answering(voters, statuses)) - (len(voters)/2 + 1)

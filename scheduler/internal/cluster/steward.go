@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/raftstore"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -18,7 +19,7 @@ const (
 // steward is the leader's care of the members: it gives a vote to those that have caught up,
 // and moves to a newer version of the log once all can apply it.
 func (c *Cluster) steward(term context.Context) {
-	for ok := true; ok; ok = pause(term, stewardPeriod) {
+	for ok := true; ok; ok = transport.Sleep(term, stewardPeriod) {
 		err := c.change(term, func() error {
 			members, statuses := c.Raft.Members(), map[string]*wire.StatusResponse{c.config.Self.ID: c.status()}
 			for id, status := range c.directory.answers() {

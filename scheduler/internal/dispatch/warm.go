@@ -2,7 +2,6 @@ package dispatch
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,6 +14,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/queue"
@@ -29,7 +29,7 @@ const (
 	maxWarmRetry   = 2 * time.Minute
 )
 
-func newWarmID() string { return "w-" + strings.ToLower(rand.Text()[:20]) }
+func newWarmID() string { return "w-" + random.Text(20) }
 
 // warmRetries has the time at which this leader first saw each failure. A new failure is a new message.
 type warmRetries map[*wire.WarmFailure]time.Time

@@ -4,10 +4,8 @@ package relay
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"errors"
-	"strings"
 	"sync"
 
 	"connectrpc.com/connect"
@@ -16,6 +14,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
@@ -161,7 +160,7 @@ func call[Request interface{ GetSession() string }, Response any](
 // StartProcess names the process if the caller did not.
 func (v *Service) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
 	if request.GetProcess() == "" {
-		request.Process = "p-" + strings.ToLower(rand.Text()[:16])
+		request.Process = "p-" + random.Text(16)
 	}
 	ready := running("run a command in")
 	if err := v.approveStart(ctx, request, ready); err != nil {

@@ -3,10 +3,8 @@
 package rpc
 
 import (
-	"crypto/rand"
 	"net/http"
 	"strconv"
-	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -15,6 +13,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/approval"
@@ -72,8 +71,8 @@ func Mount(mux *http.ServeMux, b *Backend, options connect.HandlerOption) {
 	mux.Handle(wireconnect.NewRescueServiceHandler(rescueService{b}, options))
 }
 
-// newID has 80 random bits, in letters that suit a host name and a SPIFFE ID.
-func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()[:16]) }
+// newID has 80 random bits.
+func newID(prefix string) string { return prefix + random.Text(16) }
 
 func invalid(format string, args ...any) error {
 	return transport.Errorf(connect.CodeInvalidArgument, format, args...)
