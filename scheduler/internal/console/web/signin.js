@@ -39,7 +39,7 @@ export function signIn(root, notice) {
           field("Token", h("input", { name: "token", type: "password", autocomplete: "off", required: !hasToken() })),
           problem(trouble),
           h("button", { class: "primary", "aria-disabled": String(busy) }, busy ? "Signing in…" : "Sign in"),
-          h("p", { class: "muted small" }, "It is the value of ", h("code", {}, "BULKHEAD_TOKEN"), ", and is kept by this tab alone."))));
+          h("p", { class: "muted small" }, "Use the same token as in ", h("code", {}, "BULKHEAD_TOKEN"), ". Only this tab keeps it."))));
     }
 
     document.title = "Sign in · Bulkhead";

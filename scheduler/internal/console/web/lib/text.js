@@ -26,19 +26,19 @@ export const timeOfDay = (time) => `${new Date(time).toISOString().slice(11, 19)
 /** @param {string} time */
 export const dateAndTime = (time) => `${time.slice(0, 10)} ${timeOfDay(time)}`;
 
-/** @param {number} seconds */
-function span(seconds) {
+/** @param {number} seconds @param {(value: number) => number} round */
+function span(seconds, round) {
   const [unit, size] = UNITS.find(([, length]) => seconds >= 2 * length) ?? ["s", 1];
-  return `${Math.floor(seconds / size)} ${unit}`;
+  return `${round(seconds / size)} ${unit}`;
 }
 
 /** @param {string} time */
-export const age = (time) => span(Math.max(0, serverNow() - Date.parse(time)) / 1000);
+export const age = (time) => span(Math.max(0, serverNow() - Date.parse(time)) / 1000, Math.floor);
 
-/** Is empty once the time has passed. @param {string} time */
+/** Is rounded up, and empty once the time has passed. @param {string} time */
 export function timeLeft(time) {
-  const seconds = Math.ceil((Date.parse(time) - serverNow()) / 1000);
-  return seconds > 0 ? span(seconds) : "";
+  const seconds = (Date.parse(time) - serverNow()) / 1000;
+  return seconds > 0 ? span(seconds, Math.ceil) : "";
 }
 
 /** @param {pb.Scope} scope */

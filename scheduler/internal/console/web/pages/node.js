@@ -2,9 +2,9 @@
 
 import { call } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { number, plural } from "../lib/text.js";
-import { facts, heading, link, loaded, section, state } from "../parts/basics.js";
-import { coreMap, Marks } from "../parts/cores.js";
+import { number } from "../lib/text.js";
+import { facts, heading, loaded, section, state } from "../parts/basics.js";
+import { coreMap, Marks, ownerList } from "../parts/cores.js";
 import { liftButton, stopButtons } from "../stop/buttons.js";
 import { Holds, holdTable } from "../stop/holds.js";
 import { partitionOf } from "./nodemap.js";
@@ -27,8 +27,7 @@ export function nodePage(visit, name) {
         node.problem && h("p", { class: "banner warn" }, node.problem),
         h("div", { class: "card stack", "data-key": "node" },
           coreMap(node, marks, holds),
-          h("ul", { class: "owners" }, Object.entries(node.cores_by_pool).map(([pool, cores]) =>
-            h("li", { "data-key": pool }, marks.of(pool), link("pool", pool), h("span", { class: "muted" }, plural(cores, "core"))))),
+          ownerList([node], marks),
           nodeFacts(node)),
         own.length > 0 && section("Holds", holdTable("Holds", own, (hold) => liftButton(visit.me, hold))),
         section("Live sessions", sessions.draw()),

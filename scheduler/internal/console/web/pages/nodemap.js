@@ -5,7 +5,7 @@ import { h } from "../lib/dom.js";
 import { href } from "../lib/route.js";
 import { number, plural, sum } from "../lib/text.js";
 import { code, empty, link, loaded, note, section, state } from "../parts/basics.js";
-import { coreMap, freeCore, Marks } from "../parts/cores.js";
+import { coreMap, coresByPool, freeCore, Marks, ownerList } from "../parts/cores.js";
 import { choiceFilter, findFilter, found } from "../parts/filters.js";
 import { Slicer } from "../parts/paging.js";
 import { stopButton } from "../stop/buttons.js";
@@ -25,7 +25,8 @@ async function load(signal) {
   const [{ pages, whole }, fleet, holds] = await Promise.all([
     callPages("NodeService/ListNodes", MAX_NODE_PAGES, signal), call("FleetService/GetFleet", {}, signal), Holds.load(signal),
   ]);
-  return { nodes: pages.flatMap((page) => page.nodes), whole, marks: new Marks(fleet.pools), holds };
+  const nodes = pages.flatMap((page) => page.nodes);
+  return { nodes, whole, totals: coresByPool(nodes), marks: new Marks(fleet.pools), holds };
 }
 
 /** @param {pb.Node} node */
@@ -61,6 +62,8 @@ export function nodeMap({ me, query, feed, redraw }) {
         const page = slicer.slice(nodes, each, `nodes of ${name}`, redraw);
         return h("div", { class: "partition", "data-key": name, tabindex: "-1" },
           h("div", { class: "heading" }, h("h3", {}, name), partitionSummary(nodes), page.pager),
+          // The legend then lacks some of the letters.
+          all.totals.size > POOLS_SHOWN && ownerList(page.shown, all.marks),
           h("ul", { class: "nodes" }, page.shown.map((node) => nodeCard(node, all))));
       }),
       pager,
@@ -111,10 +114,7 @@ function nodeCard(node, { marks, holds }) {
 }
 
 /** The busiest pools are listed by name, so that their buttons do not trade places as sessions come and go. @param {pb.Token} me @param {Loaded} all */
-function legend(me, { nodes, marks, holds }) {
-  /** @type {Map<string, number>} */
-  const totals = new Map();
-  for (const [pool, cores] of nodes.flatMap((node) => Object.entries(node.cores_by_pool))) totals.set(pool, (totals.get(pool) ?? 0) + cores);
+function legend(me, { totals, marks, holds }) {
   const busiest = [...totals].sort(([, a], [, b]) => b - a).slice(0, POOLS_SHOWN).sort(([a], [b]) => (a < b ? -1 : 1));
   return h("ul", { class: "card legend" },
     busiest.map(([pool, cores]) => {
@@ -124,6 +124,6 @@ function legend(me, { nodes, marks, holds }) {
         h("div", {}, link("pool", pool), h("p", { class: "muted small" }, plural(cores, "core"), held && [" ", state("held")])),
         stopButton(me, "pause", { kind: "pool", name: pool }));
     }),
-    totals.size > POOLS_SHOWN && h("li", { "data-key": "more" }, h("a", { href: href(["pools"]) }, `And ${number(totals.size - POOLS_SHOWN)} smaller pools`)),
+    totals.size > POOLS_SHOWN && h("li", { "data-key": "more" }, h("a", { href: href(["pools"]) }, `And ${number(totals.size - POOLS_SHOWN)} more`)),
     h("li", { class: "key muted small", "data-key": "key" }, freeCore(), "Free", h("span", { class: "core held", "aria-hidden": "true" }), "Held"));
 }

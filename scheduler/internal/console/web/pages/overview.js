@@ -56,7 +56,7 @@ function tiles(me, { sessions, partitions, gateways }, servers) {
 }
 
 /** @param {number} part @param {number} whole */
-const fraction = (part, whole) => [number(part), h("span", { class: "whole" }, ` of ${number(whole)}`)];
+const fraction = (part, whole) => [number(part), " ", h("span", { class: "whole" }, `of ${number(whole)}`)];
 
 /** @param {string} name @param {[string, number][]} counts Of states, which may repeat. @param {import("../lib/dom.js").Child} [alarm] */
 function readiness(name, counts, alarm) {

@@ -1,7 +1,7 @@
 // Shows a drill's report.json from the operator's disk. The servers keep only its outcome.
 
 import { h } from "../lib/dom.js";
-import { dateAndTime } from "../lib/text.js";
+import { dateAndTime, sentence } from "../lib/text.js";
 import { code, facts, field, note, problem, state, table } from "../parts/basics.js";
 
 const VERSION = 1;
@@ -46,7 +46,7 @@ const drawReport = (report) => [
     "Outcome": state(report.outcome), "Pool": report.pool, "Node": report.node, "Runtime": report.runtime,
     "Isolation": report.isolation, "Recorded": dateAndTime(report.recorded_at),
   })),
-  report.warnings.map((warning) => h("p", { class: "banner warn" }, warning)),
+  report.warnings.map((warning) => h("p", { class: "banner warn" }, sentence(warning))),
   table("Objectives", ["Objective", "From", "Result", "Detected", "Detail"], [...report.objectives, ...report.cases].map(({ name, start, result, detected, detail }) => ({
     key: `${name} ${start}`, cells: [name, start, state(result, result.replace("_", " ")), detected ? "yes" : "no", detail],
   }))),

@@ -52,7 +52,7 @@ export function sessionPage(visit, id) {
 const sessionFacts = (me, session) => facts({
   "Pool": link("pool", session.pool),
   "Node": nodeOf(me, session),
-  "CPUs": session.cpus.join(", "),
+  "Runs on": session.cpus.map((cpu) => `cpu${cpu}`).join(", "),
   "Size": `${plural(session.vcpus, "vCPU")} · ${number(session.memory_mib)} MiB`,
   "Isolation": session.isolation,
   "Image": session.image,

@@ -2,6 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { plural, poolName } from "../lib/text.js";
+import { link } from "./basics.js";
 
 /** As many as style/fleet.css has. */
 const COLOURS = 8;
@@ -24,6 +25,20 @@ export class Marks {
     const colour = place === undefined ? "" : `owner-${place % COLOURS}`;
     return h("span", { class: `core ${colour} ${held ? "held" : ""}`, title: pool, "aria-hidden": "true" }, place === undefined ? "?" : letters(place));
   }
+}
+
+/** @param {pb.Node[]} nodes */
+export function coresByPool(nodes) {
+  /** @type {Map<string, number>} */
+  const totals = new Map();
+  for (const [pool, cores] of nodes.flatMap((node) => Object.entries(node.cores_by_pool))) totals.set(pool, (totals.get(pool) ?? 0) + cores);
+  return totals;
+}
+
+/** Says which pool each letter on these nodes stands for. @param {pb.Node[]} nodes @param {Marks} marks */
+export function ownerList(nodes, marks) {
+  return h("ul", { class: "owners small", "data-key": "owners" },
+    [...coresByPool(nodes).keys()].sort().map((pool) => h("li", { "data-key": pool }, marks.of(pool), link("pool", pool))));
 }
 
 export const freeCore = () => h("span", { class: "core free", "aria-hidden": "true" });

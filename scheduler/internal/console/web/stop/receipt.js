@@ -12,7 +12,7 @@ import { holdList } from "./holds.js";
 const POLL_MS = 300;
 const LATE_POLL_MS = 2000;
 const PATIENCE_MS = 5000;
-const PARTIES_SHOWN = 8;
+const PARTIES_SHOWN = 6;
 
 /** @param {pb.Receipt} receipt It may be from a list, and so lack its parties. */
 export function showReceipt(receipt) {
@@ -27,9 +27,9 @@ export function showReceipt(receipt) {
       verdict(receipt),
       problem(trouble && `This receipt is stale. ${trouble}`),
       warnings(receipt).map((text) => h("p", { class: "banner warn" }, text)),
-      summary(receipt),
       shown.length > 0 && table("Parties", ["Party", "Sessions", "Status"], shown.map(partyRow)),
       pager,
+      summary(receipt),
       holdList("Lifted", receipt.lifted),
       holdList("Still held", receipt.remaining),
       holdList("Still supervised", receipt.supervisions),
@@ -113,7 +113,8 @@ function summary(receipt) {
 /** @param {pb.Party} party */
 function partyRow({ kind, name, sessions, confirmed, confirmed_after: after, removed }) {
   const status = confirmed
-    ? state("confirmed", `confirmed after ${number(Math.ceil(1000 * parseFloat(after ?? "0")))} ms`)
+    ? [state("confirmed"), " ", h("span", { class: "whole-words muted small" }, `after ${number(Math.ceil(1000 * parseFloat(after ?? "0")))} ms`)]
     : state("unconfirmed", removed ? "unconfirmed, and removed" : "unconfirmed");
-  return { key: `${kind} ${name}`, cells: [`${kind} ${name}`, kind === "node" && number(sessions), status] };
+  const party = [h("span", { class: "muted" }, kind), " ", h("span", { class: "whole-words" }, name)];
+  return { key: `${kind} ${name}`, cells: [party, kind === "node" && number(sessions), status] };
 }
