@@ -34,7 +34,6 @@ const (
 )
 
 var (
-	sensitivities = []string{string(placement.Public), string(placement.Internal), string(placement.Confidential), string(placement.Restricted)}
 	isolations    = []string{string(placement.IsolateCore), string(placement.IsolateCache), string(placement.IsolateNode)}
 	onDisconnects = []string{api.OnDisconnectFreeze, api.OnDisconnectKeepRunning}
 )
@@ -42,7 +41,7 @@ var (
 func normalizePool(at site, p *pb.Pool) {
 	checkKnownFields(at, p, p.Ttl, p.ParkAfter)
 	// Sensitivity has no default, as a guess could put secret work on a public node.
-	p.Sensitivity = normalizeWord(at.field("sensitivity"), p.Sensitivity, sensitivities)
+	p.Sensitivity = normalizeWord(at.field("sensitivity"), p.Sensitivity, Sensitivities)
 	p.Image = normalizeImage(at.field("image"), p.Image)
 	p.Vcpus = checkCount(at.field("vcpus"), cmp.Or(p.Vcpus, defaultVCPUs), maxVCPUs)
 	p.Memory = normalizeSize(at.field("memory"), cmp.Or(p.Memory, defaultMemory), minMemory, maxMemory)

@@ -17,6 +17,12 @@ import (
 // extensionPrefix marks top-level keys that are ignored, which gives anchors a place to live.
 const extensionPrefix = "x-"
 
+// A document may state its version at the top level. One that states none has version 1.
+const (
+	versionKey    = "version"
+	formatVersion = 1
+)
+
 // standardTags say nothing that we do not take from the schema anyway.
 var standardTags = []string{"!!str", "!!int", "!!float", "!!bool", nullTag, "!!map", "!!seq"}
 
@@ -24,6 +30,10 @@ var standardTags = []string{"!!str", "!!int", "!!float", "!!bool", nullTag, "!!m
 var restrictions = []protoreflect.Name{
 	"expires", "users", "max_request_bytes", "max_response_bytes",
 	"dns_tunnel", "address_probe", "denial_burst", "outbound_volume", "canary", "pause_pool_after",
+}
+
+func mustHaveValue(field protoreflect.FieldDescriptor) bool {
+	return field.HasOptionalKeyword() || slices.Contains(restrictions, field.Name())
 }
 
 // A decoder fills messages from YAML nodes. It knows the schema only by reflection.
@@ -69,8 +79,11 @@ func (d *decoder) message(n *yaml.Node, m protoreflect.Message, at *position) {
 		}
 		return key
 	})
+	if at == d.root && !d.knowsVersion(entries) {
+		return
+	}
 	for _, e := range entries {
-		if at == d.root && strings.HasPrefix(e.key, extensionPrefix) {
+		if at == d.root && (e.key == versionKey || strings.HasPrefix(e.key, extensionPrefix)) {
 			continue
 		}
 		field := fields.ByName(protoreflect.Name(e.key))
@@ -79,13 +92,31 @@ func (d *decoder) message(n *yaml.Node, m protoreflect.Message, at *position) {
 		}
 		switch {
 		case field == nil:
-		case isBlank(e.value) && (field.HasOptionalKeyword() || slices.Contains(restrictions, field.Name())):
+		case isBlank(e.value) && mustHaveValue(field):
 			// A template's unset variable must not lift a limit.
 			d.found.addf(e.line, "%s: has no value; write one, or remove the key", field.Name())
 		case !isNull(e.value):
 			d.field(e.value, m, field, at.child(string(field.Name()), e.line))
 		}
 	}
+}
+
+// knowsVersion reports a version that this release does not read. Faults in the other keys would only mislead.
+func (d *decoder) knowsVersion(entries []entry) bool {
+	for _, e := range entries {
+		if e.key != versionKey || isNull(e.value) {
+			continue
+		}
+		switch version, err := strconv.Atoi(e.value.Value); {
+		case err != nil || version < 1:
+			d.found.addf(e.line, "%s: is not a version of the format; write %d, or remove the key", versionKey, formatVersion)
+			return false
+		case version > formatVersion:
+			d.found.addf(e.line, "the file has version %d and this release reads %d; upgrade Bulkhead", version, formatVersion)
+			return false
+		}
+	}
+	return true
 }
 
 // unknownKey reports e and returns the field that it probably means, if any. Reading it as that

@@ -48,8 +48,7 @@ func parseScalar(n *yaml.Node, blank protoreflect.Value, field protoreflect.Fiel
 		return protoreflect.ValueOfString(n.Value), nil
 	case uint32:
 		count, err := parseCount(text)
-		if err == nil && count == 0 && !field.HasPresence() && field.Name() != "warm" {
-			// The message cannot tell 0 from unset, so it would silently become the default. That of warm is 0.
+		if err == nil && count == 0 && !mayBeZero(field) {
 			err = errors.New("0 is out of range; write at least 1, or remove the key to get the default")
 		}
 		return protoreflect.ValueOfUint32(count), err
@@ -71,6 +70,11 @@ func parseScalar(n *yaml.Node, blank protoreflect.Value, field protoreflect.Fiel
 		return protoreflect.ValueOfMessage(durationpb.New(d).ProtoReflect()), err
 	}
 	return blank, fmt.Errorf("a fleet file cannot set a field of type %s; remove the key", field.Kind())
+}
+
+// mayBeZero is false where the message cannot tell 0 from unset, and it would silently become another default.
+func mayBeZero(field protoreflect.FieldDescriptor) bool {
+	return field.HasPresence() || field.Name() == "warm" || field.Name() == "pause_pool_after"
 }
 
 func parseCount(text string) (uint32, error) {

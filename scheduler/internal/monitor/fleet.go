@@ -6,6 +6,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/metrics"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/nodesync"
@@ -16,14 +17,6 @@ import (
 const lastingToken = 7 * 24 * time.Hour
 
 var (
-	sessionStates = []string{
-		api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionPaused, api.SessionStopping,
-		api.SessionExited, api.SessionFailed, api.SessionRevoked, api.SessionLost,
-	}
-	nodeStates = []string{
-		api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing,
-		api.NodeSuspended, api.NodePaused, api.NodeRevoked,
-	}
 	gatewayStates = []string{api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeSuspended, api.NodeRevoked}
 	holdKinds     = []string{api.HoldOperator, api.HoldTenant, api.HoldHarness, api.HoldTripwire, api.HoldLocal, api.HoldRestore, api.HoldRamp}
 )
@@ -63,8 +56,8 @@ func (m *Monitor) collectFleet(s metrics.Scrape) {
 		age = max(0, now.Sub(census.WaitingSince))
 	}
 
-	s.Counts("fleet_sessions", "Sessions that are live, or have ended and are not yet pruned.", "state", sessionStates, census.Sessions)
-	s.Counts("fleet_nodes", "The nodes of the fleet.", "state", nodeStates, nodes)
+	s.Counts("fleet_sessions", "Sessions that are live, or have ended and are not yet pruned.", "state", fleet.SessionStates, census.Sessions)
+	s.Counts("fleet_nodes", "The nodes of the fleet.", "state", fleet.NodeStates, nodes)
 	s.Counts("fleet_gateways", "The gateways of the fleet.", "state", gatewayStates, gateways)
 	s.Counts("fleet_holds", "Holds in force.", "kind", holdKinds, census.Holds)
 	s.Gauge("fleet_supervised_pools", "Pools whose execs and writes wait for approval.", float64(census.Supervised))

@@ -13,11 +13,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-var sessionStates = []string{
-	api.SessionPending, api.SessionStarting, api.SessionRunning, api.SessionParked, api.SessionPaused, api.SessionStopping,
-	api.SessionExited, api.SessionFailed, api.SessionRevoked, api.SessionLost,
-}
-
 type filter struct {
 	*pb.SessionFilter
 	caller authz.Caller
@@ -27,7 +22,7 @@ type filter struct {
 
 // newFilter refuses what could only ever match nothing: an empty list would pass for an answer.
 func newFilter(caller authz.Caller, f *pb.SessionFilter) (filter, error) {
-	if len(f.GetIds()) > maxBatchSessions || len(f.GetLabels()) > maxPairs || len(f.GetStates()) > len(sessionStates) {
+	if len(f.GetIds()) > maxBatchSessions || len(f.GetLabels()) > maxPairs || len(f.GetStates()) > len(fleet.SessionStates) {
 		return filter{}, invalid("a filter names at most %d ids, %d labels, and each state once", maxBatchSessions, maxPairs)
 	}
 	if f.GetPool() != "" {
@@ -46,8 +41,8 @@ func newFilter(caller authz.Caller, f *pb.SessionFilter) (filter, error) {
 		compiled.ids[id] = true
 	}
 	for _, word := range f.GetStates() {
-		if !slices.Contains(sessionStates, strings.ToLower(word)) {
-			return filter{}, invalid("%.64q is no state; use one of %s", word, strings.Join(sessionStates, ", "))
+		if !slices.Contains(fleet.SessionStates, strings.ToLower(word)) {
+			return filter{}, invalid("%.64q is no state; use one of %s", word, strings.Join(fleet.SessionStates, ", "))
 		}
 		compiled.states = append(compiled.states, strings.ToLower(word))
 	}

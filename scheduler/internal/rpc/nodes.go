@@ -13,11 +13,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/state"
 )
 
-var nodeStates = []string{
-	api.NodeReady, api.NodeUnfit, api.NodeUnreachable, api.NodeDraining, api.NodeDrained, api.NodeReleasing,
-	api.NodeSuspended, api.NodePaused, api.NodeRevoked,
-}
-
 type nodeService struct{ *Backend }
 
 func (v nodeService) GetNode(ctx context.Context, request *pb.GetNodeRequest) (*pb.Node, error) {
@@ -41,8 +36,8 @@ func (v nodeService) describe(s *state.State, node *state.Node) *pb.Node {
 
 // ListNodes uses the last name sent as its page token.
 func (v nodeService) ListNodes(_ context.Context, request *pb.ListNodesRequest) (*pb.ListNodesResponse, error) {
-	if word := request.GetState(); word != "" && !slices.Contains(nodeStates, word) {
-		return nil, invalid("%.64q is no state; use one of %s", word, strings.Join(nodeStates, ", "))
+	if word := request.GetState(); word != "" && !slices.Contains(fleet.NodeStates, word) {
+		return nil, invalid("%.64q is no state; use one of %s", word, strings.Join(fleet.NodeStates, ", "))
 	}
 	page, want, after := &pb.ListNodesResponse{}, request.GetPartition(), request.GetPageToken()
 	if err := wire.DecodePartition(want).Sensitivity.Validate(); err != nil && want.GetSensitivity() != "" {

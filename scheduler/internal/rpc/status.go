@@ -35,7 +35,7 @@ func (f fleetService) GetFleetStatus(ctx context.Context, _ *pb.GetFleetStatusRe
 			scope.Kind == api.ScopeNode && pausedOn[scope.Name]
 	})
 	status.HoldCount = uint32(len(holds))
-	for _, kind := range slices.Backward(scopeKinds) {
+	for _, kind := range slices.Backward(fleet.ScopeKinds) {
 		for _, record := range holds {
 			if record.GetHold().GetScope().GetKind() == kind && len(status.Holds) < statusHolds {
 				status.Holds = append(status.Holds, record.GetHold())

@@ -31,8 +31,6 @@ const (
 	firstLocalHold = 1 << 62
 )
 
-var scopeKinds = []string{api.ScopeSession, api.ScopePool, api.ScopeTenant, api.ScopeNode, api.ScopeFleet}
-
 type stopService struct{ *Backend }
 
 func (v stopService) Pause(ctx context.Context, request *pb.StopRequest) (*pb.Receipt, error) {
@@ -162,8 +160,8 @@ func (v stopService) localHoldsOver(scope fleet.Scope) (holds []*pb.Hold) {
 
 // checkScopeFilter refuses a misspelt scope, for which an empty list would say that nothing was stopped.
 func checkScopeFilter(scope *pb.Scope) error {
-	if scope != nil && (!slices.Contains(scopeKinds, scope.GetKind()) || (scope.GetKind() == api.ScopeFleet) != (scope.GetName() == "")) {
-		return invalid("a scope's kind is one of %s, and all but the fleet need a name", strings.Join(scopeKinds, ", "))
+	if scope != nil && (!slices.Contains(fleet.ScopeKinds, scope.GetKind()) || (scope.GetKind() == api.ScopeFleet) != (scope.GetName() == "")) {
+		return invalid("a scope's kind is one of %s, and all but the fleet need a name", strings.Join(fleet.ScopeKinds, ", "))
 	}
 	return nil
 }
