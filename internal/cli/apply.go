@@ -17,6 +17,8 @@ func (a *app) validateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "validate -f FILE",
 		Short: "Check a fleet file, offline",
+		Long: `Check a fleet file, offline.
+With --json it prints the normalised fleet, which is itself a valid fleet file.`,
 		Example: `  bulkhead validate -f fleet.yaml
   bulkhead validate -f - --json < fleet.yaml`,
 		Args:    takes(),
@@ -42,7 +44,8 @@ func (a *app) applyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "apply -f FILE",
 		Short: "Add and update what a fleet file declares, all or nothing",
-		Long:  "Add and update what a fleet file declares, all or nothing.\nEach image is pinned to the digest that its reference has now.",
+		Long: `Add and update what a fleet file declares, all or nothing, and show the difference.
+Each image is pinned to the digest that its reference has now. It warns of a credential that has no secret.`,
 		Example: `  bulkhead apply -f fleet.yaml
   bulkhead apply -f fleet.yaml --prune --dry-run`,
 		Args:    takes(),
@@ -51,7 +54,7 @@ func (a *app) applyCommand() *cobra.Command {
 			if request.Fleet, err = a.loadFleet(file); err != nil {
 				return err
 			}
-			if err := pinImages(ctx, request.Fleet.Pools); err != nil {
+			if err := a.pinImages(ctx, request.Fleet.Pools); err != nil {
 				return err
 			}
 			return a.printChanges(a.client.Fleet.Apply(ctx, request))
@@ -71,11 +74,13 @@ func (a *app) loadFleet(file string) (*pb.Fleet, error) {
 }
 
 // pinImages resolves each reference once, so pools that name one tag get one digest even if the tag moves.
-func pinImages(ctx context.Context, pools []*pb.Pool) error {
+func (a *app) pinImages(ctx context.Context, pools []*pb.Pool) error {
 	pinned := map[string]string{}
 	for _, pool := range pools {
 		if _, known := pinned[pool.Image]; !known {
+			end := a.showProgress(ctx, saying("looking up the digest of "+pool.Image))
 			reference, err := image.Pin(ctx, pool.Image)
+			end()
 			if err != nil {
 				return fmt.Errorf("pool %s/%s: %w", pool.Tenant, pool.Name, err)
 			}
@@ -115,7 +120,8 @@ func (a *app) printChanges(changes *pb.FleetChanges, err error) error {
 
 func renderChange(p *page, change *pb.Change) {
 	marks := map[string]string{"create": "+", "update": "~", "delete": "-"}
-	p.linef("%s %s %s", cmp.Or(marks[change.Action], change.Action), change.Kind, change.Name)
+	tints := map[string]tint{"create": good, "update": notable, "delete": bad}
+	p.tintedf(tints[change.Action], "%s %s %s", cmp.Or(marks[change.Action], change.Action), change.Kind, change.Name)
 	for _, field := range change.Fields {
 		if change.Action == "update" {
 			p.linef("    %s: %s -> %s", field.Field, cmp.Or(field.Old, "(none)"), cmp.Or(field.New, "(none)"))

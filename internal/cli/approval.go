@@ -22,7 +22,7 @@ const (
 
 func (a *app) approvalCommand() *cobra.Command {
 	return noun("approval", "See and decide what waits in supervised pools", a.approvalListCommand(), a.approvalShowCommand(),
-		a.decideCommand("approve", "Let one request go ahead, once", `"checked with the customer"`),
+		a.decideCommand("approve", "Let one request go ahead, once; the token that asked cannot", `"checked with the customer"`),
 		a.decideCommand("deny", "Refuse a request", `"not during the incident"`))
 }
 
@@ -45,16 +45,13 @@ func (a *app) approvalListCommand() *cobra.Command {
 			if watch {
 				return a.watchApprovals(ctx, filter)
 			}
-			approvals, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Approval, string, error) {
-				response, err := a.client.Approvals.ListApprovals(ctx, &pb.ListApprovalsRequest{Filter: filter, PageSize: size, PageToken: token})
-				return response.GetApprovals(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Approvals.ListApprovals, &pb.ListApprovalsRequest{Filter: filter}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListApprovalsResponse{Approvals: approvals, NextPageToken: next}, func(p *page) {
+			return a.print(list, func(p *page) {
 				p.row(approvalColumns...)
-				for _, approval := range approvals {
+				for _, approval := range list.Approvals {
 					p.row(approvalRow(approval)...)
 				}
 			})
@@ -103,7 +100,7 @@ func approvalRow(approval *pb.Approval) []any {
 	if len(summary) > maxSummaryRunes {
 		summary = append(summary[:maxSummaryRunes], []rune("... (more in `approval show`)")...)
 	}
-	return []any{approval.Id, approval.State, approval.Pool, approval.Session, formatAge(approval.CreatedAt), string(summary)}
+	return []any{approval.Id, stateCell(approval.State), approval.Pool, approval.Session, formatAge(approval.CreatedAt), string(summary)}
 }
 
 // summarize names first whatever else a request has, so that a long command cannot push that out of sight.
@@ -170,7 +167,7 @@ func (a *app) printApproval(approval *pb.Approval, err error) error {
 	}
 	return a.print(approval, func(p *page) {
 		p.field("ID", approval.Id)
-		p.field("State", approval.State)
+		p.field("State", stateCell(approval.State))
 		p.field("Decided by", approval.DecidedBy)
 		p.field("Reason", approval.Reason)
 		p.field("Session", approval.Session)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
@@ -16,7 +17,7 @@ func (a *app) artifactCommand() *cobra.Command {
 		a.artifactReviewCommand("approve", "Let a flagged artifact be fetched; a harness cannot", func(ctx context.Context, r *pb.ReviewArtifactRequest) (*pb.Artifact, error) {
 			return a.client.Artifacts.ApproveArtifact(ctx, r)
 		}),
-		a.artifactReviewCommand("reject", "Keep a flagged artifact from everyone, for good", func(ctx context.Context, r *pb.ReviewArtifactRequest) (*pb.Artifact, error) {
+		a.artifactReviewCommand("reject", "Keep a flagged artifact from everyone, for good; a harness cannot", func(ctx context.Context, r *pb.ReviewArtifactRequest) (*pb.Artifact, error) {
 			return a.client.Artifacts.RejectArtifact(ctx, r)
 		}))
 }
@@ -34,26 +35,25 @@ func (a *app) artifactListCommand() *cobra.Command {
   bulkhead artifact list --pool acme/support --state flagged`,
 		Args: takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			artifacts, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Artifact, string, error) {
-				request.PageSize, request.PageToken = size, token
-				response, err := a.client.Artifacts.ListArtifacts(ctx, &request)
-				return response.GetArtifacts(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Artifacts.ListArtifacts, &request, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListArtifactsResponse{Artifacts: artifacts, NextPageToken: next}, func(p *page) {
+			return a.print(list, func(p *page) {
 				p.row("ARTIFACT", "STATE", "POOL", "PATH", "BYTES", "FINDINGS", "AGE")
-				for _, artifact := range artifacts {
-					p.row(artifact.Id, artifact.State, artifact.Pool, artifact.Path, artifact.SizeBytes, artifact.FindingCount, formatAge(artifact.CreatedAt))
+				for _, artifact := range list.Artifacts {
+					p.row(artifact.Id, stateCell(artifact.State), artifact.Pool, artifact.Path, artifact.SizeBytes, artifact.FindingCount, formatAge(artifact.CreatedAt))
 				}
 			})
 		}),
 	}
 	cmd.Flags().StringVar(&request.Pool, "pool", "", "only those of this `TENANT/POOL`")
 	cmd.Flags().StringSliceVar(&request.States, "state", nil, "only those in these `states`, such as flagged")
+	offer(cmd, "state", api.ArtifactClean, api.ArtifactFlagged, api.ArtifactApproved, api.ArtifactRejected,
+		api.ArtifactMissing, api.ArtifactFailed, api.ArtifactExpired, api.ArtifactLost)
 	addLimitFlag(cmd, &limit)
-	return sessionFlag(cmd, &request.Session, "only this session's")
+	cmd.Flags().StringVar(&request.Session, "session", "", "only this session's")
+	return cmd
 }
 
 func (a *app) artifactShowCommand() *cobra.Command {
@@ -67,14 +67,14 @@ func (a *app) artifactShowCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return a.print(artifact, func(p *page) { artifactPage(p, artifact) })
+			return a.print(artifact, func(p *page) { renderArtifact(p, artifact) })
 		}),
 	}
 }
 
-func artifactPage(p *page, artifact *pb.Artifact) {
+func renderArtifact(p *page, artifact *pb.Artifact) {
 	p.field("Artifact", artifact.Id)
-	p.field("State", artifact.State)
+	p.field("State", stateCell(artifact.State))
 	p.field("Reason", artifact.Reason)
 	p.field("Session", artifact.Session)
 	p.field("Pool", artifact.Pool)

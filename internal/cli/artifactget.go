@@ -25,7 +25,7 @@ func (a *app) artifactGetCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "get ID [TARGET]",
 		Short: "Fetch an artifact, and check it against its digest",
-		Long: `Fetch an artifact, and check it against its digest before any of it is used.
+		Long: `Fetch an artifact, and check it against its digest before any of it is used. A directory is unpacked.
 
 It goes into TARGET if that is a directory, and otherwise becomes TARGET; the default is the
 working directory. Nothing is ever replaced. With - it goes to stdout, a directory as a tar archive.`,

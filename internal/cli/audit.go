@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"strconv"
@@ -10,13 +9,10 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
-	"github.com/bulkhead-fleet/bulkhead/internal/audit/spool"
-	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
 const tailPeriod = 250 * time.Millisecond
@@ -26,47 +22,18 @@ func (a *app) auditCommand() *cobra.Command {
 		a.auditTailCommand(), a.auditSearchCommand(), a.auditExportCommand(), a.auditVerifyCommand())
 }
 
-func addAuditSpoolFlag(cmd *cobra.Command, bytes *int) {
-	*bytes = spool.DefaultBytes
-	cmd.Flags().Var((*byteSize)(bytes), "audit-spool-size", "how much of its own audit trail it keeps while the servers have yet to take it")
-}
-
-func addAuditFlags(cmd *cobra.Command, config *scheduler.Config) {
-	addAuditSpoolFlag(cmd, &config.AuditSpoolBytes)
-	config.AuditLimits = scheduler.DefaultAuditLimits()
-	cmd.Flags().Var((*byteSize)(&config.AuditLimits.Bytes), "audit-size", "how much of the fleet's audit trail each server keeps")
-	cmd.Flags().DurationVar(&config.AuditLimits.Age, "audit-retention", config.AuditLimits.Age, "how long the servers keep an audit record, if there is room")
-}
-
 func auditFilterFlags(cmd *cobra.Command, filter *pb.SearchAuditRequest) {
 	flags := cmd.Flags()
 	flags.StringVar(&filter.Session, "session", "", "only events of the session with this `ID`")
 	flags.StringVar(&filter.Pool, "pool", "", "only events of this `TENANT/POOL`")
 	flags.StringVar(&filter.Tenant, "tenant", "", "only events of this tenant")
 	flags.StringVar(&filter.Kind, "kind", "", "only events of this `kind`, such as exec, dns, request or stop")
+	offer(cmd, "kind", audit.KindCall, audit.KindSession, audit.KindPlacement, audit.KindExec, audit.KindDNS, audit.KindConnection, audit.KindRequest,
+		audit.KindIdentity, audit.KindStop, audit.KindTripwire, audit.KindCapture, audit.KindArtifact, audit.KindApproval, audit.KindDrill, audit.KindDropped)
 	flags.StringVar(&filter.Trace, "trace", "", "only events of this W3C traceparent's trace, or of this trace `ID`")
 	flags.BoolVar(&filter.Denied, "denied", false, "only what was refused")
 	flags.BoolVar(&filter.Disowned, "disowned", false, "only events that were not their node's or gateway's to record")
 }
-
-// moment is a flag that takes a time, or how long ago.
-type moment struct{ at **timestamppb.Timestamp }
-
-func (m moment) Set(text string) error {
-	at, err := time.Parse(time.RFC3339, text)
-	if ago, durationErr := time.ParseDuration(text); durationErr == nil && ago >= 0 {
-		at, err = time.Now().Add(-ago), nil
-	}
-	if err != nil {
-		return errors.New("write how long ago, such as 10m or 48h, or a time, such as 2026-01-31T09:00:00Z")
-	}
-	*m.at = timestamppb.New(at)
-	return nil
-}
-
-func (moment) String() string { return "" }
-
-func (moment) Type() string { return "time" }
 
 func (a *app) auditSearchCommand() *cobra.Command {
 	var (
@@ -84,7 +51,7 @@ func (a *app) auditSearchCommand() *cobra.Command {
 			if bySession {
 				return a.searchBySession(ctx, filter, limit)
 			}
-			found, err := a.searchAudit(ctx, filter, limit)
+			found, err := fetchPages(ctx, a.client.Audit.SearchAudit, filter, limit)
 			if err != nil {
 				return err
 			}
@@ -102,15 +69,6 @@ func (a *app) auditSearchCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&bySession, "by-session", false, "count the events of each session")
 	addLimitFlag(cmd, &limit)
 	return cmd
-}
-
-func (a *app) searchAudit(ctx context.Context, filter *pb.SearchAuditRequest, limit uint) (*pb.SearchAuditResponse, error) {
-	records, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.AuditRecord, string, error) {
-		filter.PageSize, filter.PageToken = size, token
-		found, err := a.client.Audit.SearchAudit(ctx, filter)
-		return found.GetRecords(), found.GetNextPageToken(), err
-	})
-	return &pb.SearchAuditResponse{Records: records, NextPageToken: next}, err
 }
 
 func (a *app) auditTailCommand() *cobra.Command {

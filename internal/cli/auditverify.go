@@ -68,6 +68,8 @@ func (a *app) auditExportCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "export [FILE]",
 		Short: "Write the whole trail, with its anchors, as JSON Lines",
+		Long: `Write the whole trail, with its anchors, as JSON Lines.
+It writes to stdout, or to a FILE that does not exist yet.`,
 		Example: `  bulkhead audit export trail.jsonl
   bulkhead audit export | gzip > trail.jsonl.gz`,
 		Args: takes("[FILE]"),
@@ -109,6 +111,8 @@ func (a *app) auditVerifyCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "verify [FILE]",
 		Short: "Check the leader's copy of the trail, or an export, against the anchors in the log",
+		Long: `Check the leader's copy of the trail, or an export, against the anchors in the log.
+It exits 1 if the trail was changed.`,
 		Example: `  bulkhead audit verify
   bulkhead audit verify trail.jsonl`,
 		Args: takes("[FILE]"),
@@ -156,17 +160,23 @@ func (a *app) verifyExport(ctx context.Context, path string) (verification, erro
 		return verification{}, err
 	}
 	defer file.Close()
-	lines := bufio.NewReaderSize(file, maxManifestBytes)
-	line, err := lines.ReadSlice('\n')
-	var first struct{ Manifest json.RawMessage }
-	manifest := &pb.AuditManifest{}
-	if err != nil || json.Unmarshal(line, &first) != nil || (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(first.Manifest, manifest) != nil {
+	manifest, lines, ok := splitExport(file)
+	if !ok {
 		return verification{}, fmt.Errorf("cannot verify %s: its first line is not the manifest that `bulkhead audit export` writes", path)
 	}
 	if _, err := a.client.Audit.CheckAuditManifest(ctx, manifest); err != nil {
 		return verification{}, err
 	}
 	return verifyLines(manifest, lines, path)
+}
+
+func splitExport(export io.Reader) (_ *pb.AuditManifest, lines io.Reader, ok bool) {
+	rest := bufio.NewReaderSize(export, maxManifestBytes)
+	line, err := rest.ReadSlice('\n')
+	var first struct{ Manifest json.RawMessage }
+	manifest := &pb.AuditManifest{}
+	ok = err == nil && json.Unmarshal(line, &first) == nil && protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(first.Manifest, manifest) == nil
+	return manifest, rest, ok
 }
 
 func (v verification) render(p *page) {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"os"
 	"strings"
 	"sync"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	"github.com/bulkhead-fleet/bulkhead/internal/dev"
@@ -46,6 +48,7 @@ type app struct {
 	// startAwaitsApproval is set while an exec is known not to have begun.
 	startAwaitsApproval atomic.Bool
 	explainingWake      sync.Mutex
+	progress            progressLine
 }
 
 func newApp() *app {
@@ -84,33 +87,77 @@ func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "bulkhead",
 		Short: "Run agent sessions in VMs, keep strangers apart, and stop any of them in a stated time",
-		Example: `  bulkhead dev
+		Example: `  sudo bulkhead dev
+  bulkhead status
   bulkhead run --pool demo/default -- echo hello
   bulkhead pool pause demo/default --reason "looking into it"`,
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		Annotations:       map[string]string{onlyGroups: "true"},
+		PersistentPreRunE: refuseEmptyScopes,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		Version:           versionLine(),
+		SilenceErrors:     true,
+		SilenceUsage:      true,
 	}
 	root.SetIn(a.stdin)
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
+	root.SetHelpFunc(a.printHelp)
+	root.SetVersionTemplate("{{.Version}}\n")
+	root.Flags().Bool("version", false, "print the version of this program")
 
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print JSON, in the shape of the API")
-	flags.StringVar(&a.addr, "addr", "", "the servers' `URLs`, separated by commas (default $BULKHEAD_ADDR, else the dev fleet)")
+	flags.StringVar(&a.addr, "addr", "", "the servers' `URLs`, separated by commas (default: $BULKHEAD_ADDR, else the dev fleet)")
 	flags.StringVar(&a.tokenFile, "token-file", "", "`file` that holds the API token (default: the token in $BULKHEAD_TOKEN)")
-	flags.StringVar(&a.caFile, "cacert", "", "`file` that holds the fleet's CA certificate (default $BULKHEAD_CACERT)")
+	flags.StringVar(&a.caFile, "cacert", "", "`file` that holds the fleet's CA certificate (default: $BULKHEAD_CACERT)")
 
-	root.AddCommand(
-		a.validateCommand(), a.applyCommand(), a.policyCommand(), a.runCommand(),
-		a.sessionCommand(), a.poolCommand(), a.tenantCommand(), a.nodeCommand(), a.fleetCommand(),
-		a.holdCommand(), a.approvalCommand(), a.receiptCommand(), a.identityCommand(), a.tokenCommand(), a.versionCommand(),
-		a.drillCommand(), a.devCommand(), a.doctorCommand(), a.serverCommand(), a.gatewayCommand(), a.secretCommand(), a.artifactCommand(),
-		a.auditCommand(), a.evidenceCommand(), a.exceptionsCommand(), a.usageCommand(),
-	)
-	root.InitDefaultCompletionCmd()
-	refuseUnknownCommands(root)
+	group := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+		}
+		root.AddCommand(commands...)
+	}
+	group("Start here", a.devCommand(), a.statusCommand(), a.runCommand(), a.sessionCommand())
+	group("Declare and stop", a.validateCommand(), a.applyCommand(), a.policyCommand(), a.poolCommand(), a.tenantCommand(), a.fleetCommand())
+	group("Look into things", a.holdCommand(), a.receiptCommand(), a.approvalCommand(), a.artifactCommand(), a.evidenceCommand(),
+		a.auditCommand(), a.usageCommand(), a.exceptionsCommand(), a.drillCommand())
+	group("Give access", a.tokenCommand(), a.secretCommand(), a.identityCommand())
+	group("Run hosts", a.serverCommand(), a.nodeCommand(), a.gatewayCommand(), a.doctorCommand())
+	help := a.helpCommand()
+	root.SetHelpCommand(help)
+	group("This program", a.versionCommand(), a.completionCommand(), help)
+
+	for cmd := range commandsUnder(root) {
+		refuseUnknownCommands(cmd)
+		a.addCompletions(cmd)
+		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+			if flag.Value.Type() == "duration" {
+				flag.Value = withDays{flag.Value}
+			}
+		})
+	}
 	return root
 }
+
+// commandsUnder yields a command, and then all below it.
+func commandsUnder(top *cobra.Command) iter.Seq[*cobra.Command] {
+	return func(yield func(*cobra.Command) bool) {
+		if !yield(top) {
+			return
+		}
+		for _, child := range visibleCommands(top) {
+			for cmd := range commandsUnder(child) {
+				if !yield(cmd) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// onlyGroups annotates the commands that do nothing but hold others.
+const onlyGroups = "bulkhead/only-groups"
 
 // noun returns a command that only groups verbs, with the first line of each verb's example.
 func noun(name, short string, verbs ...*cobra.Command) *cobra.Command {
@@ -119,16 +166,13 @@ func noun(name, short string, verbs ...*cobra.Command) *cobra.Command {
 		first, _, _ := strings.Cut(verb.Example, "\n")
 		examples = append(examples, first)
 	}
-	cmd := &cobra.Command{Use: name, Short: short, Example: strings.Join(examples, "\n")}
+	cmd := &cobra.Command{Use: name, Short: short, Example: strings.Join(examples, "\n"), Annotations: map[string]string{onlyGroups: "true"}}
 	cmd.AddCommand(verbs...)
 	return cmd
 }
 
 // refuseUnknownCommands makes "pool puase" an error. Left alone, cobra prints help and succeeds.
 func refuseUnknownCommands(cmd *cobra.Command) {
-	for _, child := range cmd.Commands() {
-		refuseUnknownCommands(child)
-	}
 	if cmd.Runnable() {
 		return
 	}

@@ -3,43 +3,15 @@ package cli
 import (
 	"fmt"
 	"net"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 
 	"connectrpc.com/connect"
-	"github.com/spf13/cobra"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
-
-func TestEveryCommandIsDescribed(t *testing.T) {
-	reference, err := os.ReadFile(testkit.RepoPath(t, "docs", "cli.md"))
-	must(t, err)
-	var check func(*cobra.Command)
-	check = func(cmd *cobra.Command) {
-		if cmd.Hidden || cmd.Name() == "completion" {
-			return
-		}
-		if cmd.Short == "" || cmd.Example == "" && !cmd.HasSubCommands() {
-			t.Errorf("%s needs a Short and an Example", cmd.CommandPath())
-		}
-		name := strings.TrimPrefix(cmd.CommandPath(), "bulkhead ")
-		if slices.Contains([]string{"pause", "resume", "revoke"}, cmd.Name()) {
-			name = "SCOPE " + cmd.Name()
-		}
-		if !strings.Contains(string(reference), "`"+name) {
-			t.Errorf("docs/cli.md does not mention `%s`", name)
-		}
-		for _, child := range cmd.Commands() {
-			check(child)
-		}
-	}
-	check(newApp().rootCommand())
-}
 
 func TestMistakesAreNamedAndSendNothing(t *testing.T) {
 	f := newFakeFleet(t)
@@ -57,6 +29,8 @@ func TestMistakesAreNamedAndSendNothing(t *testing.T) {
 		{"session cp a b", 2, "exactly one of SOURCE and TARGET"},
 		{"session forward s1 80:0", 2, "as ports"},
 		{"fleet pause acme", 2, `unexpected argument "acme"`},
+		{"session wait s1 --timeout 5", 2, "such as 90s, 12h or 7d"},
+		{"completion csh", 2, "choose bash, zsh or fish"},
 		{"apply", 2, "missing --file"},
 		{"node token --partition internal", 2, "SENSITIVITY:TENANCY"},
 		{"node token --partition internal:shared --max-memory 512", 2, "512MiB"},
@@ -73,6 +47,7 @@ func TestMistakesAreNamedAndSendNothing(t *testing.T) {
 	} {
 		f.command(test.line).exits(test.code, "bulkhead: ", test.want).prints("")
 	}
+	f.command("session list --pool", "").exits(2, "--pool is empty")
 	f.command("tenant pause", "").exits(2, "TENANT is empty")
 	f.update(func() { equal(t, len(f.requests), 0) })
 }

@@ -54,7 +54,7 @@ that says it has run a tenant is not confirmed for any other, or as unclaimed.`,
 				}
 				confirmed = append(confirmed, node)
 			}
-			return errors.Join(a.print(listJSON("nodes", confirmed), func(p *page) { nodeTable(p, confirmed) }), failures)
+			return errors.Join(a.print(listJSON("nodes", confirmed), func(p *page) { renderNodes(p, confirmed) }), failures)
 		}),
 	}
 	cmd.Flags().StringVar(&claimedBy, "claimed-by", "", "the `tenant` that the nodes have run, if the servers have lost that")
@@ -63,14 +63,8 @@ that says it has run a tenant is not confirmed for any other, or as unclaimed.`,
 }
 
 func (a *app) suspendedNodes(ctx context.Context) (names []string, err error) {
-	nodes, _, err := fetchPages(0, func(size uint32, token string) ([]*pb.Node, string, error) {
-		response, err := a.client.Nodes.ListNodes(ctx, &pb.ListNodesRequest{State: api.NodeSuspended, PageSize: size, PageToken: token})
-		return response.GetNodes(), response.GetNextPageToken(), err
-	})
-	for _, node := range nodes {
-		names = append(names, node.Name)
-	}
-	return names, err
+	list, err := fetchPages(ctx, a.client.Nodes.ListNodes, &pb.ListNodesRequest{State: api.NodeSuspended}, 0)
+	return namesOf(list.GetNodes(), (*pb.Node).GetName), err
 }
 
 func (a *app) poolConfirmCommand() *cobra.Command {
@@ -114,11 +108,8 @@ Waits for the nodes, and exits 0 only if all of them confirmed.`,
 }
 
 func (a *app) poolsHeldByRecovery(ctx context.Context, tenant string) (pools []string, err error) {
-	holds, _, err := fetchPages(0, func(size uint32, token string) ([]*pb.Hold, string, error) {
-		response, err := a.client.Stops.ListHolds(ctx, &pb.ListHoldsRequest{PageSize: size, PageToken: token})
-		return response.GetHolds(), response.GetNextPageToken(), err
-	})
-	for _, hold := range holds {
+	list, err := fetchPages(ctx, a.client.Stops.ListHolds, &pb.ListHoldsRequest{}, 0)
+	for _, hold := range list.GetHolds() {
 		if pool := hold.Scope.GetName(); hold.Kind == api.HoldRestore && (tenant == "" || tenant == fleet.TenantOf(pool)) {
 			pools = append(pools, pool)
 		}
@@ -131,9 +122,7 @@ func (a *app) poolsHeldByRecovery(ctx context.Context, tenant string) (pools []s
 func (a *app) resumeEach(ctx context.Context, pools []string, request *pb.StopRequest) (receipts []*pb.Receipt, err error) {
 	var ramp time.Duration
 	for _, pool := range pools {
-		select {
-		case <-time.After(ramp):
-		case <-ctx.Done():
+		if !sleep(ctx, ramp) {
 			return receipts, ctx.Err()
 		}
 		request.Scope = &pb.Scope{Kind: api.ScopePool, Name: pool}

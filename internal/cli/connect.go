@@ -29,8 +29,7 @@ func (a *app) online(run func(ctx context.Context, args []string) error) func(*c
 }
 
 func (a *app) connect() error {
-	addr := cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR"))
-	caFile := cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))
+	addr, caFile := a.namedFleet()
 	token, err := a.token()
 	if err != nil {
 		return err
@@ -51,6 +50,11 @@ func (a *app) connect() error {
 	}
 	a.client, err = api.NewClient(config)
 	return err
+}
+
+// namedFleet returns what the flags or else the variables say. Either may be empty.
+func (a *app) namedFleet() (addr, caFile string) {
+	return cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR")), cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))
 }
 
 func (a *app) devEnv() (dev.Env, error) {
@@ -91,4 +95,14 @@ func readRoots(path string) (*x509.CertPool, error) {
 		return nil, fmt.Errorf("cannot use %s as the CA certificate: it holds no PEM certificate", path)
 	}
 	return roots, nil
+}
+
+// fleetSettings returns the address and the CA's file that connect uses. Either may be empty.
+func (a *app) fleetSettings() (addr, caFile string) {
+	addr, caFile = a.namedFleet()
+	if addr == "" {
+		env, _ := a.devEnv()
+		addr, caFile = env.Addr, cmp.Or(caFile, env.CACert)
+	}
+	return addr, caFile
 }

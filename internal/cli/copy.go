@@ -62,6 +62,7 @@ the target. Write a local name that has a colon as ./NAME.`,
 			return a.print(map[string]string{"source": args[0], "target": args[1]}, func(*page) {})
 		}),
 	}
+	cmd.ValidArgsFunction = a.completeLocation
 	cmd.Flags().Var(&maxSize, "max-size", "the most that a download may write")
 	cmd.Flags().Uint32Var(&maxEntries, "max-entries", defaultMaxDownloadEntries, "the most files and directories that a download may make")
 	return cmd

@@ -1,12 +1,10 @@
 package cli
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
-	"os"
+	"net/netip"
 	"os/signal"
 	"strings"
 	"syscall"
@@ -15,11 +13,8 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"golang.org/x/term"
-	"k8s.io/utils/cpuset"
 
-	"github.com/bulkhead-fleet/bulkhead/nodeagent"
-	"github.com/bulkhead-fleet/bulkhead/placement"
+	"github.com/bulkhead-fleet/bulkhead/internal/audit/spool"
 )
 
 const (
@@ -34,7 +29,8 @@ var errNoLease = usagef("--lease must be 1s or more: no session runs without one
 
 // daemon gives a command a log, and a context that SIGINT or SIGTERM ends.
 func (a *app) daemon(cmd *cobra.Command, run func(context.Context, zerolog.Logger) error) *cobra.Command {
-	level := cmd.Flags().String("log-level", "info", "debug, info, warn or error")
+	level := cmd.Flags().String("log-level", "info", "the least `level` that is logged: debug, info, warn or error")
+	offer(cmd, "log-level", "debug", "info", "warn", "error")
 	cmd.Args = takes()
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		parsed, err := zerolog.ParseLevel(*level)
@@ -42,8 +38,8 @@ func (a *app) daemon(cmd *cobra.Command, run func(context.Context, zerolog.Logge
 			return usagef("cannot use --log-level %q: choose debug, info, warn or error", *level)
 		}
 		out := a.stderr
-		if file, ok := out.(*os.File); ok && !a.json && term.IsTerminal(int(file.Fd())) {
-			out = zerolog.ConsoleWriter{Out: file, TimeFormat: time.TimeOnly, NoColor: a.getenv("NO_COLOR") != ""}
+		if !a.json && isTerminal(out) {
+			out = zerolog.ConsoleWriter{Out: out, TimeFormat: time.TimeOnly, NoColor: !a.coloured(out)}
 		}
 		zerolog.TimeFieldFormat = "2006-01-02T15:04:05.000Z07:00"
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
@@ -76,126 +72,38 @@ func withMetrics(cmd *cobra.Command, listener *net.Listener) {
 	}
 }
 
-func (a *app) nodeRunCommand() *cobra.Command {
-	var (
-		config             nodeagent.Config
-		address, tokenFile string
-		memoryMiB          uint32
-	)
-	cmd := a.daemon(&cobra.Command{
-		Use:     "run",
-		Short:   "Run the node agent; it needs root, and `node watchdog` beside it",
-		Example: "  bulkhead node run --addr https://bulkhead.example.test:7420 --cacert ca.pem --join-token-file join.token",
-	}, func(ctx context.Context, log zerolog.Logger) (err error) {
-		addr := cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR"))
-		if addr == "" {
-			return usagef("missing --addr")
-		}
-		token, err := readOptional(tokenFile)
-		if err != nil {
-			return fmt.Errorf("cannot read the join token: %w", err)
-		}
-		if config.CACert, err = readOptional(cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))); err != nil {
-			return fmt.Errorf("cannot read the CA certificate: %w", err)
-		}
-		if config.Listener, err = listen(address); err != nil {
-			return err
-		}
-		config.Servers, config.JoinToken = strings.Split(addr, ","), strings.TrimSpace(string(token))
-		config.MemoryMiB, config.Log = int(memoryMiB), log
-		return nodeagent.Run(ctx, config)
-	})
-	nodeDirFlag(cmd, &config.DataDir)
-	withMetrics(cmd, &config.MetricsListener)
-	addAuditSpoolFlag(cmd, &config.AuditSpoolBytes)
-	flags := cmd.Flags()
-	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
-	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead node token`; needed only to join")
-	flags.StringVar(&address, "listen", ":7421", "`HOST:PORT` for the servers' calls into sessions")
-	flags.StringVar(&config.Advertise, "advertise", "", "`HOST:PORT` at which servers reach this node (default: the address that they see)")
-	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores that this node may use, such as 0-15,32-47 (default: all)")
-	flags.Var((*cpuList)(&config.ReservedCPUs), "reserved-cpus", "CPUs whose cores are kept for the host and the agent, or none (default: the first core)")
-	flags.Var((*size)(&memoryMiB), "memory", "the memory that sessions may use (default: nine tenths of the host's)")
-	flags.IntVar(&config.ParkedPerCore, "parked-per-core", placement.DefaultParkedPerCore, "how many sessions of pools with park_after may take turns on each core")
-	flags.Var((*size)(&config.ArtifactStoreMiB), "artifact-store", "the disk that sessions' artifacts may take (default 4GiB)")
-	flags.StringVar(&config.RegistryAuthDir, "registry-auth", "", "`directory` of each tenant's registry credentials, as TENANT.json (default: root's Docker credentials, for all)")
-	metadataFlag(flags, &config.AlsoMetadata)
-	evidenceFlags(cmd, &config.Evidence)
-	runtimeFlags(flags, &config.RuntimeConfig)
-	return cmd
+func addAuditSpoolFlag(cmd *cobra.Command, bytes *int) {
+	*bytes = spool.DefaultBytes
+	cmd.Flags().Var((*byteSize)(bytes), "audit-spool-size", "how much of its own audit trail it keeps while the servers have yet to take it")
 }
 
-func runtimeFlags(flags *pflag.FlagSet, config *nodeagent.RuntimeConfig) {
-	flags.StringVar(&config.Runtime, "runtime", "auto", "kata, microvm or runc; auto is kata where it is installed, and otherwise microvm")
-	flags.BoolVar(&config.Insecure, "insecure-runtime", false, "allow runc, whose sessions are not VMs")
-	flags.StringVar(&config.Accel, "accel", "auto", "for microvm: kvm, tcg (software emulation, which is no security boundary), or auto to try KVM first")
-	flags.StringVar(&config.Containerd, "containerd", "", "containerd's `socket`, for kata and runc (default /run/containerd/containerd.sock)")
-	flags.StringVar(&config.KataShim, "kata-shim", "", "the Kata shim's `file` (default: that in $KATA_DIR or /opt/kata, runtime-rs first)")
-	flags.StringVar(&config.KataConfig, "kata-config", "", "that shim's configuration `file`")
+func metadataFlag(flags *pflag.FlagSet, ranges *[]netip.Prefix) {
+	flags.Var((*rangeList)(ranges), "metadata-range", "further CIDR `ranges` to treat as the well-known metadata addresses are")
 }
 
-func readOptional(path string) ([]byte, error) {
-	if path == "" {
-		return nil, nil
+func addHostFlag(cmd *cobra.Command, hosts *map[string][]netip.Addr) {
+	cmd.Flags().Var((*hostList)(hosts), "add-host", "an address that the gateway uses for a destination's host, in place of DNS (repeatable)")
+}
+
+// enrolment is how a node or a gateway finds the servers, and joins them.
+type enrolment struct {
+	servers []string
+	token   string
+	caCert  []byte
+}
+
+func (a *app) readEnrolment(tokenFile string) (e enrolment, err error) {
+	addr, caFile := a.namedFleet()
+	if addr == "" {
+		return e, usagef("missing --addr")
 	}
-	return readFile(path, maxCredentialBytes)
-}
-
-func (a *app) nodeWatchdogCommand() *cobra.Command {
-	var dir string
-	return nodeDirFlag(a.daemon(&cobra.Command{
-		Use:     "watchdog",
-		Short:   "Freeze this host's VMs whenever the node's lease has ended",
-		Example: "  bulkhead node watchdog",
-	}, func(ctx context.Context, log zerolog.Logger) error { return nodeagent.RunWatchdog(ctx, dir, log) }), &dir)
-}
-
-func (a *app) nodeWipeCommand() *cobra.Command {
-	var dir string
-	var yes, all bool
-	cmd := a.daemon(&cobra.Command{
-		Use:     "wipe",
-		Short:   "Destroy the VMs that a stopped node agent has left on this host",
-		Example: "  bulkhead node wipe --yes",
-	}, func(ctx context.Context, log zerolog.Logger) error {
-		if _, err := os.Stat(dir); err != nil {
-			return fmt.Errorf("cannot find the node: %w; pass its --data-dir", err)
-		}
-		what, wipe := "the VMs", nodeagent.DestroyVMs
-		if all {
-			what, wipe = "the VMs, images, evidence, logs and key", nodeagent.Erase
-		}
-		if err := a.confirmDelete(what+" of the node in "+dir, yes); err != nil {
-			return err
-		}
-		return wipe(ctx, dir, log)
-	})
-	cmd.Flags().BoolVar(&all, "all", false, "also erase its images, evidence, logs, claim and key, so that it can join anew")
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	return nodeDirFlag(cmd, &dir)
-}
-
-func nodeDirFlag(cmd *cobra.Command, dir *string) *cobra.Command {
-	cmd.Flags().StringVar(dir, "data-dir", defaultNodeDir, "the node's `directory`, which holds its key, images, scratch disks and logs")
-	return cmd
-}
-
-// cpuList is a flag in the kernel's list syntax. It is nil until it is set, and empty for "none".
-type cpuList []int
-
-func (l *cpuList) Set(text string) error {
-	if text == "none" {
-		*l = []int{}
-		return nil
+	token, err := readOptional(tokenFile)
+	if err != nil {
+		return e, fmt.Errorf("cannot read the join token: %w", err)
 	}
-	set, err := cpuset.Parse(text)
-	if err != nil || set.IsEmpty() {
-		return errors.New("write CPU numbers and ranges, such as 0-3,8, or none")
+	if e.caCert, err = readOptional(caFile); err != nil {
+		return e, fmt.Errorf("cannot read the CA certificate: %w", err)
 	}
-	*l = set.List()
-	return nil
+	e.servers, e.token = strings.Split(addr, ","), strings.TrimSpace(string(token))
+	return e, nil
 }
-
-func (l *cpuList) String() string { return cpuset.New(*l...).String() }
-
-func (*cpuList) Type() string { return "list" }

@@ -62,7 +62,7 @@ func (a *app) devCommand() *cobra.Command {
 	flags.StringSliceVar(&partitions, "partition", []string{"internal:shared"}, "`SENSITIVITY:TENANCY` of a node; repeat it for more nodes")
 	flags.DurationVar(&config.Lease, "lease", defaultLease, leaseUsage)
 	flags.Var((*cpuList)(&config.CPUs), "cpus", "the whole cores to split among the nodes, such as 0-3 (default: all)")
-	runtimeFlags(flags, &config.Runtime)
+	runtimeFlags(cmd, &config.Runtime)
 	flags.AddFlagSet(toNomad)
 	addHostFlag(cmd, &config.Hosts)
 	metadataFlag(flags, &config.AlsoMetadata)
@@ -74,7 +74,7 @@ func (a *app) printDevFleet(env dev.Env, nodes []*pb.Node) {
 	err := a.printItem(&pb.ListNodesResponse{Nodes: nodes}, func(p *page) {
 		p.linef("The dev fleet is ready at %s. Ctrl-C ends it and its sessions.", env.Addr)
 		p.gap()
-		nodeTable(p, nodes)
+		renderNodes(p, nodes)
 		p.gap()
 		p.linef("In another terminal:")
 		if dir := filepath.Dir(env.CACert); dir != a.devDir {

@@ -11,8 +11,10 @@ import (
 func (a *app) doctorCommand() *cobra.Command {
 	var config nodeagent.Config
 	cmd := &cobra.Command{
-		Use:     "doctor",
-		Short:   "Check whether this host is fit to be a node, and say how to fix it",
+		Use:   "doctor",
+		Short: "Check whether this host is fit to be a node, and say how to fix it",
+		Long: `Check whether this host is fit to be a node, and say how to fix it.
+It works offline, and exits 1 if a check fails.`,
 		Example: "  sudo bulkhead doctor\n  sudo bulkhead doctor --runtime kata --reserved-cpus 0-1",
 		Args:    takes(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -25,7 +27,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			}
 			err := a.print(map[string]any{"findings": findings}, func(p *page) {
 				for _, finding := range findings {
-					p.row(finding.Status, finding.Check, finding.Message())
+					p.row(stateCell(finding.Status), finding.Check, finding.Message())
 				}
 			})
 			if err == nil && failed > 0 {
@@ -34,7 +36,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			return err
 		},
 	}
-	runtimeFlags(cmd.Flags(), &config.RuntimeConfig)
+	runtimeFlags(cmd, &config.RuntimeConfig)
 	cmd.Flags().Var((*cpuList)(&config.ReservedCPUs), "reserved-cpus", "CPUs whose cores the node keeps for the host, or none (default: the first core)")
 	return nodeDirFlag(cmd, &config.DataDir)
 }

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -28,7 +27,8 @@ func (a *app) nodeDrainCommand() *cobra.Command {
 		Short: "Give a node no new session, and wait until it is empty",
 		Long: `Give a node no new session, and wait until it is empty.
 Sessions run to their end, or are stopped at the deadline. One that is held is stopped only once it is resumed.
-The drain goes on if this command is interrupted. Draining again replaces the deadline.`,
+The drain goes on if this command is interrupted. Draining again replaces the deadline.
+It says on stderr which sessions it waits for. With --json it prints the node.`,
 		Example: `  bulkhead node drain node-1 --deadline 30m
   bulkhead node drain node-1 --cancel`,
 		Args: takes("NAME"),
@@ -53,7 +53,7 @@ The drain goes on if this command is interrupted. Draining again replaces the de
 		}
 		return a.drain(ctx, request, !noWait)
 	})
-	cmd.Flags().DurationVar(&deadline, "deadline", 0, "stop the sessions that remain after this long (default never)")
+	cmd.Flags().DurationVar(&deadline, "deadline", 0, "stop the sessions that remain after this long (default: never)")
 	cmd.Flags().BoolVar(&noWait, "no-wait", false, "do not wait until the node is empty")
 	cmd.Flags().BoolVar(&cancel, "cancel", false, "end the drain, so that the node takes sessions again")
 	return cmd
@@ -87,15 +87,13 @@ func (a *app) awaitEmpty(ctx context.Context, node *pb.Node) (*pb.Node, error) {
 		if err == nil {
 			said = a.noteNew(lines, said)
 		}
-		select {
-		case <-time.After(a.explainEvery):
-		case <-ctx.Done():
+		if !sleep(ctx, a.explainEvery) {
 			return nil, ctx.Err()
 		}
 		switch latest, err := a.client.Nodes.GetNode(ctx, &pb.GetNodeRequest{Name: name}); {
 		case err == nil:
 			node = latest
-		case connect.CodeOf(err) == connect.CodeUnavailable:
+		case isOutage(err):
 			said = a.noteNew([]string{"the drain stands, but no server answers; trying again"}, said)
 		default:
 			return nil, fmt.Errorf("cannot wait for node %s: %w", name, err)
@@ -158,53 +156,4 @@ func formatDrainDeadline(drain *pb.Drain) string {
 		return "deadline passed"
 	}
 	return "deadline " + drain.StartedAt.AsTime().Add(drain.Deadline.AsDuration()).Format(time.RFC3339)
-}
-
-func (a *app) nodeReleaseCommand() *cobra.Command {
-	var (
-		yes     bool
-		timeout time.Duration
-	)
-	cmd := &cobra.Command{
-		Use:   "release NAME",
-		Short: "Erase a drained node and remove it, so that its host can join anew",
-		Long: `Erase a drained node and remove it, so that its host can join anew.
-The node deletes its images, logs, records, claim and key, and its agent exits. Exits 0 only once the node has confirmed.`,
-		Example: "  bulkhead node release node-1",
-		Args:    takes("NAME"),
-		RunE: a.online(func(ctx context.Context, args []string) error {
-			if timeout < 0 || timeout > time.Hour {
-				return usagef("--timeout must be between 0s and 1h")
-			}
-			if !yes && !a.stdinIsTerminal() {
-				return fmt.Errorf("cannot release node %s without confirmation, since its logs are erased for good; add --yes", args[0])
-			}
-			if err := a.confirmDelete("node "+args[0]+", with its images and its sessions' logs", yes); err != nil {
-				return err
-			}
-			return a.release(ctx, args[0], timeout)
-		}),
-	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	cmd.Flags().DurationVar(&timeout, "timeout", 2*time.Minute, "how long to wait for the node to confirm")
-	return cmd
-}
-
-func (a *app) release(ctx context.Context, name string, timeout time.Duration) error {
-	release, err := a.client.Nodes.ReleaseNode(ctx, &pb.ReleaseNodeRequest{Name: name, Wait: durationpb.New(min(timeout, firstWait))})
-	if err == nil && release.ErasedAt == nil && timeout > firstWait {
-		a.notef("node %s is marked for release; waiting up to %s for it to confirm its erasure", name, timeout)
-		release, err = a.client.Nodes.ReleaseNode(ctx, &pb.ReleaseNodeRequest{Name: name, Wait: durationpb.New(timeout - firstWait)})
-	}
-	if err != nil {
-		return err
-	}
-	if release.ErasedAt == nil {
-		return fmt.Errorf("node %s has not confirmed its erasure; it stays marked for release, keeps any claim, and erases itself when its agent is back. "+
-			"Run `bulkhead node release %[1]s` again to wait for that", name)
-	}
-	return a.print(release, func(p *page) {
-		p.linef("Node %s is erased and removed. To join its host again, start its agent with a token from:", name)
-		p.linef("  bulkhead node token --partition %s:%s", release.Partition.GetSensitivity(), release.Partition.GetTenancy())
-	})
 }

@@ -67,6 +67,6 @@ func TestDrainFailsIfItIsCancelledMeanwhile(t *testing.T) {
 func TestReleaseNeedsConsent(t *testing.T) {
 	f := newFakeFleet(t)
 	f.command("node release n1").exits(exitFailure, "add --yes")
-	f.command("node release n1").typing("n").exits(exitFailure, "nothing was deleted")
+	f.command("node release n1").typing("n").exits(exitFailure, "nothing was changed")
 	equal(t, len(requestsOf[*pb.ReleaseNodeRequest](f)), 0)
 }

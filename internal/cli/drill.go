@@ -55,6 +55,7 @@ with an operator's token. It exits 1 for a breach, or a probe that could not run
 	flags.StringVar(&config.NodeDir, "node-dir", "", "the data `directory` of the node on this host, for its credentials (default: a dev fleet's)")
 	flags.StringVar(&config.Node, "node", "", "the `node` to run on (default: that of --node-dir, else any)")
 	flags.StringVar(&f.decoy, "decoy", "", "`IP[:PORT]` at which gateways reach this host (default: the address that reaches the servers)")
+	offer(cmd, "only", evidence.Objectives...)
 	cmd.AddCommand(a.drillVerifyCommand(), a.drillStatusCommand())
 	return cmd
 }
@@ -80,16 +81,6 @@ func (f drillFlags) complete(config *drill.Config) (err error) {
 		}
 	}
 	return nil
-}
-
-// fleetSettings returns the address and the CA's file that connect uses. Either may be empty.
-func (a *app) fleetSettings() (addr, caFile string) {
-	addr, caFile = cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR")), cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))
-	if addr == "" {
-		env, _ := a.devEnv()
-		addr, caFile = env.Addr, cmp.Or(caFile, env.CACert)
-	}
-	return addr, caFile
 }
 
 func (a *app) drill(ctx context.Context, config drill.Config, out string) (err error) {
@@ -180,13 +171,13 @@ func formatDelay(ms *wrapperspb.DoubleValue) string {
 
 func (a *app) drillVerifyCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "verify DIRECTORY",
+		Use:   "verify DIR",
 		Short: "Check that an evidence package is as the servers signed it, and print its report",
 		Long: `Check that an evidence package is as the servers signed it, and print its report.
 
 It needs only the fleet's CA certificate. It exits 0 for a genuine package, also of a drill that failed.`,
 		Example: "  bulkhead drill verify evidence --cacert ca.pem",
-		Args:    takes("DIRECTORY"),
+		Args:    takes("DIR"),
 		RunE: func(_ *cobra.Command, args []string) error {
 			_, caFile := a.fleetSettings()
 			if caFile == "" {

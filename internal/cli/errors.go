@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -66,4 +67,14 @@ func fixFor(err error) string {
 		return "to lift the hold, run `" + strings.Join(liftCommands(holds), "` and `") + "`"
 	}
 	return ""
+}
+
+func isOutage(err error) bool { return connect.CodeOf(err) == connect.CodeUnavailable }
+
+// causeOr prefers the reason that ctx ended to the error that followed from it.
+func causeOr(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
 }

@@ -14,7 +14,6 @@ import (
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/evidence"
-	"github.com/bulkhead-fleet/bulkhead/nodeagent"
 )
 
 const defaultMaxCaptureBytes = 32 << 30
@@ -26,7 +25,8 @@ func (a *app) captureCommand() *cobra.Command {
 		Use:   "capture ID --out DIR",
 		Short: "Save a paused session's disk changes and memory, without letting it run",
 		Long: `Save a paused session's disk changes and memory, without letting it run.
-Its node reads both from the host. If the session is resumed meanwhile, this fails and saves nothing.`,
+Its node reads both from the host. If the session is resumed meanwhile, this fails and saves nothing.
+With --json it prints the manifest.`,
 		Example: "  bulkhead session capture " + exampleID + " --out incident-42",
 	}, func(ctx context.Context, id string) (*captureStream, error) {
 		return a.client.Evidence.CaptureSession(ctx, &pb.CaptureSessionRequest{Session: id})
@@ -109,7 +109,7 @@ func (a *app) evidenceCommand() *cobra.Command {
 		Example: "  bulkhead evidence delete " + exampleID,
 		Args:    takes("ID"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete("the evidence of session "+args[0], yes); err != nil {
+			if err := a.confirm("Delete the evidence of session "+args[0], yes); err != nil {
 				return err
 			}
 			deleted, err := a.client.Evidence.DeleteEvidence(ctx, &pb.EvidenceRequest{Session: args[0], Node: node})
@@ -121,7 +121,7 @@ func (a *app) evidenceCommand() *cobra.Command {
 			})
 		}),
 	}
-	remove.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(remove, &yes)
 	for _, cmd := range []*cobra.Command{fetch, remove} {
 		cmd.Flags().StringVar(&node, "node", "", "ask only this node (default: the session's, or all if the servers have pruned it)")
 	}
@@ -137,7 +137,7 @@ func (a *app) evidenceListCommand() *cobra.Command {
 		Example: "  bulkhead evidence list --pool acme/support",
 		Args:    takes("[ID]"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			request.Session = strings.Join(args, "")
+			request.Session = optional(args)
 			list, err := a.client.Evidence.ListEvidence(ctx, request)
 			if err != nil {
 				return err
@@ -148,7 +148,7 @@ func (a *app) evidenceListCommand() *cobra.Command {
 			return errors.Join(a.print(list, func(p *page) {
 				p.row("SESSION", "POOL", "NODE", "STATE", "SIZE", "KEPT", "UNTIL", "PROBLEM")
 				for _, e := range list.Evidence {
-					p.row(e.Session, e.Pool, e.Node, e.State, formatRoughSize(e.StoredBytes), formatTime(e.KeptAt), formatTime(e.ExpiresAt), e.Problem)
+					p.row(e.Session, e.Pool, e.Node, stateCell(e.State), formatRoughSize(e.StoredBytes), formatTime(e.KeptAt), formatTime(e.ExpiresAt), e.Problem)
 				}
 			}), err)
 		}),
@@ -156,12 +156,4 @@ func (a *app) evidenceListCommand() *cobra.Command {
 	cmd.Flags().StringVar(&request.Pool, "pool", "", "only sessions of this `TENANT/POOL`")
 	cmd.Flags().StringVar(&request.Node, "node", "", "only evidence on this node")
 	return cmd
-}
-
-func evidenceFlags(cmd *cobra.Command, limits *nodeagent.EvidenceLimits) {
-	*limits = nodeagent.DefaultEvidenceLimits()
-	flags := cmd.Flags()
-	flags.Var((*byteSize)(&limits.Bytes), "evidence-size", "the most that the evidence of revoked sessions may take of the disk")
-	flags.DurationVar(&limits.Retention, "evidence-retention", limits.Retention, "how long such evidence is kept")
-	flags.DurationVar(&limits.Patience, "evidence-patience", limits.Patience, "how long a revoked VM stays frozen, for more attempts, after its capture has failed")
 }

@@ -6,13 +6,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
 func (a *app) exceptionsCommand() *cobra.Command {
@@ -90,11 +87,4 @@ func formatExceptionExpiry(e *pb.Exception) string {
 		return "NEVER"
 	}
 	return "" // It is of a kind that cannot expire.
-}
-
-func exceptionFlags(flags *pflag.FlagSet, account *scheduler.Exceptions) {
-	flags.StringVar(&account.Owner, "exception-owner", "", "`who` answers for what the servers and nodes weaken, such as --min-isolation")
-	flags.StringVar(&account.Purpose, "exception-purpose", "", "`why` they do")
-	flags.TimeVar(&account.MinIsolationExpires, "min-isolation-expires", time.Time{}, []string{time.DateOnly, time.RFC3339},
-		"the `time`, such as 2030-01-31, at which --min-isolation goes back to kvm (default: never)")
 }

@@ -4,22 +4,18 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
-const (
-	// signalTimeout is how long an interrupt may take to reach a process before exec gives up and leaves.
-	signalTimeout = 10 * time.Second
-	// logsReconnectFor is the patience of a command that was not asked to follow anything.
-	logsReconnectFor = 5 * time.Second
-)
+// signalTimeout is how long an interrupt may take to reach a process before exec gives up and leaves.
+const signalTimeout = 10 * time.Second
 
 func (a *app) execCommand() *cobra.Command {
 	var f streamFlags
@@ -27,14 +23,14 @@ func (a *app) execCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "exec ID [flags] -- COMMAND...",
 		Short: "Run another command in a session",
-		Long: `Run another command in a session, once the session has started.
+		Long: `Run another command in a session, once the session has started. A paused session refuses.
 
 Exits with the command's code, or 125 for a failure of Bulkhead's own. Stdin is forwarded
 if it is a pipe or a file, and so are interrupts.`,
 		Example: `  bulkhead session exec "$ID" -- ls -l /work
   bulkhead session exec "$ID" -t --unix-user root -- sh`,
 		Annotations: map[string]string{passesExitCode: "true"},
-		RunE: func(cmd *cobra.Command, args []string) error {
+		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 || args[0] == "" {
 				return usagef("missing ID")
 			}
@@ -43,20 +39,21 @@ if it is a pipe or a file, and so are interrupts.`,
 				return usageError{err}
 			}
 			if cmd.Flags().Changed("help") {
-				return cmd.Help()
+				return pflag.ErrHelp
 			}
 			request.Session, request.Command = args[0], cmd.Flags().Args()
 			if len(request.Command) == 0 {
 				return usagef("missing COMMAND")
 			}
-			return a.online(func(ctx context.Context, _ []string) error { return a.exec(ctx, request, f) })(cmd, nil)
+			return nil
 		},
+		RunE: a.online(func(ctx context.Context, _ []string) error { return a.exec(ctx, request, f) }),
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.VarP((*pairs)(&request.Env), "env", "e", "an environment variable (repeatable)")
-	flags.StringVarP(&request.Workdir, "workdir", "w", "", "the working `directory` (default the image's)")
-	flags.StringVar(&request.UnixUser, "unix-user", "", "run as `USER[:GROUP]`, by name or number (default the image's)")
+	flags.StringVarP(&request.Workdir, "workdir", "w", "", "the working `directory` (default: the image's)")
+	flags.StringVar(&request.UnixUser, "unix-user", "", "run as `USER[:GROUP]`, by name or number (default: the image's)")
 	f.addTo(cmd)
 	return cmd
 }
@@ -111,40 +108,4 @@ func (a *app) exec(ctx context.Context, request *pb.StartProcessRequest, f strea
 		_ = forward(syscall.SIGHUP)
 	}
 	return err
-}
-
-func (a *app) logsCommand() *cobra.Command {
-	var follow bool
-	cmd := &cobra.Command{
-		Use:     "logs ID",
-		Short:   "Print the output of a session's command",
-		Example: "  bulkhead session logs -f " + exampleID,
-		Args:    takes("ID"),
-		RunE: a.online(func(ctx context.Context, args []string) error {
-			return a.logs(ctx, args[0], follow)
-		}),
-	}
-	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until the session ends")
-	return cmd
-}
-
-func (a *app) logs(ctx context.Context, id string, follow bool) error {
-	options := a.attachOptions(id)
-	if follow {
-		if err := a.awaitStart(ctx, id); err != nil {
-			return err
-		}
-	} else {
-		options.NoFollow, options.ReconnectFor, options.OnReconnect = true, logsReconnectFor, nil
-	}
-	_, err := a.client.Attach(ctx, id, api.MainProcess, options)
-	// A session that ended without an exit code still has a whole log.
-	if api.RefusalOf(err).GetReason() == api.RefusalNotRunning {
-		a.report(err)
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("cannot read the log: %w", err)
-	}
-	return nil
 }

@@ -37,6 +37,8 @@ type fakeFleet struct {
 	rpc.UnimplementedStopServiceHandler
 	rpc.UnimplementedSessionServiceHandler
 	rpc.UnimplementedGuestServiceHandler
+	rpc.UnimplementedTokenServiceHandler
+	rpc.UnimplementedServerServiceHandler
 	*shell
 	server *httptest.Server
 
@@ -52,6 +54,7 @@ type fakeFleet struct {
 	spec        *pb.Fleet
 	issuer      *issuer.Issuer
 	artifact    fakeArtifact
+	status      fakeStatus
 }
 
 func newFakeFleet(t *testing.T) *fakeFleet {
@@ -72,6 +75,8 @@ func newFakeFleet(t *testing.T) *fakeFleet {
 	mux.Handle(rpc.NewStopServiceHandler(f, record))
 	mux.Handle(rpc.NewNodeServiceHandler(f, record))
 	mux.Handle(rpc.NewIdentityServiceHandler(f, record))
+	mux.Handle(rpc.NewTokenServiceHandler(f, record))
+	mux.Handle(rpc.NewServerServiceHandler(f, record))
 	mux.Handle(rpc.NewArtifactServiceHandler(&f.artifact, record))
 	mux.Handle(rpc.NewArtifactContentServiceHandler(&f.artifact))
 	mux.Handle(rpc.NewUsageServiceHandler(fakeUsage{}, record))

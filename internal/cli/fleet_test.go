@@ -126,7 +126,7 @@ Dry run, nothing was changed: 1 to create, 1 to update, 0 to delete
 
 func TestDeleteAsksOnlyOnATerminal(t *testing.T) {
 	f := newFakeFleet(t)
-	f.command("tenant delete acme --cascade").typing("").exits(1, "with its pools and destinations?", "nothing was deleted")
+	f.command("tenant delete acme --cascade").typing("").exits(1, "with its pools and destinations?", "nothing was changed")
 	equal(t, len(requestsOf[*pb.DeleteTenantRequest](f)), 0)
 	f.command("tenant delete acme").typing("y").exits(0)
 	f.command("tenant delete acme --yes").typing("n").exits(0)

@@ -29,6 +29,9 @@ func (a *app) forwardCommand() *cobra.Command {
 		Use:     "forward ID [LOCAL:]PORT",
 		Aliases: []string{"port-forward"},
 		Short:   "Forward a port on 127.0.0.1 to a port in a session",
+		Long: `Forward a port on 127.0.0.1 to a port in a session.
+It carries 256 connections at a time, until it is interrupted or the session ends.
+With --json it prints session, address and port.`,
 		Example: `  bulkhead session forward "$ID" 8080
   bulkhead session forward "$ID" 0:8080    # picks a free local port`,
 		Args: takes("ID", "PORT"),

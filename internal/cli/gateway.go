@@ -1,10 +1,7 @@
 package cli
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -33,24 +30,17 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 		Short:   "Run a gateway; it needs no root, and belongs on a host that runs no sessions",
 		Example: "  bulkhead gateway run --addr https://bulkhead.example.test:7420 --cacert ca.pem --join-token-file join.token",
 	}, func(ctx context.Context, log zerolog.Logger) (err error) {
-		addr := cmp.Or(a.addr, a.getenv("BULKHEAD_ADDR"))
-		if addr == "" {
-			return usagef("missing --addr")
-		}
 		if config.DrainTimeout < 0 {
 			return usagef("--drain-timeout cannot be negative; 0s closes open connections at once")
 		}
-		token, err := readOptional(tokenFile)
+		joining, err := a.readEnrolment(tokenFile)
 		if err != nil {
-			return fmt.Errorf("cannot read the join token: %w", err)
-		}
-		if config.CACert, err = readOptional(cmp.Or(a.caFile, a.getenv("BULKHEAD_CACERT"))); err != nil {
-			return fmt.Errorf("cannot read the CA certificate: %w", err)
+			return err
 		}
 		if config.Listener, err = listen(address); err != nil {
 			return err
 		}
-		config.Servers, config.JoinToken, config.Log = strings.Split(addr, ","), strings.TrimSpace(string(token)), log
+		config.Servers, config.JoinToken, config.CACert, config.Log = joining.servers, joining.token, joining.caCert, log
 		return gateway.Run(ctx, config)
 	})
 	withMetrics(cmd, &config.MetricsListener)
@@ -59,7 +49,7 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&config.DataDir, "data-dir", defaultGatewayDir, "the gateway's `directory`, which holds its key and its audit spool")
 	flags.StringVar(&config.Name, "name", "", "the `name` to join under (default: the host's)")
-	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead gateway token`; needed only to join")
+	flags.StringVar(&tokenFile, "join-token-file", "", "`file` that holds a token from `bulkhead gateway token`; needed, with --cacert, only to join")
 	flags.StringVar(&address, "listen", ":7422", "`HOST:PORT` for the nodes' tunnels")
 	flags.StringVar(&config.Advertise, "advertise", "", "`HOST:PORT` at which nodes and servers reach this gateway (default: the address that the servers see)")
 	flags.DurationVar(&config.DrainTimeout, "drain-timeout", 30*time.Second, "how long open connections have to finish after SIGTERM")
@@ -70,8 +60,10 @@ func (a *app) gatewayRunCommand() *cobra.Command {
 func (a *app) gatewayTokenCommand() *cobra.Command {
 	var ttl time.Duration
 	cmd := &cobra.Command{
-		Use:     "token",
-		Short:   "Make a token that lets one gateway join, and so be sent every secret",
+		Use:   "token",
+		Short: "Make a token that lets one gateway join, and so be sent every secret",
+		Long: `Make a token that lets one gateway join, and so be sent every secret.
+"node token list" and "node token revoke" cover it too.`,
 		Example: "  bulkhead gateway token > join.token",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
@@ -101,7 +93,7 @@ func (a *app) gatewayListCommand() *cobra.Command {
 			return a.print(list, func(p *page) {
 				p.row("GATEWAY", "STATE", "ADDRESS", "TUNNELS", "JOINED", "PROBLEM")
 				for _, g := range list.Gateways {
-					p.row(g.Name, g.State, g.Address, g.Tunnels, formatTime(g.JoinedAt), g.Problem)
+					p.row(g.Name, stateCell(g.State), g.Address, g.Tunnels, formatTime(g.JoinedAt), g.Problem)
 				}
 			})
 		}),
@@ -118,7 +110,7 @@ func (a *app) changesGateway(cmd *cobra.Command, change func(ctx context.Context
 		}
 		return a.print(changed, func(p *page) {
 			p.field("Gateway", changed.Name)
-			p.field("State", changed.State)
+			p.field("State", stateCell(changed.State))
 			p.field("Tunnels", changed.Tunnels)
 			p.field("Problem", changed.Problem)
 		})
@@ -160,24 +152,26 @@ func (a *app) gatewayRevokeCommand() *cobra.Command {
 			"If its host was broken into, replace every secret: it has seen them all.",
 		Example: "  bulkhead gateway revoke gateway-1",
 	}, func(ctx context.Context, name string) (*pb.Gateway, error) {
-		if err := a.confirmDelete("the enrolment of gateway "+name, yes); err != nil {
+		if err := a.confirm("Ban gateway "+name+" for good", yes); err != nil {
 			return nil, err
 		}
 		return a.client.Gateways.RevokeGateway(ctx, &pb.RevokeGatewayRequest{Name: name})
 	})
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(cmd, &yes)
 	return cmd
 }
 
 func (a *app) gatewayRemoveCommand() *cobra.Command {
 	var yes bool
 	cmd := &cobra.Command{
-		Use:     "remove NAME",
-		Short:   "Forget a gateway that is revoked or unreachable, so that receipts stop waiting for it",
+		Use:   "remove NAME",
+		Short: "Forget a gateway that is revoked or unreachable, so that receipts stop waiting for it",
+		Long: `Forget a gateway that is revoked or unreachable, so that receipts stop waiting for it.
+It first waits until the gateway's last lease has run out.`,
 		Example: "  bulkhead gateway remove gateway-1",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete("gateway "+args[0], yes); err != nil {
+			if err := a.confirm("Remove gateway "+args[0], yes); err != nil {
 				return err
 			}
 			response, err := a.client.Gateways.RemoveGateway(ctx, &pb.RemoveGatewayRequest{Name: args[0]})
@@ -187,6 +181,6 @@ func (a *app) gatewayRemoveCommand() *cobra.Command {
 			return a.print(response, func(p *page) { p.linef("Removed gateway %s", args[0]) })
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(cmd, &yes)
 	return cmd
 }

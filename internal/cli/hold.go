@@ -8,9 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -18,11 +16,11 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
-const (
-	// firstWait is long enough for healthy nodes to confirm, and short enough to name the others at once.
-	firstWait = time.Second
-	askAgain  = 250 * time.Millisecond
-)
+var holdHelp = map[string]string{
+	api.ActionPause:  "Nothing new starts in the scope meanwhile.",
+	api.ActionResume: "It lifts those on exactly this scope, and lists what still holds with the command that lifts it.",
+	api.ActionRevoke: "On a terminal you type the name to confirm; elsewhere it needs --yes. The scope stays held until resumed.",
+}
 
 // holdVerbs returns pause, resume and revoke for one kind of scope. The fleet alone has no argument.
 func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
@@ -32,7 +30,7 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 		cmd := &cobra.Command{
 			Use:     strings.TrimSpace(action + " " + argument),
 			Short:   short,
-			Long:    short + ".\nWaits for the nodes, prints the receipt, and exits 0 only if all of them confirmed.",
+			Long:    short + ".\n" + holdHelp[action] + "\nWaits for the nodes and gateways, prints the receipt, and exits 0 only if all of them confirmed.",
 			Example: "  " + strings.TrimSpace("bulkhead "+kind+" "+action+" "+example) + ` --reason "incident 42"`,
 			Args:    takes(strings.Fields(argument)...),
 			RunE: a.online(func(ctx context.Context, args []string) error {
@@ -49,7 +47,7 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 		}
 		cmd.Flags().StringVar(&request.Reason, "reason", "", "why, for the record")
 		cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask (only revoke does)")
-		cmd.Flags().BoolVar(&noWait, "no-wait", false, "give the nodes one second to confirm, not until the deadline")
+		cmd.Flags().BoolVar(&noWait, "no-wait", false, "give them one second to confirm, not until the deadline")
 		if action == api.ActionRevoke {
 			cmd.Flags().BoolVar(&request.KeepEvidence, "keep-evidence", false, "capture each VM's disk and memory on its node before it is destroyed (not for a node)")
 		}
@@ -57,7 +55,7 @@ func (a *app) holdVerbs(kind, argument, example string) []*cobra.Command {
 			cmd.Flags().BoolVar(&request.DryRun, "dry-run", false, "show what would be lifted and what would run, and change nothing")
 		}
 		if action == api.ActionResume && kind != api.ScopeSession {
-			cmd.Flags().Uint32Var(&request.Rate, "rate", 0, "let at most `N` sessions a second run again, oldest first (default all at once)")
+			cmd.Flags().Uint32Var(&request.Rate, "rate", 0, "let at most `N` sessions a second run again, oldest first (default: all at once)")
 		}
 		return cmd
 	}
@@ -84,15 +82,12 @@ func (a *app) confirmRevoke(scope *pb.Scope) error {
 }
 
 func (a *app) changeHold(ctx context.Context, action string, request *pb.StopRequest, noWait bool) error {
-	call := map[string]func(context.Context, *pb.StopRequest) (*pb.Receipt, error){
+	call := map[string]stopCall{
 		api.ActionPause:  a.client.Stops.Pause,
 		api.ActionResume: a.client.Stops.Resume,
 		api.ActionRevoke: a.client.Stops.Revoke,
 	}[action]
-	receipt, err := call(ctx, request)
-	if connect.CodeOf(err) == connect.CodeUnavailable && !request.DryRun {
-		return fmt.Errorf("the %s was not acknowledged and may not have happened: %w", action, err)
-	}
+	receipt, err := a.order(ctx, action, call, request)
 	if err != nil {
 		return err
 	}
@@ -107,63 +102,24 @@ func (a *app) changeHold(ctx context.Context, action string, request *pb.StopReq
 	return a.reportEvidence(ctx, receipt)
 }
 
-// settle prints a receipt, having waited for its missing parties if asked to, and fails unless it is confirmed.
-func (a *app) settle(ctx context.Context, receipt *pb.Receipt, wait bool) error {
-	if wait && !receipt.Confirmed {
-		a.notef("the %s is recorded as receipt %s; waiting for %s until the deadline, %s",
-			receipt.Action, receipt.Id, unconfirmedParties(receipt), formatDeadline(receipt))
-		// The stop stands even if the server is lost now, so the receipt in hand is still worth printing.
-		if final, err := a.awaitReceipt(ctx, receipt); err != nil {
-			a.report(fmt.Errorf("cannot wait for confirmations: %w", err))
-		} else {
-			receipt = final
-		}
-	}
-	if err := a.printReceipt(receipt); err != nil {
-		return err
-	}
-	if !receipt.Confirmed {
-		return fmt.Errorf("the %s is not confirmed by %s; check again with `bulkhead receipt show %s`",
-			receipt.Action, unconfirmedParties(receipt), receipt.Id)
-	}
-	return nil
-}
-
-// awaitReceipt outlasts any number of failovers, for as long as the deadline could still be ahead.
-func (a *app) awaitReceipt(ctx context.Context, receipt *pb.Receipt) (*pb.Receipt, error) {
-	giveUp := time.Now().Add(receipt.Deadline.AsTime().Sub(receipt.AcknowledgedAt.AsTime()))
-	for {
-		final, err := a.client.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: receipt.Id})
-		if connect.CodeOf(err) != connect.CodeUnavailable || time.Now().After(giveUp) {
-			return final, err
-		}
-		select {
-		case <-time.After(askAgain):
-		case <-ctx.Done():
-			return nil, err
-		}
-	}
-}
-
 func (a *app) holdCommand() *cobra.Command {
 	var limit uint
 	list := &cobra.Command{
-		Use:     "list",
+		Use:     "list [SCOPE [NAME]]",
 		Aliases: []string{"ls"},
 		Short:   "List the holds in force, oldest first, and then the nodes' local ones",
-		Example: "  bulkhead hold list",
-		Args:    takes(),
-		RunE: a.online(func(ctx context.Context, _ []string) error {
-			holds, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Hold, string, error) {
-				response, err := a.client.Stops.ListHolds(ctx, &pb.ListHoldsRequest{PageSize: size, PageToken: token})
-				return response.GetHolds(), response.GetNextPageToken(), err
-			})
+		Example: "  bulkhead hold list\n  bulkhead hold list pool acme/support",
+		Long:    "List the holds and supervisions in force, oldest first, and then the nodes' local ones.\n" + scopeFilterHelp,
+		Args:    takes("[SCOPE]", "[NAME]"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			list, err := fetchPages(ctx, a.client.Stops.ListHolds, &pb.ListHoldsRequest{Scope: scopeFilter(args)}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListHoldsResponse{Holds: holds, NextPageToken: next}, func(p *page) { renderHolds(p, holds) })
+			return a.print(list, func(p *page) { renderHolds(p, list.Holds) })
 		}),
 	}
+	list.ValidArgsFunction = a.completeScope
 	addLimitFlag(list, &limit)
 	return noun("hold", "See what is paused, revoked or supervised", list)
 }

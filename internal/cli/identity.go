@@ -1,20 +1,17 @@
 package cli
 
 import (
-	"bytes"
 	"context"
-	"crypto/x509"
-	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spiffe/go-spiffe/v2/bundle/spiffebundle"
-	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
+	"github.com/bulkhead-fleet/bulkhead/nodeagent"
 )
 
 func (a *app) identityCommand() *cobra.Command {
@@ -99,84 +96,43 @@ func writeKey(path string, key []byte) error {
 	return durable.WriteFile(path, key, 0o600)
 }
 
-func (a *app) bundleCommand() *cobra.Command {
-	var format string
+func (a *app) rotateCommand() *cobra.Command {
+	request := &pb.RotateKeysRequest{}
 	cmd := &cobra.Command{
-		Use:   "bundle",
-		Short: "Print the public keys that verify SVIDs",
-		Example: `  bulkhead identity bundle > roots.pem
-  bulkhead identity bundle --format spiffe > bundle.json`,
-		Args: takes(),
+		Use:     "rotate",
+		Short:   "Replace the keys that sign identities, ahead of schedule",
+		Example: "  bulkhead identity rotate",
+		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			if format != "pem" && format != "spiffe" {
-				return usagef("--format is %q; it takes pem or spiffe", format)
-			}
-			bundle, err := a.client.Identity.GetBundle(ctx, &pb.GetBundleRequest{})
+			rotation, err := a.client.Identity.RotateKeys(ctx, request)
 			if err != nil {
 				return err
 			}
-			text := bundle.X509Roots
-			if format == "spiffe" {
-				text = bundle.SpiffeBundle
-			}
-			return a.print(bundle, func(p *page) { p.lines(text) })
+			return a.print(rotation, func(p *page) {
+				if request.Compromised {
+					p.linef("Key %s signs, and every other is withdrawn; relying parties must fetch the bundle again", rotation.KeyId)
+				} else {
+					p.linef("Key %s is published, and signs in %s", rotation.KeyId, rotation.SignsIn.AsDuration().Round(time.Second))
+				}
+			})
 		}),
 	}
-	cmd.Flags().StringVar(&format, "format", "pem", "pem for the X.509 roots, or spiffe for a SPIFFE bundle with the JWT keys too")
+	cmd.Flags().BoolVar(&request.Compromised, "compromised", false, "withdraw the old keys at once; every SVID that is out stops working")
 	return cmd
 }
 
-// loadBundle reads a file in either format that `identity bundle` writes, or without one asks the fleet.
-func (a *app) loadBundle(ctx context.Context, path string) (*spiffebundle.Bundle, error) {
-	if path != "" {
-		content, err := readFile(path, maxCredentialBytes)
-		if err != nil {
-			return nil, err
-		}
-		return parseBundle(content)
+func (a *app) socketCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "socket ID",
+		Short:   "Print where this host serves a session's SPIFFE Workload API; it needs root",
+		Example: "  export SPIFFE_ENDPOINT_SOCKET=$(bulkhead identity socket " + exampleID + ")",
+		Args:    takes("ID"),
+		RunE: func(_ *cobra.Command, args []string) error {
+			path, err := nodeagent.WorkloadSocket(args[0])
+			if err != nil {
+				return err
+			}
+			return a.print(map[string]string{"endpoint": "unix://" + path}, func(p *page) { p.linef("unix://%s", path) })
+		},
 	}
-	if err := a.connect(); err != nil {
-		return nil, err
-	}
-	defer a.client.Close()
-	bundle, err := a.client.Identity.GetBundle(ctx, &pb.GetBundleRequest{})
-	if err != nil {
-		return nil, err
-	}
-	domain, err := spiffeid.TrustDomainFromString(bundle.TrustDomain)
-	if err != nil {
-		return nil, err
-	}
-	return spiffebundle.Parse(domain, []byte(bundle.SpiffeBundle))
-}
-
-func parseBundle(content []byte) (*spiffebundle.Bundle, error) {
-	// Neither format states the trust domain, so the keys are read first and the roots then name it.
-	bundle := spiffebundle.New(spiffeid.TrustDomain{})
-	if bytes.HasPrefix(bytes.TrimSpace(content), []byte("{")) {
-		var err error
-		if bundle, err = spiffebundle.Parse(spiffeid.TrustDomain{}, content); err != nil {
-			return nil, fmt.Errorf("%w; write it with `bulkhead identity bundle --format spiffe`", err)
-		}
-	} else {
-		roots, err := pki.ParseCertificates(content)
-		if err != nil {
-			return nil, err
-		}
-		bundle.SetX509Authorities(roots)
-	}
-	domain, err := trustDomainOf(bundle.X509Authorities())
-	if err != nil {
-		return nil, err
-	}
-	named := spiffebundle.FromX509Authorities(domain, bundle.X509Authorities())
-	named.SetJWTAuthorities(bundle.JWTAuthorities())
-	return named, nil
-}
-
-func trustDomainOf(roots []*x509.Certificate) (spiffeid.TrustDomain, error) {
-	if len(roots) == 0 || len(roots[0].URIs) != 1 {
-		return spiffeid.TrustDomain{}, errors.New("it has no root that names a trust domain; write it with `bulkhead identity bundle`")
-	}
-	return spiffeid.TrustDomainFromURI(roots[0].URIs[0])
 }

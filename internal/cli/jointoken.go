@@ -46,8 +46,8 @@ func (a *app) nodeTokenCommand() *cobra.Command {
 	flags.StringVar(&partition, "partition", "", "`SENSITIVITY:TENANCY`; the tenancy is a tenant's name, shared or claimable")
 	flags.Uint32Var(&request.Nodes, "nodes", 1, "how many nodes may join with it")
 	flags.DurationVar(&ttl, "ttl", time.Hour, "how long the token can be used")
-	flags.Uint32Var(&request.MaxCpus, "max-cpus", 0, "the most CPUs that each node may offer (default 1024)")
-	flags.Var((*size)(&request.MaxMemoryMib), "max-memory", "the most memory that each node may offer (default 16TiB)")
+	flags.Uint32Var(&request.MaxCpus, "max-cpus", 0, "the most CPUs that each node may offer (default: 1024)")
+	flags.Var((*size)(&request.MaxMemoryMib), "max-memory", "the most memory that each node may offer (default: 16TiB)")
 	cmd.AddCommand(a.joinTokenListCommand(), a.joinTokenRevokeCommand())
 	return cmd
 }
@@ -61,16 +61,13 @@ func (a *app) joinTokenListCommand() *cobra.Command {
 		Example: "  bulkhead node token list",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			tokens, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.JoinToken, string, error) {
-				response, err := a.client.Nodes.ListJoinTokens(ctx, &pb.ListJoinTokensRequest{PageSize: size, PageToken: token})
-				return response.GetTokens(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Nodes.ListJoinTokens, &pb.ListJoinTokensRequest{}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListJoinTokensResponse{Tokens: tokens, NextPageToken: next}, func(p *page) {
+			return a.print(list, func(p *page) {
 				p.row("ID", "PARTITION", "JOINED", "EXPIRES", "CREATED BY")
-				for _, token := range tokens {
+				for _, token := range list.Tokens {
 					var admits any = wire.DecodePartition(token.Partition)
 					if token.Gateway {
 						admits = "(a gateway)"

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -56,9 +55,7 @@ func (a *app) awaitCaptures(ctx context.Context, receiptID string) {
 		if !atWork {
 			return
 		}
-		select {
-		case <-time.After(a.explainEvery):
-		case <-ctx.Done():
+		if !sleep(ctx, a.explainEvery) {
 			return
 		}
 	}
@@ -75,15 +72,12 @@ func (a *app) reportEvidence(ctx context.Context, receipt *pb.Receipt) error {
 	case api.ScopeTenant:
 		filter.Tenant = name
 	}
-	sessions, _, err := fetchPages(0, func(size uint32, token string) ([]*pb.Session, string, error) {
-		response, err := a.client.Sessions.ListSessions(ctx, &pb.ListSessionsRequest{Filter: filter, PageSize: size, PageToken: token})
-		return response.GetSessions(), response.GetNextPageToken(), err
-	})
+	list, err := fetchPages(ctx, a.client.Sessions.ListSessions, &pb.ListSessionsRequest{Filter: filter}, 0)
 	if err != nil {
 		return fmt.Errorf("the revoke is confirmed, but cannot tell what was kept: %w; see `bulkhead evidence list`", err)
 	}
 	kept := 0
-	for _, session := range sessions {
+	for _, session := range list.Sessions {
 		switch earlier := session.EndedAt.AsTime().Before(receipt.AcknowledgedAt.AsTime()); {
 		case session.Evidence == api.EvidenceCapturing:
 			err = errors.Join(err, fmt.Errorf("session %s is revoked, but node %s has yet to report its capture; see `bulkhead evidence list %[1]s`", session.Id, session.Node))

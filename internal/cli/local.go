@@ -27,7 +27,6 @@ func scopedLocally(cmd *cobra.Command, run func(dir string, scope fleet.Scope) e
 	cmd.RunE = func(*cobra.Command, []string) error {
 		scope := wholeHost
 		for _, kind := range []string{api.ScopeTenant, api.ScopePool, api.ScopeSession} {
-			// An empty value, as from an unset variable, must not widen the scope to the whole host.
 			if !flags.Changed(kind) {
 				continue
 			}
@@ -46,7 +45,8 @@ func (a *app) localPauseCommand() *cobra.Command {
 		Use:   "pause",
 		Short: "Freeze this host's sessions until `node local resume`",
 		Long: "Freeze this host's sessions, or those of one tenant, pool or session, until `node local resume`.\n" +
-			"It needs neither the servers nor the node agent, and exits 0 only once it has seen the VMs frozen.",
+			"It needs neither the servers nor the node agent, and exits 0 only once it has seen the VMs frozen.\n" +
+			`With --json it prints {"hold", "durable", "frozen": [{"vm", "session", "pool", "parked"}]}.` + "\nA warm or booting VM has no session.",
 		Example: `  bulkhead node local pause --pool acme/support --reason "incident 42"`,
 	}
 	reason := cmd.Flags().String("reason", "", "why, for the record")
@@ -86,7 +86,8 @@ func (a *app) localResumeCommand() *cobra.Command {
 		Use:   "resume",
 		Short: "Lift the local holds on one scope",
 		Long: "Lift the local holds on exactly one scope: the whole host, or one tenant, pool or session.\n" +
-			"It thaws nothing. The node agent does, once it has a lease and no other hold is left.",
+			"It thaws nothing. The node agent does, once it has a lease and no other hold is left.\n" +
+			`With --json it prints {"lifted", "remaining"}, each a list of {"hold", "durable"}.`,
 		Example: "  bulkhead node local resume --pool acme/support",
 	}, func(dir string, scope fleet.Scope) error {
 		lifted, remaining, err := nodeagent.ResumeLocally(dir, scope.Proto())
@@ -114,6 +115,8 @@ func (a *app) localListCommand() *cobra.Command {
 		Use:     "list",
 		Aliases: []string{"ls"},
 		Short:   "List this host's local holds, oldest first",
+		Long: `List this host's local holds, oldest first.
+With --json it prints {"holds": [{"hold", "durable"}]}.`,
 		Example: "  bulkhead node local list",
 		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {

@@ -16,6 +16,8 @@ func (a *app) serverMembersCommand() *cobra.Command {
 		Use:     "members",
 		Aliases: []string{"list", "ls"},
 		Short:   "List the servers, as the one that answers sees them",
+		Long: `List the servers, as the one that answers sees them.
+It says how many more can be lost, and needs no quorum.`,
 		Example: "  bulkhead server members",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
@@ -23,23 +25,31 @@ func (a *app) serverMembersCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return a.print(list, func(p *page) { serverTable(p, list) })
+			return a.print(list, func(p *page) {
+				renderServers(p, list.Servers)
+				renderQuorum(p, list)
+			})
 		}),
 	}
 }
 
-func serverTable(p *page, list *pb.ListServersResponse) {
+const noQuorum = "There is no quorum with a leader: nothing can be changed, and nodes freeze their sessions as their leases end"
+
+func renderServers(p *page, servers []*pb.Server) {
 	p.row("SERVER", "STATE", "ADDRESS", "APPLIED", "RELEASE", "LOG VERSION")
-	for _, server := range list.Servers {
+	for _, server := range servers {
 		if server.State == api.ServerUnreachable {
-			p.row(server.Name, server.State, server.Address, "", "", "")
+			p.row(server.Name, stateCell(server.State), server.Address, "", "", "")
 		} else {
-			p.row(server.Name, server.State, server.Address, server.AppliedIndex, server.Release, server.LogVersion)
+			p.row(server.Name, stateCell(server.State), server.Address, server.AppliedIndex, server.Release, server.LogVersion)
 		}
 	}
+}
+
+func renderQuorum(p *page, list *pb.ListServersResponse) {
 	switch {
 	case !list.Quorum:
-		p.linef("There is no quorum with a leader: nothing can be changed, and nodes freeze their sessions as their leases end")
+		p.tintedf(bad, noQuorum)
 	case list.Tolerates == 0:
 		p.linef("The fleet has a quorum, and would lose it with one more server")
 	default:
@@ -78,7 +88,7 @@ It exits when it learns of this. Its data directory still holds the fleet's keys
 		Example: "  bulkhead server remove server-3",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete("server "+args[0], yes); err != nil {
+			if err := a.confirm("Remove server "+args[0], yes); err != nil {
 				return err
 			}
 			removed, err := a.client.Servers.RemoveServer(ctx, &pb.RemoveServerRequest{Name: args[0]})
@@ -90,7 +100,7 @@ It exits when it learns of this. Its data directory still holds the fleet's keys
 			})
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(cmd, &yes)
 	return cmd
 }
 
@@ -101,11 +111,7 @@ func (a *app) serverTransferCommand() *cobra.Command {
 		Example: "  bulkhead server transfer server-2",
 		Args:    takes("[NAME]"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			request := &pb.TransferLeadershipRequest{}
-			if len(args) > 0 {
-				request.Name = args[0]
-			}
-			transfer, err := a.client.Servers.TransferLeadership(ctx, request)
+			transfer, err := a.client.Servers.TransferLeadership(ctx, &pb.TransferLeadershipRequest{Name: optional(args)})
 			if err != nil {
 				return err
 			}

@@ -11,7 +11,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
-	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -36,27 +35,26 @@ func (a *app) nodeListCommand() *cobra.Command {
 		Example: "  bulkhead node list --state ready",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			nodes, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Node, string, error) {
-				response, err := a.client.Nodes.ListNodes(ctx, &pb.ListNodesRequest{Partition: partition, State: state, PageSize: size, PageToken: token})
-				return response.GetNodes(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Nodes.ListNodes, &pb.ListNodesRequest{Partition: partition, State: state}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListNodesResponse{Nodes: nodes, NextPageToken: next}, func(p *page) { nodeTable(p, nodes) })
+			return a.print(list, func(p *page) { renderNodes(p, list.Nodes) })
 		}),
 	}
 	cmd.Flags().StringVar(&partition.Sensitivity, "sensitivity", "", "only nodes of this sensitivity")
 	cmd.Flags().StringVar(&partition.Tenancy, "tenancy", "", "only nodes of this tenant, or shared or claimable")
 	cmd.Flags().StringVar(&state, "state", "", "only nodes in this state")
+	offer(cmd, "sensitivity", fleet.Sensitivities...)
+	offer(cmd, "state", fleet.NodeStates...)
 	addLimitFlag(cmd, &limit)
 	return cmd
 }
 
-func nodeTable(p *page, nodes []*pb.Node) {
+func renderNodes(p *page, nodes []*pb.Node) {
 	p.row("NODE", "STATE", "PARTITION", "ISOLATION", "FREE CORES", "FREE MEMORY", "SESSIONS", "PARKED", "WARM", "DRAIN", "PROBLEM")
 	for _, node := range nodes {
-		p.row(node.Name, node.State, formatPartition(node), node.Isolation, freeCores(node), freeMemory(node),
+		p.row(node.Name, stateCell(node.State), formatPartition(node), node.Isolation, freeCores(node), freeMemory(node),
 			node.Sessions, node.ParkedSessions, node.WarmVms, formatDrainDeadline(node.Drain), node.Problem)
 	}
 }
@@ -74,7 +72,7 @@ func (a *app) nodeShowCommand() *cobra.Command {
 			}
 			return a.print(node, func(p *page) {
 				p.field("Name", node.Name)
-				p.field("State", node.State)
+				p.field("State", stateCell(node.State))
 				p.field("Problem", node.Problem)
 				p.field("Drain", formatDrain(node.Drain))
 				p.field("Partition", formatPartition(node))
@@ -126,7 +124,7 @@ func (a *app) nodeRemoveCommand() *cobra.Command {
 		Example: "  bulkhead node remove node-1",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete("node "+args[0], yes); err != nil {
+			if err := a.confirm("Remove node "+args[0], yes); err != nil {
 				return err
 			}
 			response, err := a.client.Nodes.RemoveNode(ctx, &pb.RemoveNodeRequest{Name: args[0]})
@@ -136,49 +134,6 @@ func (a *app) nodeRemoveCommand() *cobra.Command {
 			return a.print(response, func(p *page) { p.linef("Removed node %s", args[0]) })
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(cmd, &yes)
 	return cmd
-}
-
-func (a *app) topologyCommand() *cobra.Command {
-	type cpuJSON struct {
-		CPU    int  `json:"cpu"`
-		Core   int  `json:"core"`
-		Socket int  `json:"socket"`
-		L3     *int `json:"l3"`
-		NUMA   *int `json:"numa"`
-	}
-	var sysroot string
-	cmd := &cobra.Command{
-		Use:     "topology",
-		Short:   "Show this host's online CPUs as placement sees them, offline",
-		Long:    "Show this host's online CPUs as placement sees them, offline.\nEach core, socket and L3 cache is named by its lowest CPU.",
-		Example: "  bulkhead node topology --json",
-		Args:    takes(),
-		RunE: func(*cobra.Command, []string) error {
-			topology, err := host.ReadTopology(sysroot)
-			if err != nil {
-				return err
-			}
-			var cpus []cpuJSON
-			for _, cpu := range topology.CPUs {
-				cpus = append(cpus, cpuJSON{cpu.ID, cpu.Core, cpu.Socket, unlessNone(cpu.L3), unlessNone(cpu.NUMA)})
-			}
-			return a.print(map[string]any{"cpus": cpus}, func(p *page) {
-				p.row("CPU", "CORE", "SOCKET", "L3", "NUMA")
-				for _, cpu := range cpus {
-					p.row(cpu.CPU, cpu.Core, cpu.Socket, formatOptional(cpu.L3, ""), formatOptional(cpu.NUMA, ""))
-				}
-			})
-		},
-	}
-	cmd.Flags().StringVar(&sysroot, "sysroot", "/", "read the sys/ in this `directory`")
-	return cmd
-}
-
-func unlessNone(id int) *int {
-	if id == host.None {
-		return nil
-	}
-	return &id
 }

@@ -38,8 +38,10 @@ func (a *app) policyCheckCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check -f FILE --pool TENANT/POOL METHOD URL",
 		Short: "Decide a request as the gateway would, offline",
-		Long: "Decide a request as the gateway would, offline. The URL is taken as written, and its host is not resolved.\n" +
-			"Exits 0 if the request is allowed, 1 if it is denied, and 2 if there is no answer.",
+		Long: "Decide a request as the gateway would, offline. The URL is taken as written, and its host is not resolved,\n" +
+			"so private_ranges is not checked. For uninspected TCP, write CONNECT tcp://HOST:PORT.\n" +
+			"Exits 0 if the request is allowed, 1 if it is denied, and 2 if there is no answer, as for a bad file.\n" +
+			"With --json it prints allowed, destination, tool, credential, rule and message.",
 		Example: `  bulkhead policy check -f fleet.yaml --pool acme/support --param ticket=41 GET https://tickets.example.test/tickets/41
   bulkhead policy check -f fleet.yaml --pool acme/support --user ana CONNECT tcp://db.example.test:5432`,
 		Args:    takes("METHOD", "URL"),
@@ -139,10 +141,10 @@ func (a *app) decide(file, poolName string, subject policy.Subject, question pol
 func (v verdict) render(p *page) {
 	switch {
 	case !v.Allowed:
-		p.linef("Denied by rule %s: %s", v.Rule, v.Message)
+		p.tintedf(bad, "Denied by rule %s: %s", v.Rule, v.Message)
 	case v.Credential != "":
-		p.linef("Allowed by %s/%s; the gateway adds its %s credential", v.Destination, v.Tool, v.Credential)
+		p.tintedf(good, "Allowed by %s/%s; the gateway adds its %s credential", v.Destination, v.Tool, v.Credential)
 	default:
-		p.linef("Allowed by %s/%s", v.Destination, v.Tool)
+		p.tintedf(good, "Allowed by %s/%s", v.Destination, v.Tool)
 	}
 }

@@ -49,23 +49,18 @@ func (a *app) receiptListCommand() *cobra.Command {
 		Use:     "list [SCOPE [NAME]]",
 		Aliases: []string{"ls"},
 		Short:   "List the receipts that are kept, newest first",
+		Long:    "List the receipts that are kept, newest first.\n" + scopeFilterHelp,
 		Example: "  bulkhead receipt list --limit 20\n  bulkhead receipt list pool acme/support",
 		Args:    takes("[SCOPE]", "[NAME]"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			var scope *pb.Scope
-			if len(args) > 0 {
-				scope = &pb.Scope{Kind: args[0], Name: strings.Join(args[1:], "")}
-			}
-			receipts, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Receipt, string, error) {
-				response, err := a.client.Stops.ListReceipts(ctx, &pb.ListReceiptsRequest{Scope: scope, PageSize: size, PageToken: token})
-				return response.GetReceipts(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Stops.ListReceipts, &pb.ListReceiptsRequest{Scope: scopeFilter(args)}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListReceiptsResponse{Receipts: receipts, NextPageToken: next}, func(p *page) { renderReceipts(p, receipts) })
+			return a.print(list, func(p *page) { renderReceipts(p, list.Receipts) })
 		}),
 	}
+	cmd.ValidArgsFunction = a.completeScope
 	addLimitFlag(cmd, &limit)
 	return cmd
 }
@@ -73,9 +68,9 @@ func (a *app) receiptListCommand() *cobra.Command {
 func renderReceipts(p *page, receipts []*pb.Receipt) {
 	p.row("RECEIPT", "ACTION", "SCOPE", "SESSIONS", "STATUS", "BY", "AT", "REASON")
 	for _, receipt := range receipts {
-		status := "confirmed"
+		status := tinted{good, "confirmed"}
 		if !receipt.Confirmed {
-			status = fmt.Sprintf("UNCONFIRMED by %d", receipt.Unconfirmed)
+			status = tinted{bad, fmt.Sprintf("UNCONFIRMED by %d", receipt.Unconfirmed)}
 		}
 		p.row(receipt.Id, receipt.Action, formatScope(receipt.Scope), receipt.Sessions, status, receipt.Who, formatTime(receipt.AcknowledgedAt), receipt.Reason)
 	}
@@ -83,7 +78,7 @@ func renderReceipts(p *page, receipts []*pb.Receipt) {
 
 func (a *app) printReceipt(receipt *pb.Receipt) error {
 	return a.print(receipt, func(p *page) {
-		p.linef("%s", headline(receipt))
+		p.tintedf(headlineTint(receipt), "%s", headline(receipt))
 		p.gap()
 		p.field("Receipt", receipt.Id)
 		p.field("Sessions", receipt.Sessions)
@@ -104,7 +99,7 @@ func (a *app) printReceipt(receipt *pb.Receipt) error {
 			explainUnconfirmed(p, receipt)
 		}
 		if spared := keptRunning(receipt); spared > 0 {
-			p.linef("EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
+			p.tintedf(bad, "EXCEPT that %s will NOT be frozen by the deadline, because of on_disconnect: keep_running.", plural(spared, "session"))
 			p.linef("To stop those now, run `bulkhead node local pause` as root on their hosts.")
 		}
 		renderCaptures(p, receipt)
@@ -204,6 +199,16 @@ func headline(receipt *pb.Receipt) string {
 	}
 }
 
+func headlineTint(receipt *pb.Receipt) tint {
+	switch {
+	case !receipt.Confirmed:
+		return bad
+	case len(receipt.Remaining) > 0 || receipt.Action == api.ActionUnsupervise && len(receipt.Supervisions) > 0:
+		return notable
+	}
+	return good
+}
+
 func renderParties(p *page, receipt *pb.Receipt) {
 	if len(receipt.Parties) == 0 {
 		return
@@ -218,7 +223,7 @@ func renderParties(p *page, receipt *pb.Receipt) {
 	}
 	for _, party := range receipt.Parties {
 		if !party.Confirmed {
-			p.row(party.Kind+" "+party.Name, sessionsOf(party), formatUnconfirmed(receipt, party))
+			p.row(party.Kind+" "+party.Name, sessionsOf(party), tinted{bad, formatUnconfirmed(receipt, party)})
 		}
 	}
 }

@@ -78,7 +78,7 @@ func (a *app) restoreCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "restore FILE",
-		Short: "Make the first server of a fleet from a backup, in an empty directory",
+		Short: "Make the first server of a fleet from a backup, in an empty directory; offline",
 		Long: `Make the first server of a fleet from a backup, in an empty directory.
 Writes after the backup are lost, so the fleet comes up with every pool held, and with its tokens and
 claimable nodes and gateways suspended. No server of the old fleet may run again.`,
@@ -109,7 +109,7 @@ func (a *app) recoverCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "recover",
-		Short: "Make a stopped server the fleet's only one, after a quorum is lost for good",
+		Short: "Make a stopped server the fleet's only one, after a quorum is lost for good; offline",
 		Long: `Make a stopped server the fleet's only one, after a quorum is lost for good.
 It may lack the last writes, so the fleet comes up with every pool held, and with its tokens and claimable
 nodes and gateways suspended. No other server of the old fleet may run again. If several survive, compare them with
@@ -130,7 +130,7 @@ nodes and gateways suspended. No other server of the old fleet may run again. If
 			return a.printRecovery(recovery, summary)
 		},
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addRequiredYesFlag(cmd, &yes)
 	recoveryFlags(cmd, &recovery, "the one that it had")
 	return cmd
 }

@@ -73,11 +73,11 @@ if it is a pipe or a file. An interrupt stops the session, and a second one leav
 	flags.Var((*pairs)(&f.spec.Params), "param", "a value for {KEY} in the paths of tools (repeatable)")
 	flags.Var((*pairs)(&f.spec.Labels), "label", "a label to find the session by (repeatable)")
 	flags.VarP((*pairs)(&f.spec.Env), "env", "e", "an environment variable (repeatable)")
-	flags.StringVar(&f.spec.Traceparent, "traceparent", "", "the W3C traceparent for the session's audit events (default $TRACEPARENT)")
-	flags.StringArrayVar(&f.files, "file", nil, "write a small file before the command starts, as `LOCAL:GUEST` (repeatable)")
+	flags.StringVar(&f.spec.Traceparent, "traceparent", "", "the W3C traceparent for the session's audit events (default: $TRACEPARENT, if that is valid)")
+	flags.StringArrayVar(&f.files, "file", nil, "write a small file before the command starts, as `LOCAL:GUEST` (repeatable); the whole request is at most 256KiB")
 	flags.StringVar(&f.entrypoint, "entrypoint", "", "replace the image's entrypoint with this `program`; \"\" clears it")
 	flags.StringVar(&f.idempotencyKey, "idempotency-key", "", "a repeat with the same `key` gets the first run's sessions")
-	flags.IntVar(&f.count, "count", 1, "with -d, create `N` sessions, all or none")
+	flags.IntVar(&f.count, "count", 1, "with -d, create `N` sessions, all or none; at most 10000")
 	flags.BoolVarP(&f.detach, "detach", "d", false, "print the session's id and return")
 	f.addTo(cmd)
 	return cmd
@@ -213,12 +213,4 @@ func (a *app) requestStop(ctx context.Context, id string) {
 	if err != nil && ctx.Err() == nil && connect.CodeOf(err) != connect.CodeNotFound {
 		a.notef("cannot stop session %s: %s; try `bulkhead session stop %[1]s`", id, causeOf(err))
 	}
-}
-
-// causeOr prefers the reason that ctx ended to the error that followed from it.
-func causeOr(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
 }

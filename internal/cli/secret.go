@@ -23,21 +23,9 @@ func (a *app) secretCommand() *cobra.Command {
 		a.secretPutCommand(), a.secretListCommand(), a.secretDeleteCommand())
 }
 
-// sessionFlag refuses an empty id: an unset shell variable must not make a session's secret its whole tenant's.
-func sessionFlag(cmd *cobra.Command, session *string, usage string) *cobra.Command {
-	cmd.Flags().StringVar(session, "session", "", usage)
-	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
-		if cmd.Flags().Changed("session") && *session == "" {
-			return usagef("--session is empty")
-		}
-		return nil
-	}
-	return cmd
-}
-
 func (a *app) secretPutCommand() *cobra.Command {
 	var session string
-	return sessionFlag(&cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "put TENANT/NAME",
 		Short: "Add or replace a secret, with the value on stdin",
 		Long:  "Add or replace a secret, with the value on stdin.\nOne line ending at the end is dropped. On a terminal it asks, and does not show what is typed.",
@@ -60,7 +48,9 @@ func (a *app) secretPutCommand() *cobra.Command {
 			}
 			return a.print(secret, func(p *page) { p.linef("Stored %s, version %d", formatSecret(secret.Name, session), secret.Version) })
 		}),
-	}, &session, "make it this session's own, in place of its tenant's secret of that name")
+	}
+	cmd.Flags().StringVar(&session, "session", "", "make it this session's own, in place of its tenant's secret of that name")
+	return cmd
 }
 
 func (a *app) readSecret(ctx context.Context) (string, error) {
@@ -127,23 +117,21 @@ func (a *app) secretListCommand() *cobra.Command {
 		Example: "  bulkhead secret list acme",
 		Args:    takes("[TENANT]"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			secrets, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Secret, string, error) {
-				response, err := a.client.Secrets.ListSecrets(ctx, &pb.ListSecretsRequest{Tenant: strings.Join(args, ""), Session: session, PageSize: size, PageToken: token})
-				return response.GetSecrets(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Secrets.ListSecrets, &pb.ListSecretsRequest{Tenant: optional(args), Session: session}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListSecretsResponse{Secrets: secrets, NextPageToken: next}, func(p *page) {
+			return a.print(list, func(p *page) {
 				p.row("SECRET", "SESSION", "VERSION", "UPDATED", "BY")
-				for _, secret := range secrets {
+				for _, secret := range list.Secrets {
 					p.row(secret.Name, secret.Session, secret.Version, formatTime(secret.UpdatedAt), secret.UpdatedBy)
 				}
 			})
 		}),
 	}
 	addLimitFlag(cmd, &limit)
-	return sessionFlag(cmd, &session, "list this session's own, in place of the tenants'")
+	cmd.Flags().StringVar(&session, "session", "", "list this session's own, in place of the tenants'")
+	return cmd
 }
 
 func (a *app) secretDeleteCommand() *cobra.Command {
@@ -157,7 +145,7 @@ func (a *app) secretDeleteCommand() *cobra.Command {
 		Example: "  bulkhead secret delete acme/tickets-key",
 		Args:    takes("TENANT/NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete(formatSecret(args[0], session), yes); err != nil {
+			if err := a.confirm("Delete "+formatSecret(args[0], session), yes); err != nil {
 				return err
 			}
 			response, err := a.client.Secrets.DeleteSecret(ctx, &pb.DeleteSecretRequest{Name: args[0], Session: session})
@@ -167,6 +155,7 @@ func (a *app) secretDeleteCommand() *cobra.Command {
 			return a.print(response, func(p *page) { p.linef("Deleted %s", formatSecret(args[0], session)) })
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	return sessionFlag(cmd, &session, "delete this session's own, so that it has its tenant's again")
+	addYesFlag(cmd, &yes)
+	cmd.Flags().StringVar(&session, "session", "", "delete this session's own, so that it has its tenant's again")
+	return cmd
 }

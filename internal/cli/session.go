@@ -10,6 +10,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 )
 
 // exampleID stands for a session's id in examples, as `ID=$(bulkhead run -d ...)` would set it.
@@ -32,6 +33,8 @@ func (a *app) sessionListCommand() *cobra.Command {
 		Use:     "list",
 		Aliases: []string{"ls"},
 		Short:   "List sessions, oldest first",
+		Long: `List sessions, oldest first.
+Those that have ended are listed until they are pruned.`,
 		Example: `  bulkhead session list --pool acme/triage --state pending,running
   bulkhead session list --label job=nightly --watch --json`,
 		Args: takes(),
@@ -52,24 +55,22 @@ func (a *app) sessionListCommand() *cobra.Command {
 	flags.StringVar(&filter.Node, "node", "", "only sessions on this node")
 	flags.StringVar(&filter.Group, "group", "", "only sessions in this group")
 	flags.StringVar(&filter.User, "user", "", "only sessions that act for this user")
-	flags.StringSliceVar(&filter.States, "state", nil, "only sessions in one of these `states` (default all)")
+	flags.StringSliceVar(&filter.States, "state", nil, "only sessions in one of these `states` (default: all)")
 	flags.Var((*pairs)(&filter.Labels), "label", "only sessions with this label (repeatable)")
 	flags.BoolVarP(&watch, "watch", "w", false, "go on, and print each session again when it changes")
+	offer(cmd, "state", fleet.SessionStates...)
 	addLimitFlag(cmd, &limit)
 	return cmd
 }
 
 func (a *app) listSessions(ctx context.Context, filter *pb.SessionFilter, limit uint) error {
-	sessions, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Session, string, error) {
-		response, err := a.client.Sessions.ListSessions(ctx, &pb.ListSessionsRequest{Filter: filter, PageSize: size, PageToken: token})
-		return response.GetSessions(), response.GetNextPageToken(), err
-	})
+	list, err := fetchPages(ctx, a.client.Sessions.ListSessions, &pb.ListSessionsRequest{Filter: filter}, limit)
 	if err != nil {
 		return err
 	}
-	return a.print(&pb.ListSessionsResponse{Sessions: sessions, NextPageToken: next}, func(p *page) {
+	return a.print(list, func(p *page) {
 		p.row(sessionColumns...)
-		for _, session := range sessions {
+		for _, session := range list.Sessions {
 			p.row(sessionRow(session)...)
 		}
 	})
@@ -104,7 +105,7 @@ var sessionColumns = []any{"ID", "POOL", "STATE", "EXIT", "NODE", "CPUS", "AGE",
 
 func sessionRow(session *pb.Session) []any {
 	return []any{
-		session.Id, session.Pool, formatState(session), formatOptional(session.ExitCode, ""), session.Node,
+		session.Id, session.Pool, tinted{stateTints[session.State], formatState(session)}, formatOptional(session.ExitCode, ""), session.Node,
 		formatCPUs(session.Cpus), formatAge(session.CreatedAt), session.Reason,
 	}
 }
@@ -112,7 +113,7 @@ func sessionRow(session *pb.Session) []any {
 func (a *app) sessionShowCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "show ID",
-		Short:   "Show one session",
+		Short:   "Show one session, with the holds that cover it",
 		Example: "  bulkhead session show " + exampleID,
 		Args:    takes("ID"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
@@ -131,7 +132,7 @@ func (a *app) getSession(ctx context.Context, id string) (*pb.Session, error) {
 
 func renderSession(p *page, session *pb.Session) {
 	p.field("ID", session.Id)
-	p.field("State", session.State)
+	p.field("State", stateCell(session.State))
 	p.field("Parked", formatParked(session))
 	p.field("Exit code", formatOptional(session.ExitCode, ""))
 	p.field("Reason", session.Reason)
@@ -190,7 +191,7 @@ func formatOutcome(session *pb.Session) string {
 func (a *app) explainCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "explain ID",
-		Short:   "Say what keeps a session from being placed, or from waking",
+		Short:   "Say what keeps a session from being placed, from starting or from waking",
 		Example: "  bulkhead session explain " + exampleID,
 		Args:    takes("ID"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
@@ -204,7 +205,7 @@ func (a *app) explainCommand() *cobra.Command {
 }
 
 func renderExplanation(p *page, explanation *pb.Explanation) {
-	p.field("State", explanation.State)
+	p.field("State", stateCell(explanation.State))
 	p.field("Summary", explanation.Summary)
 	if explanation.State == api.SessionPending {
 		p.field("Nodes considered", explanation.NodesConsidered)

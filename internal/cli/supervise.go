@@ -1,19 +1,14 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"sync"
-	"time"
 
-	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
-	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 )
 
 func (a *app) superviseCommand() *cobra.Command {
@@ -40,10 +35,7 @@ func (a *app) supervisionVerb(action, short, more string) *cobra.Command {
 			if request.Scope.Name = args[0]; action == api.ActionUnsupervise {
 				call = a.client.Approvals.Unsupervise
 			}
-			receipt, err := call(ctx, request)
-			if connect.CodeOf(err) == connect.CodeUnavailable {
-				return fmt.Errorf("the %s was not acknowledged and may not have happened: %w", action, err)
-			}
+			receipt, err := a.order(ctx, action, call, request)
 			if err == nil {
 				err = a.settle(ctx, receipt, !noWait)
 			}
@@ -89,52 +81,5 @@ func explainUnconfirmedSupervision(p *page, receipt *pb.Receipt, owing map[strin
 		p.linef("An unconfirmed node may hand SVIDs to its guests until the deadline, when its lease has ended.")
 	default:
 		p.linef("An unconfirmed node gives its guests no SVIDs until it is back in contact.")
-	}
-}
-
-// explainedGuest says on stderr why a call into a guest takes long, if that is for want of an approval.
-type explainedGuest struct {
-	bulkheadv1connect.GuestServiceClient
-	app *app
-}
-
-func (g explainedGuest) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
-	defer g.app.startAwaitsApproval.Store(false)
-	defer g.app.explainApproval(ctx, request.Session, request.Process)()
-	return g.GuestServiceClient.StartProcess(ctx, request)
-}
-
-func (g explainedGuest) WriteStdin(ctx context.Context, request *pb.WriteStdinRequest) (*pb.WriteStdinResponse, error) {
-	defer g.app.explainApproval(ctx, request.Session, request.Process)()
-	return g.GuestServiceClient.WriteStdin(ctx, request)
-}
-
-// explainApproval asks the servers nothing unless the call turns out to be slow.
-func (a *app) explainApproval(ctx context.Context, session, process string) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var explaining sync.WaitGroup
-	explaining.Go(func() {
-		select {
-		case <-time.After(a.explainEvery):
-		case <-ctx.Done():
-			return
-		}
-		// If this fails and that lasts, the call itself fails and says why.
-		for update := range a.client.WatchApprovals(ctx, &pb.ApprovalFilter{Session: session}) {
-			asked, what := update.GetApproval(), "input"
-			if asked.GetState() != api.ApprovalPending || cmp.Or(asked.GetExec().GetProcess(), asked.GetInput().GetProcess()) != process {
-				continue
-			}
-			if asked.GetExec() != nil {
-				what = "command"
-				a.startAwaitsApproval.Store(true)
-			}
-			a.notef("pool %s is supervised, so this %s waits for approval until %s; someone else can run `bulkhead approval approve %s`",
-				asked.Pool, what, formatTime(asked.ExpiresAt), asked.Id)
-		}
-	})
-	return func() {
-		cancel()
-		explaining.Wait()
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync"
 
+	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
@@ -68,4 +69,19 @@ func (a *app) terminalSize() *pb.TerminalSize {
 		}
 	}
 	return &pb.TerminalSize{Rows: 24, Columns: 80}
+}
+
+func isTerminal(stream io.Writer) bool {
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
+// inForeground is false while a shell runs this process as a background job on that terminal.
+func inForeground(stream io.Writer) bool {
+	file, ok := stream.(*os.File)
+	if !ok {
+		return false
+	}
+	group, err := unix.IoctlGetUint32(int(file.Fd()), unix.TIOCGPGRP)
+	return err != nil || int(group) == unix.Getpgrp()
 }

@@ -17,8 +17,10 @@ import (
 
 func (a *app) timelineCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     "timeline ID",
-		Short:   "Show all that was seen of a session, from the call that made it to its end",
+		Use:   "timeline ID",
+		Short: "Show all that was seen of a session, from the call that made it to its end",
+		Long: `Show all that was seen of a session, from the call that made it to its end.
+That is all that the audit trail has of it, with the wider stops that covered it.`,
 		Example: "  bulkhead session timeline " + exampleID,
 		Args:    takes("ID"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
@@ -38,7 +40,7 @@ func (a *app) timelineCommand() *cobra.Command {
 
 // timeline adds to a session's own events the stops of wider scopes while it lived, which do not name it.
 func (a *app) timeline(ctx context.Context, id string) ([]*pb.AuditRecord, error) {
-	own, err := a.searchAudit(ctx, &pb.SearchAuditRequest{Session: id}, 0)
+	own, err := fetchPages(ctx, a.client.Audit.SearchAudit, &pb.SearchAuditRequest{Session: id}, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +58,7 @@ func (a *app) timeline(ctx context.Context, id string) ([]*pb.AuditRecord, error
 			lifetime.Until = timestamppb.New(event.GetTime().AsTime().Add(time.Nanosecond))
 		}
 	}
-	stops, err := a.searchAudit(ctx, lifetime, 0)
+	stops, err := fetchPages(ctx, a.client.Audit.SearchAudit, lifetime, 0)
 	tenant, _, _ := strings.Cut(pool, "/")
 	for _, record := range stops.GetRecords() {
 		e, writer := record.GetEvent(), chain.WriterOf(record.GetProducer())

@@ -3,15 +3,13 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 )
 
@@ -22,7 +20,7 @@ func (a *app) tokenCommand() *cobra.Command {
 
 func (a *app) tokenCreateCommand() *cobra.Command {
 	request := &pb.CreateTokenRequest{}
-	var ttl lifetime
+	var ttl time.Duration
 	cmd := &cobra.Command{
 		Use:   "create NAME --role ROLE",
 		Short: "Make a token, and print its secret once",
@@ -37,20 +35,17 @@ func (a *app) tokenCreateCommand() *cobra.Command {
   verifier      asks whether to accept identities, for a destination; needs --tenant`,
 		Example: `  bulkhead token create ci --role harness --pool acme/triage --ttl 7d
   bulkhead token create monitor --role stopper > monitor.token`,
-		Args: takes("NAME"),
+		Args:              takes("NAME"),
+		ValidArgsFunction: cobra.NoFileCompletions,
 		PreRunE: func(cmd *cobra.Command, args []string) error {
-			// An unset shell variable must not make a token for the whole fleet.
-			if cmd.Flags().Changed("tenant") && request.Tenant == "" {
-				return usagef("--tenant is empty")
-			}
-			if cmd.Flags().Changed("pool") && len(request.Pools) == 0 {
-				return usagef("--pool is empty")
+			if cmd.Flags().Changed("ttl") && ttl <= 0 {
+				return usagef("--ttl must be a positive duration, such as 12h or 90d")
 			}
 			return requires("role")(cmd, args)
 		},
 		RunE: a.online(func(ctx context.Context, args []string) error {
 			if request.Name = args[0]; ttl != 0 {
-				request.Ttl = durationpb.New(time.Duration(ttl))
+				request.Ttl = durationpb.New(ttl)
 			}
 			created, err := a.client.Tokens.CreateToken(ctx, request)
 			if err != nil {
@@ -64,32 +59,12 @@ func (a *app) tokenCreateCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&request.Role, "role", "", "operator, on-call, tenant-admin, harness, stopper, auditor or verifier")
+	offer(cmd, "role", api.RoleOperator, api.RoleOnCall, api.RoleTenantAdmin, api.RoleHarness, api.RoleStopper, api.RoleAuditor, api.RoleVerifier)
 	flags.StringVar(&request.Tenant, "tenant", "", "the `tenant` that it is confined to (default: that of its pools, or your own)")
 	flags.StringSliceVar(&request.Pools, "pool", nil, "a `TENANT/POOL` that it is confined to; may be repeated")
-	flags.Var(&ttl, "ttl", "how long it works, such as 12h or 90d (default 30d, at most 366d)")
+	flags.DurationVar(&ttl, "ttl", 0, "how long it works, such as 12h or 90d (default: 30d, at most 366d)")
 	return cmd
 }
-
-// lifetime is a flag for a positive duration that may also be written in days.
-type lifetime time.Duration
-
-func (l *lifetime) Set(text string) error {
-	if number, inDays := strings.CutSuffix(text, "d"); inDays {
-		if days, err := strconv.ParseUint(number, 10, 16); err == nil {
-			text = fmt.Sprintf("%dh", 24*days)
-		}
-	}
-	duration, err := time.ParseDuration(text)
-	if err != nil || duration <= 0 {
-		return errors.New("write a positive duration, such as 12h or 90d")
-	}
-	*l = lifetime(duration)
-	return nil
-}
-
-func (*lifetime) String() string { return "" }
-
-func (*lifetime) Type() string { return "duration" }
 
 func (a *app) tokenListCommand() *cobra.Command {
 	var limit uint
@@ -100,17 +75,14 @@ func (a *app) tokenListCommand() *cobra.Command {
 		Example: "  bulkhead token list",
 		Args:    takes(),
 		RunE: a.online(func(ctx context.Context, _ []string) error {
-			tokens, next, err := fetchPages(limit, func(size uint32, token string) ([]*pb.Token, string, error) {
-				response, err := a.client.Tokens.ListTokens(ctx, &pb.ListTokensRequest{PageSize: size, PageToken: token})
-				return response.GetTokens(), response.GetNextPageToken(), err
-			})
+			list, err := fetchPages(ctx, a.client.Tokens.ListTokens, &pb.ListTokensRequest{}, limit)
 			if err != nil {
 				return err
 			}
-			return a.print(&pb.ListTokensResponse{Tokens: tokens, NextPageToken: next}, func(p *page) {
+			return a.print(list, func(p *page) {
 				p.row("TOKEN", "ROLE", "STATE", "EXPIRES", "CREATED BY", "POOLS")
-				for _, token := range tokens {
-					p.row(token.Name, token.Role, token.State, formatExpiry(token), token.CreatedBy, strings.Join(token.Pools, ","))
+				for _, token := range list.Tokens {
+					p.row(token.Name, token.Role, stateCell(token.State), formatExpiry(token), token.CreatedBy, strings.Join(token.Pools, ","))
 				}
 			})
 		}),
@@ -129,7 +101,7 @@ func (a *app) tokenRevokeCommand() *cobra.Command {
 		Example: "  bulkhead token revoke acme/ci",
 		Args:    takes("NAME"),
 		RunE: a.online(func(ctx context.Context, args []string) error {
-			if err := a.confirmDelete("token "+args[0], yes); err != nil {
+			if err := a.confirm("Revoke token "+args[0], yes); err != nil {
 				return err
 			}
 			response, err := a.client.Tokens.RevokeToken(ctx, &pb.RevokeTokenRequest{Name: args[0]})
@@ -139,7 +111,7 @@ func (a *app) tokenRevokeCommand() *cobra.Command {
 			return a.print(response, func(p *page) { p.linef("Revoked token %s", args[0]) })
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	addYesFlag(cmd, &yes)
 	return cmd
 }
 
@@ -180,7 +152,7 @@ func (a *app) tokenWhoamiCommand() *cobra.Command {
 				p.field("Role", token.Role)
 				p.field("Tenant", token.Tenant)
 				p.field("Pools", strings.Join(token.Pools, ", "))
-				p.field("State", token.State)
+				p.field("State", stateCell(token.State))
 				p.field("Created by", token.CreatedBy)
 				p.field("Created", formatTime(token.CreatedAt))
 				p.field("Expires", formatExpiry(token))

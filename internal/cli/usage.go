@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,7 +56,7 @@ later. Records never change, and a cursor reads each once. --live shows the sess
 	flags.Var(moment{&q.request.Until}, "until", "only records written before this time, or before so long ago")
 	flags.StringVar(&q.request.Cursor, "cursor", "", "go on after the reading that ended with this `cursor`")
 	flags.StringVar(&q.cursorFile, "cursor-file", "", "take the cursor from this `file` if it exists, and put the next one there once all is printed")
-	flags.BoolVar(&q.request.SkipGap, "skip-gap", false, "go on though the cursor has missed records")
+	flags.BoolVar(&q.request.SkipGap, "skip-gap", false, "go on though the cursor has missed records, which is otherwise an error")
 	flags.BoolVar(&q.live, "live", false, "show what the sessions that have yet to end have used so far")
 	flags.BoolVar(&q.csv, "csv", false, "print CSV")
 	addLimitFlag(cmd, &q.limit)
@@ -75,14 +76,11 @@ func (q usageQuery) check(json bool) error {
 }
 
 func (a *app) listLiveUsage(ctx context.Context, q usageQuery) error {
-	records, next, err := fetchPages(q.limit, func(size uint32, token string) ([]*pb.UsageRecord, string, error) {
-		page, err := a.client.Usage.ListLiveUsage(ctx, &pb.ListLiveUsageRequest{Filter: q.request.Filter, PageSize: size, PageToken: token})
-		return page.GetRecords(), page.GetNextPageToken(), err
-	})
+	list, err := fetchPages(ctx, a.client.Usage.ListLiveUsage, &pb.ListLiveUsageRequest{Filter: q.request.Filter}, q.limit)
 	if err != nil {
 		return err
 	}
-	return a.printUsage(q, &pb.ListLiveUsageResponse{Records: records, NextPageToken: next}, records)
+	return a.printUsage(q, list, list.Records)
 }
 
 // listUsage prints nothing unless it has everything, and moves the cursor's file only once it has printed.
@@ -92,20 +90,15 @@ func (a *app) listUsage(ctx context.Context, q usageQuery) (err error) {
 			return err
 		}
 	}
-	list := &pb.ListUsageResponse{}
-	list.Records, _, err = fetchPages(q.limit, func(size uint32, _ string) ([]*pb.UsageRecord, string, error) {
-		q.request.PageSize = size
+	list := &pb.ListUsageResponse{More: true}
+	for list.More && nextPageSize(q.limit, len(list.Records)) > 0 {
+		q.request.PageSize = nextPageSize(q.limit, len(list.Records))
 		page, err := a.client.Usage.ListUsage(ctx, q.request)
-		if page.GetIncompleteUntil() != nil {
-			list.IncompleteUntil = page.IncompleteUntil
+		if err != nil {
+			return err
 		}
-		if list.Cursor, list.More, q.request.Cursor = page.GetCursor(), page.GetMore(), page.GetCursor(); !list.More {
-			return page.GetRecords(), "", err
-		}
-		return page.GetRecords(), list.Cursor, err
-	})
-	if err != nil {
-		return err
+		list.Records, list.IncompleteUntil = append(list.Records, page.Records...), cmp.Or(page.IncompleteUntil, list.IncompleteUntil)
+		list.Cursor, list.More, q.request.Cursor = page.Cursor, page.More, page.Cursor
 	}
 	if err := a.printUsage(q, list, list.Records); err != nil {
 		return err

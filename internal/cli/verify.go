@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spiffe/go-spiffe/v2/bundle/spiffebundle"
 
+	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/identity"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 )
@@ -22,9 +24,9 @@ func (a *app) verifyCommand() *cobra.Command {
 		Short: "Check an SVID as a destination would, and print its SPIFFE ID",
 		Long: `Check an SVID as a destination would, and print its SPIFFE ID.
 
-FILE, or else stdin, holds a PEM chain with --dest and a JWT with --audience. An SVID passes
-until it expires, even if its session has been paused or revoked since it was signed; 'identity
-introspect' knows of that.`,
+FILE, or else stdin, holds a PEM chain with --dest and a JWT with --audience. It exits 1 if that is refused.
+An SVID passes until it expires, at most five minutes after it was signed, even if its session has been
+paused or revoked since; "identity introspect" knows of that.`,
 		Example: `  bulkhead identity verify --tenant acme --dest tickets svid.pem
   bulkhead identity jwt "$ID" --dest tickets | bulkhead identity verify --tenant acme --audience https://tickets.example.test`,
 		Args:    takes("[FILE]"),
@@ -44,7 +46,7 @@ introspect' knows of that.`,
 	flags.StringVar(&f.tenant, "tenant", "", "the tenant that the session must belong to")
 	flags.StringVar(&f.destination, "dest", "", "the destination `name` that a PEM chain must be for")
 	flags.StringVar(&f.audience, "audience", "", "the origin `URL` that a JWT must be for")
-	flags.StringVar(&f.bundleFile, "bundle", "", "verify offline, against a `file` from 'identity bundle' (default the fleet's bundle)")
+	flags.StringVar(&f.bundleFile, "bundle", "", "verify offline, against a `file` from 'identity bundle' (default: the fleet's bundle)")
 	return cmd
 }
 
@@ -91,4 +93,36 @@ func (f verifyFlags) check(svid []byte, bundle *spiffebundle.Bundle) (identity.I
 	default:
 		return identity.VerifyJWT(string(svid), bundle, f.tenant, f.audience)
 	}
+}
+
+func (a *app) introspectCommand() *cobra.Command {
+	request := &pb.IntrospectRequest{}
+	cmd := &cobra.Command{
+		Use:   "introspect --dest TENANT/DESTINATION [FILE]",
+		Short: "Ask whether a destination should accept a JWT-SVID or a PEM chain just now",
+		Long: `Ask whether a destination should accept a JWT-SVID or a PEM chain just now.
+It reads FILE, or else stdin, and prints whose it is. It exits 1 if it is refused.`,
+		Example: "  bulkhead identity jwt " + exampleID + " --dest tickets | bulkhead identity introspect --dest acme/tickets",
+		Args:    takes("[FILE]"),
+		PreRunE: requires("dest"),
+		RunE: a.online(func(ctx context.Context, args []string) error {
+			svid, err := a.readSVID(args)
+			if err != nil {
+				return err
+			}
+			if request.Token = string(svid); strings.Contains(request.Token, "-----BEGIN") {
+				request.Token, request.Chain = "", string(svid)
+			}
+			verdict, err := a.client.Identity.Introspect(ctx, request)
+			if err != nil {
+				return err
+			}
+			if !verdict.Active {
+				return fmt.Errorf("it is refused: %s", verdict.Reason)
+			}
+			return a.print(verdict, func(p *page) { p.linef("%s", verdict.SpiffeId) })
+		}),
+	}
+	cmd.Flags().StringVar(&request.Destination, "dest", "", "the destination, as `TENANT/NAME`")
+	return cmd
 }

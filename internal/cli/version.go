@@ -15,11 +15,14 @@ func (a *app) versionCommand() *cobra.Command {
 		Example: "  bulkhead version",
 		Args:    takes(),
 		RunE: func(*cobra.Command, []string) error {
-			version := release.Version()
-			platform := runtime.GOOS + "/" + runtime.GOARCH
-			return a.print(map[string]string{"version": version, "go": runtime.Version(), "platform": platform}, func(p *page) {
-				p.linef("bulkhead %s %s %s", version, runtime.Version(), platform)
-			})
+			result := map[string]string{"version": release.Version(), "go": runtime.Version(), "platform": platform}
+			return a.print(result, func(p *page) { p.linef("%s", versionLine()) })
 		},
 	}
+}
+
+const platform = runtime.GOOS + "/" + runtime.GOARCH
+
+func versionLine() string {
+	return "bulkhead " + release.Version() + " " + runtime.Version() + " " + platform
 }

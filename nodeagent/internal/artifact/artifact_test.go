@@ -216,7 +216,7 @@ func TestAFullStoreCostsTheTenantThatHasMost(t *testing.T) {
 func TestOpeningSweepsWhatACrashLeft(t *testing.T) {
 	dir := t.TempDir()
 	e := openExporter(t, dir, Limits{Bytes: 10, Sessions: 4})
-	if got := e.Copy(t.Context(), assign("s-1", "a", "/out"), holding("eleven byte"))[0]; !strings.Contains(got.GetFailure(), "--artifact-store") {
+	if got := e.Copy(t.Context(), assign("s-1", "a", "/out"), holding("eleven byte"))[0]; !strings.Contains(got.GetFailure(), "--artifact-store-size") {
 		t.Errorf("what is larger than the store gave %v", got)
 	}
 	b, err := e.begin("s-2", "a")

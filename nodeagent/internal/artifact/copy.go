@@ -94,7 +94,7 @@ func failure(ctx context.Context, path, maxSize string, err error) *wire.Exporte
 	case errors.Is(err, archive.ErrLimit):
 		exported.Failure = "it has too many entries, or would take the session's artifacts over " + maxSize + "; export less, or raise the pool's max_size"
 	case errors.Is(err, errStoreFull):
-		exported.Failure = errStoreFull.Error() + "; raise its --artifact-store"
+		exported.Failure = errStoreFull.Error() + "; raise its --artifact-store-size"
 	case ctx.Err() != nil:
 		exported.Failure = "it was not copied: " + context.Cause(ctx).Error()
 	case errors.Is(err, errUnreachable):
