@@ -3,18 +3,16 @@ package main
 import (
 	"fmt"
 	"io"
-	"os"
-	"strings"
 	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 )
 
 // report prints each figure as soon as it is known.
 type report struct{ io.Writer }
 
 func (r report) heading(title string) {
-	load, _ := os.ReadFile("/proc/loadavg")
-	lastMinute, _, _ := strings.Cut(string(load), " ")
-	fmt.Fprintf(r, "\n%s (load average %s)\n", title, lastMinute)
+	fmt.Fprintf(r, "\n%s (load average %.2f)\n", title, measure.LoadAverage())
 }
 
 func (r report) figure(name, format string, args ...any) {
@@ -30,4 +28,4 @@ func round(d time.Duration) time.Duration {
 	return d.Round(100 * time.Microsecond)
 }
 
-func mib(bytes int64) string { return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20)) }
+func mib(bytes int64) string { return fmt.Sprintf("%.1f MiB", measure.MiB(bytes)) }

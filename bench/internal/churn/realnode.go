@@ -29,7 +29,7 @@ func withRealNode(ctx context.Context, b *measure.Bench, f *rig.Fleet, use func(
 	dir := filepath.Join(b.Dir, "real-node")
 	_, guestErr := b.Binary("bulkhead-guest")
 	binary, buildErr := b.Binary("bulkhead")
-	assets, pathErr := filepath.Abs("lib/bulkhead")
+	assets, pathErr := filepath.Abs(devfleet.Assets)
 	token, tokenErr := f.Client.Nodes.CreateJoinToken(ctx, &pb.CreateJoinTokenRequest{Partition: &pb.Partition{Sensitivity: realSensitivity, Tenancy: "shared"}})
 	if err := errors.Join(guestErr, buildErr, pathErr, tokenErr, os.WriteFile(dir+".token", []byte(token.GetToken()), 0o600)); err != nil {
 		return err

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/bench/internal/rig"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
@@ -73,15 +74,5 @@ func Listens(network, address string) func() error {
 func Until(ctx context.Context, check func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	for {
-		err := check()
-		if err == nil {
-			return nil
-		}
-		select {
-		case <-time.After(pollPeriod):
-		case <-ctx.Done():
-			return fmt.Errorf("%w (%w)", err, context.Cause(ctx))
-		}
-	}
+	return rig.Poll(ctx, pollPeriod, check)
 }

@@ -6,10 +6,7 @@ import (
 	"crypto/elliptic"
 	"crypto/rand"
 	"fmt"
-	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
@@ -58,7 +55,9 @@ func (r *rig) measureIssuer(ctx context.Context, name, action string, issue issu
 		}
 		var took time.Duration
 		spent, err := cpuDuring(map[string]int{server: pid}, func() (err error) {
-			if took, err = issueMany(ctx, issue, session, count); err != nil {
+			began := time.Now()
+			err = measure.Share(ctx, svidCallers, count, func(ctx context.Context, _ int) error { return issue(ctx, session) })
+			if took = time.Since(began); err != nil {
 				return err
 			}
 			return r.awaitRecords(ctx, "server", audit.KindIdentity, action, session, count)
@@ -71,22 +70,4 @@ func (r *rig) measureIssuer(ctx context.Context, name, action string, issue issu
 	r.Figure(rate)
 	r.Figure(cost)
 	return nil
-}
-
-func issueMany(ctx context.Context, issue issuer, session string, count int) (time.Duration, error) {
-	var begun atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	began := time.Now()
-	for range svidCallers {
-		group.Go(func() error {
-			for begun.Add(1) <= int64(count) {
-				if err := issue(ctx, session); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-	}
-	err := group.Wait()
-	return time.Since(began), err
 }

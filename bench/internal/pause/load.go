@@ -24,23 +24,13 @@ const (
 
 // withCreate gives use a function that creates one session, for the load's tenants and over its clients in turn.
 func (f *fleet) withCreate(ctx context.Context, use func(create func(context.Context) error) error) error {
-	var connected []*api.Client
-	for range clients {
-		client, err := f.NewClient()
-		if err != nil {
-			return err
-		}
-		defer client.Close()
-		if _, err := client.Servers.ListServers(ctx, &pb.ListServersRequest{}); err != nil {
-			return err
-		}
-		connected = append(connected, client)
-	}
 	var serial atomic.Int64
-	return use(func(ctx context.Context) error {
-		i := int(serial.Add(1))
-		_, err := connected[i%clients].Sessions.CreateSessions(ctx, &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{rig.SessionSpec(rig.PoolName(i))}})
-		return err
+	return f.WithClients(ctx, clients, func(connected []*api.Client) error {
+		return use(func(ctx context.Context) error {
+			i := int(serial.Add(1))
+			_, err := connected[i%clients].Sessions.CreateSessions(ctx, &pb.CreateSessionsRequest{Sessions: []*pb.SessionSpec{rig.SessionSpec(rig.PoolName(i))}})
+			return err
+		})
 	})
 }
 

@@ -25,19 +25,9 @@ func bulkhead(servers int, profileDir string) starter {
 			if err := founded.JoinNodes(ctx, size.nodes, coresPerNode, nil); err != nil {
 				return err
 			}
-			f := &bulkheadFleet{Fleet: founded, profileDir: profileDir}
-			for range size.clients {
-				client, err := f.NewClient()
-				if err != nil {
-					return err
-				}
-				defer client.Close()
-				if _, err := client.Servers.ListServers(ctx, &pb.ListServersRequest{}); err != nil {
-					return err
-				}
-				f.clients = append(f.clients, client)
-			}
-			return use(ctx, f)
+			return founded.WithClients(ctx, size.clients, func(clients []*api.Client) error {
+				return use(ctx, &bulkheadFleet{Fleet: founded, clients: clients, profileDir: profileDir})
+			})
 		})
 	}
 }

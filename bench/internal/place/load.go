@@ -6,10 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/bulkhead-fleet/bulkhead/bench/internal/measure"
 )
@@ -85,7 +82,7 @@ func (s *side) measure(ctx context.Context, b *measure.Bench, size sizes) error 
 				return err
 			}
 			r.single, err = timeBurst(ctx, fresh, "single", size.samples, size.singles, func() error {
-				return share(ctx, size.clients, size.singles, func(ctx context.Context, client int) error { return fresh.create(ctx, client, 1) })
+				return measure.Share(ctx, size.clients, size.singles, func(ctx context.Context, client int) error { return fresh.create(ctx, client, 1) })
 			})
 			return err
 		},
@@ -136,21 +133,6 @@ func timeEach(ctx context.Context, s scheduler, samples int) (p50, p99 time.Dura
 		return s.settle(ctx, samples)
 	})
 	return measure.Median(took), measure.Percentile(took, 99), err
-}
-
-// share has clients make so many calls between them, each as soon as its last has returned.
-func share(ctx context.Context, clients, calls int, call func(ctx context.Context, client int) error) error {
-	var taken atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	for client := range clients {
-		group.Go(func() (err error) {
-			for err == nil && taken.Add(1) <= int64(calls) {
-				err = call(ctx, client)
-			}
-			return err
-		})
-	}
-	return group.Wait()
 }
 
 // timeBurst times a create of count, on a scheduler that has placed so many already.

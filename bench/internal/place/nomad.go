@@ -39,7 +39,7 @@ func nomadOf(build rig.NomadBuild) starter {
 		}
 		defer agent.Kill()
 		c := &nomadCluster{NomadAgent: agent}
-		if err := c.awaitSigningKey(ctx); err != nil {
+		if err := agent.AwaitSigningKey(ctx); err != nil {
 			return err
 		}
 		if err := registerNomadNodes(ctx, agent.RPC, build.Version, size.nodes); err != nil {
@@ -57,16 +57,6 @@ func nomadOf(build rig.NomadBuild) starter {
 		}
 		return use(ctx, c)
 	}
-}
-
-// awaitSigningKey keeps the making of the key, without which nothing is placed, out of the timings.
-func (c *nomadCluster) awaitSigningKey(ctx context.Context) error {
-	return rig.Until(ctx, func() error {
-		if keys, _, err := c.API.Keyring().List(nil); len(keys) == 0 {
-			return errors.Join(errors.New("the server has no signing key"), err)
-		}
-		return nil
-	})
 }
 
 func (c *nomadCluster) register(ctx context.Context, client, count int) (id string, _ error) {

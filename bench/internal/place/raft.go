@@ -38,7 +38,7 @@ func measureBareRaft(ctx context.Context, b *measure.Bench, size sizes) error {
 				took[i] = time.Since(began)
 			}
 			began := time.Now()
-			err := share(ctx, size.clients, 2*size.bulk, func(context.Context, int) error { return commit() })
+			err := measure.Share(ctx, size.clients, 2*size.bulk, func(context.Context, int) error { return commit() })
 			rate.Runs = append(rate.Runs, float64(2*size.bulk)/time.Since(began).Seconds())
 			latency.Runs = append(latency.Runs, measure.Milliseconds(measure.Median(took)))
 			return err

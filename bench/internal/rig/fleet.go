@@ -105,12 +105,28 @@ func (f *Fleet) connect(caFile, tokenFile string) error {
 		return err
 	}
 	f.root, f.token = certificates[0], string(token)
-	f.Client, err = f.NewClient()
+	f.Client, err = f.newClient()
 	return err
 }
 
-// NewClient returns another client of the operator's, with connections of its own.
-func (f *Fleet) NewClient() (*api.Client, error) {
+// WithClients lends use more clients of the operator's, each with an open connection of its own.
+func (f *Fleet) WithClients(ctx context.Context, count int, use func([]*api.Client) error) error {
+	var clients []*api.Client
+	for range count {
+		client, err := f.newClient()
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		if _, err := client.Servers.ListServers(ctx, &pb.ListServersRequest{}); err != nil {
+			return err
+		}
+		clients = append(clients, client)
+	}
+	return use(clients)
+}
+
+func (f *Fleet) newClient() (*api.Client, error) {
 	roots := x509.NewCertPool()
 	roots.AddCert(f.root)
 	return api.NewClient(api.Config{Addrs: f.Addresses(), Token: f.token, RootCAs: roots, RetryFor: 2 * time.Minute})

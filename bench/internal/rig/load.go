@@ -67,7 +67,7 @@ func (f *Fleet) Submit(ctx context.Context, request *pb.CreateSessionsRequest) e
 	return SlowlyUntil(ctx, func() error {
 		_, err := f.Client.Sessions.CreateSessions(ctx, request)
 		if err != nil && api.RefusalOf(err).GetReason() != api.RefusalRateLimited {
-			return Hopeless(err)
+			return hopeless{err}
 		}
 		return err
 	})

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 
@@ -81,4 +82,16 @@ func (a *NomadAgent) LiveHeap(ctx context.Context) (int64, error) {
 // NewClient returns a client that keeps a connection of its own alive.
 func (a *NomadAgent) NewClient() (*nomad.Client, error) {
 	return nomad.NewClient(&nomad.Config{Address: a.HTTP, HttpClient: &http.Client{Transport: &http.Transport{DisableCompression: true}}})
+}
+
+// AwaitSigningKey keeps the making of the key, without which nothing is placed, out of the timings.
+func (a *NomadAgent) AwaitSigningKey(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Minute)
+	defer cancel()
+	return a.until(ctx, func() error {
+		if keys, _, err := a.API.Keyring().List(nil); len(keys) == 0 {
+			return errors.Join(errors.New("the server has no signing key"), err)
+		}
+		return nil
+	})
 }

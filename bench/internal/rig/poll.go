@@ -7,12 +7,10 @@ import (
 	"time"
 )
 
+// hopeless marks a failure that waiting will not mend.
 type hopeless struct{ error }
 
-// Hopeless marks a failure that waiting will not mend.
-func Hopeless(err error) error { return hopeless{err} }
-
-// Until repeats check every 20 ms until it passes, or is Hopeless.
+// Until repeats check every 20 ms until it passes, or is hopeless.
 func Until(ctx context.Context, check func() error) error {
 	return Poll(ctx, 20*time.Millisecond, check)
 }

@@ -61,7 +61,7 @@ func (p *process) until(ctx context.Context, check func() error) error {
 	return Until(ctx, func() error {
 		select {
 		case <-p.exited:
-			return Hopeless(fmt.Errorf("the process has exited; see %s", p.logFile))
+			return hopeless{fmt.Errorf("the process has exited; see %s", p.logFile)}
 		default:
 			return check()
 		}

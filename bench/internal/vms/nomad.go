@@ -60,13 +60,7 @@ func timeSignals(ctx context.Context, b *measure.Bench, build rig.NomadBuild, co
 		return none, err
 	}
 	defer server.Kill()
-	err = devfleet.Until(ctx, func() error {
-		if keys, _, err := server.API.Keyring().List(nil); len(keys) == 0 {
-			return errors.Join(errors.New("the server has no signing key"), err)
-		}
-		return nil
-	})
-	if err != nil {
+	if err := server.AwaitSigningKey(ctx); err != nil {
 		return none, err
 	}
 	client, err := rig.StartNomad(ctx, build, filepath.Join(dir, "client"), clientPort, nomadtest.ClientConfig(server.RPC, "raw_exec")+rawExec)
