@@ -25,9 +25,6 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
-// callTimeout bounds one attempt to register, to report or to get an SVID.
-const callTimeout = 10 * time.Second
-
 // lastWords is how long a gateway that is stopping ships its audit trail. Its next start ships the rest.
 const lastWords = time.Second
 
@@ -149,7 +146,7 @@ func (g *gateway) serve(ctx context.Context) error {
 // holdLease registers first, so that no node is sent to the address of an earlier life.
 func (g *gateway) holdLease(ctx context.Context) error {
 	offer := &wire.RegisterRequest{Address: cmp.Or(g.Advertise, g.Listener.Addr().String())}
-	err := retry(ctx, g.Log, "register", func(ctx context.Context) error {
+	err := lease.RetryCall(ctx, g.Log, "register", func(ctx context.Context) error {
 		_, err := g.uplink.Sync.Register(ctx, offer)
 		return err
 	})

@@ -128,7 +128,7 @@ func (h *holder) keepReporting(ctx context.Context, servers wireconnect.SyncServ
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		err := retry(ctx, h.log, "report", func(ctx context.Context) error {
+		err := lease.RetryCall(ctx, h.log, "report", func(ctx context.Context) error {
 			_, err := servers.Report(ctx, &wire.ReportRequest{Progress: h.progress()})
 			return err
 		})
@@ -137,12 +137,4 @@ func (h *holder) keepReporting(ctx context.Context, servers wireconnect.SyncServ
 		}
 		time.Sleep(reportPause)
 	}
-}
-
-func retry(ctx context.Context, log zerolog.Logger, action string, attempt func(context.Context) error) error {
-	return lease.Retry(ctx, log, action, func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-		return attempt(ctx)
-	})
 }

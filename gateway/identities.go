@@ -11,6 +11,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/pki"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
@@ -128,7 +129,7 @@ func (i *identities) get(ctx context.Context, session string, key svidKey, fetch
 		}
 		i.svids[session][key] = entry
 		go func() {
-			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lease.CallTimeout)
 			defer cancel()
 			entry.err = fetch(ctx, entry)
 			close(entry.ready)

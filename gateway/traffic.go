@@ -8,6 +8,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/lease"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -67,7 +68,7 @@ func (r *trafficReporter) flush(ctx context.Context) error {
 			r.sequence++
 			r.unanswered = &wire.TrafficReport{Mark: &wire.TrafficMark{Run: r.run, Sequence: r.sequence}, Sessions: sessions}
 		}
-		err := retry(ctx, r.log, "report traffic", func(ctx context.Context) error {
+		err := lease.RetryCall(ctx, r.log, "report traffic", func(ctx context.Context) error {
 			_, err := r.send(ctx, &wire.ReportRequest{Traffic: r.unanswered})
 			return err
 		})

@@ -8,12 +8,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
-const (
-	// callTimeout bounds one attempt to register or report.
-	callTimeout = 10 * time.Second
-	// reofferPeriod is how often an offer that the servers did not accept is made again.
-	reofferPeriod = 30 * time.Second
-)
+// reofferPeriod is how often an offer that the servers did not accept is made again.
+const reofferPeriod = 30 * time.Second
 
 // teller keeps the servers told of what the node offers, and of what has become of its sessions.
 type teller struct {
@@ -76,9 +72,5 @@ func (t *teller) register(ctx context.Context) error {
 }
 
 func (a *agent) retry(ctx context.Context, action string, attempt func(context.Context) error) error {
-	return lease.Retry(ctx, a.Log, action, func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-		return attempt(ctx)
-	})
+	return lease.RetryCall(ctx, a.Log, action, attempt)
 }

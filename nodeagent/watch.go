@@ -16,8 +16,9 @@ import (
 
 const (
 	// cpuPeriod is short because the kernel moves a VM whose CPUs have all gone onto other cores.
-	cpuPeriod    = 100 * time.Millisecond
-	healthPeriod = time.Second
+	cpuPeriod     = 100 * time.Millisecond
+	healthPeriod  = time.Second
+	healthTimeout = 10 * time.Second
 )
 
 func every(ctx context.Context, period time.Duration, do func()) error {
@@ -35,7 +36,7 @@ func every(ctx context.Context, period time.Duration, do func()) error {
 
 // checkHealth keeps new work away while a promise cannot hold here. Running sessions carry on.
 func (a *agent) checkHealth(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
 	a.reconciler.SetProblem(errors.Join(doctor.Blockers(doctor.Config{Runtime: a.Runtime, DataDir: a.layout.data}), a.checkRuntime(ctx)))
 }

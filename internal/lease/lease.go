@@ -16,8 +16,12 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/wire/wireconnect"
 )
 
-// freshOutage is how long a stream must have lasted for its end to count as a new failure.
-const freshOutage = 30 * time.Second
+const (
+	// freshOutage is how long a stream must have lasted for its end to count as a new failure.
+	freshOutage = 30 * time.Second
+	// CallTimeout bounds one attempt at a call to the servers.
+	CallTimeout = 10 * time.Second
+)
 
 // Holder is whatever enforces the state: a node, or a gateway.
 type Holder interface {
@@ -90,4 +94,13 @@ func Retry(ctx context.Context, log zerolog.Logger, action string, attempt func(
 			return err
 		}
 	}
+}
+
+// RetryCall is Retry that gives each attempt CallTimeout.
+func RetryCall(ctx context.Context, log zerolog.Logger, action string, attempt func(context.Context) error) error {
+	return Retry(ctx, log, action, func(ctx context.Context) error {
+		ctx, cancel := context.WithTimeout(ctx, CallTimeout)
+		defer cancel()
+		return attempt(ctx)
+	})
 }

@@ -12,7 +12,6 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
-	"time"
 
 	"connectrpc.com/connect"
 	"github.com/rs/zerolog"
@@ -32,8 +31,6 @@ const (
 	Runtime = "simulated"
 	// nowhere is the node's address. It has no guests to serve, and nothing can listen on port 0.
 	nowhere = "127.0.0.1:0"
-	// callTimeout bounds one attempt to join, register or report, as it does on a real node.
-	callTimeout = 10 * time.Second
 )
 
 // Config describes a simulated node.
@@ -78,7 +75,7 @@ func Join(ctx context.Context, config Config) (*Node, error) {
 
 	n := &Node{config: config, sessions: newSessions(config)}
 	var refusal error
-	err = n.retry(ctx, "join", func(ctx context.Context) error {
+	err = lease.RetryCall(ctx, n.config.Log, "join", func(ctx context.Context) error {
 		response, err := servers.Join(ctx, &wire.JoinRequest{Token: config.JoinToken, Name: config.Name, Csr: csr})
 		if code := connect.CodeOf(err); connect.IsWireError(err) && code != connect.CodeUnavailable && code != connect.CodeDeadlineExceeded {
 			refusal = err
@@ -131,7 +128,7 @@ func (n *Node) run(ctx context.Context, servers wireconnect.SyncServiceClient) e
 func (n *Node) register(ctx context.Context, servers wireconnect.SyncServiceClient) error {
 	offer := &wire.RegisterRequest{Address: nowhere, Runtime: Runtime, Isolation: n.config.Isolation, Capacity: n.config.Topology.capacity()}
 	var problem string
-	err := n.retry(ctx, "register", func(ctx context.Context) error {
+	err := lease.RetryCall(ctx, n.config.Log, "register", func(ctx context.Context) error {
 		response, err := servers.Register(ctx, offer)
 		problem = response.GetProblem()
 		return err
@@ -149,7 +146,7 @@ func (n *Node) keepReporting(ctx context.Context, servers wireconnect.SyncServic
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		err := n.retry(ctx, "report", func(ctx context.Context) error {
+		err := lease.RetryCall(ctx, n.config.Log, "report", func(ctx context.Context) error {
 			_, err := servers.Report(ctx, n.sessions.report())
 			return err
 		})
@@ -157,14 +154,6 @@ func (n *Node) keepReporting(ctx context.Context, servers wireconnect.SyncServic
 			return err
 		}
 	}
-}
-
-func (n *Node) retry(ctx context.Context, action string, attempt func(context.Context) error) error {
-	return lease.Retry(ctx, n.config.Log, action, func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-		return attempt(ctx)
-	})
 }
 
 // Exit finishes a running session's command, which otherwise runs until it is stopped.
