@@ -19,10 +19,10 @@ import (
 	"unicode"
 
 	"github.com/klauspost/compress/zstd"
-	"golang.org/x/sys/unix"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
@@ -172,12 +172,12 @@ func (x *extraction) write(extent *pb.CaptureExtent) error {
 }
 
 func (x *extraction) checkFreeSpace() error {
-	var disk unix.Statfs_t
-	if err := unix.Statfs(x.dir, &disk); err != nil {
-		return &fs.PathError{Op: "statfs", Path: x.dir, Err: err}
+	disk, err := host.ReadDisk(x.dir)
+	if err != nil {
+		return err
 	}
 	// Some network file systems give no size at all.
-	if disk.Blocks > 0 && int64(disk.Bavail)*disk.Bsize < int64(spareDiskBytes+len(x.buffer)) {
+	if disk.Bytes > 0 && disk.FreeBytes < uint64(spareDiskBytes+len(x.buffer)) {
 		return fmt.Errorf("the disk of %s would have less than %d MiB left; free some, or name a directory on another", x.dir, spareDiskBytes>>20)
 	}
 	return nil

@@ -1,4 +1,4 @@
-// Package host reads what the kernel says about the machine: its CPUs and memory, which CPUs a
+// Package host reads what the kernel says about the machine: its CPUs, memory and disks, which CPUs a
 // thread may use, and the time since boot.
 package host
 

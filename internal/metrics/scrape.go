@@ -4,8 +4,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/release"
 )
 
@@ -78,12 +78,12 @@ func (s Scrape) Counts(name, help, label string, words []string, counts map[stri
 
 // Disk adds the room on the file system of a data directory, if that exists yet.
 func (s Scrape) Disk(dir string) {
-	var disk unix.Statfs_t
-	if unix.Statfs(dir, &disk) != nil {
+	disk, err := host.ReadDisk(dir)
+	if err != nil {
 		return
 	}
-	s.Gauge("disk_free_bytes", "Space left on the data directory's file system, without what is kept for root.", float64(disk.Bavail)*float64(disk.Bsize))
-	s.Gauge("disk_size_bytes", "Size of the data directory's file system.", float64(disk.Blocks)*float64(disk.Bsize))
+	s.Gauge("disk_free_bytes", "Space left on the data directory's file system, without what is kept for root.", float64(disk.FreeBytes))
+	s.Gauge("disk_size_bytes", "Size of the data directory's file system.", float64(disk.Bytes))
 }
 
 func build(s Scrape) {

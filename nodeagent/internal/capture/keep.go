@@ -7,7 +7,6 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/encoding/protodelim"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -16,6 +15,7 @@ import (
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/reconcile"
@@ -110,7 +110,7 @@ func (s *Store) attempt(ctx context.Context, from reconcile.Freezer, assignment 
 
 	written := 0
 	manifest, err := take(ctx, session, func(chunk *pb.CaptureChunk) error {
-		if err := s.checkRoom(file, written, proto.Size(chunk)); err != nil {
+		if err := s.checkRoom(file.Name(), written, proto.Size(chunk)); err != nil {
 			return err
 		}
 		n, err := protodelim.MarshalTo(file, chunk)
@@ -136,22 +136,21 @@ func (s *Store) attempt(ctx context.Context, from reconcile.Freezer, assignment 
 }
 
 // checkRoom says whether a capture of which so much is written may grow by more.
-func (s *Store) checkRoom(file *os.File, written, more int) error {
+func (s *Store) checkRoom(path string, written, more int) error {
 	s.mu.Lock()
 	used, count := written, len(s.kept)
 	for _, k := range s.kept {
 		used += int(k.GetEvidence().GetStoredBytes())
 	}
 	s.mu.Unlock()
-	var disk unix.Statfs_t
-	switch err := unix.Fstatfs(int(file.Fd()), &disk); {
+	switch disk, err := host.ReadDisk(path); {
 	case err != nil:
-		return os.NewSyscallError("statfs", err)
+		return err
 	case count >= maxKept:
 		return fmt.Errorf("the node keeps %d captures already; delete some with `bulkhead evidence delete`", maxKept)
 	case used+more > s.Limits.Bytes:
 		return fmt.Errorf("it does not fit in the node's %s for evidence; free some with `bulkhead evidence delete`, or raise --evidence-size", fleet.FormatSize(s.Limits.Bytes>>20))
-	case int64(disk.Bavail)*disk.Bsize < int64(spareDiskBytes+more):
+	case disk.FreeBytes < uint64(spareDiskBytes+more):
 		return fmt.Errorf("the node's disk would have less than %s left; free some", fleet.FormatSize(spareDiskBytes>>20))
 	}
 	return nil

@@ -5,7 +5,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
 const (
@@ -23,32 +23,31 @@ func (c Config) dataDir() Finding {
 	if err != nil {
 		return unchecked(err)
 	}
-	var disk unix.Statfs_t
-	at := dir
-	for err = unix.Statfs(at, &disk); errors.Is(err, unix.ENOENT) && at != "/"; err = unix.Statfs(at, &disk) {
+	disk, err := host.ReadDisk(dir)
+	for at := dir; errors.Is(err, os.ErrNotExist) && at != "/"; disk, err = host.ReadDisk(at) {
 		at = filepath.Dir(at)
 	}
 	switch {
 	case errors.Is(err, os.ErrPermission):
-		return unchecked(&os.PathError{Op: "statfs", Path: at, Err: err})
+		return unchecked(err)
 	case err != nil:
-		return failf("cannot use the data directory %s: %v", dir, err).fix("repair its disk, or choose another --data-dir")
+		return failf("cannot use the data directory %s: %v", dir, errors.Unwrap(err)).fix("repair its disk, or choose another --data-dir")
 	}
 	return judgeDisk(dir, disk)
 }
 
 // judgeDisk leaves the free amount out of a failure, so that a node's reason changes only with its state.
-func judgeDisk(dir string, disk unix.Statfs_t) Finding {
-	freeMiB := disk.Bavail * uint64(disk.Bsize) >> 20
+func judgeDisk(dir string, disk host.Disk) Finding {
+	freeMiB := disk.FreeBytes >> 20
 	switch {
-	case disk.Flags&unix.ST_RDONLY != 0:
+	case disk.ReadOnly:
 		return failf("the data directory %s is read-only", dir).fix("look for disk errors in dmesg, and mount it read-write")
-	// A file system that states no total, such as ramfs for blocks or btrfs for inodes, has no such limit.
-	case disk.Blocks > 0 && freeMiB < minFreeMiB:
+	// A file system that states no total has no such limit.
+	case disk.Bytes > 0 && freeMiB < minFreeMiB:
 		return failf("the data directory %s has less than %d MiB free", dir, minFreeMiB).fix("free some space, or grow its disk")
-	case disk.Files > 0 && disk.Ffree < minFreeInodes:
+	case disk.Inodes > 0 && disk.FreeInodes < minFreeInodes:
 		return failf("the data directory %s has fewer than %d inodes free", dir, minFreeInodes).fix("remove some files, or grow its disk")
-	case disk.Type == unix.TMPFS_MAGIC || disk.Type == unix.RAMFS_MAGIC:
+	case disk.InMemory:
 		return warnf("%s is in memory, so what a guest writes counts against its memory limit, and a reboot loses the node's key", dir).
 			fix("choose a --data-dir on a disk")
 	case freeMiB < lowFreeMiB:

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
@@ -242,19 +243,18 @@ func TestKVM(t *testing.T) {
 
 func TestDisk(t *testing.T) {
 	for _, test := range []struct {
-		disk   unix.Statfs_t
+		disk   host.Disk
 		status Status
 		part   string
 	}{
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: lowFreeMiB}, OK, "10 GiB"},
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: minFreeMiB}, Warn, "only 256 MiB"},
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: minFreeMiB - 1}, Fail, "less than 256 MiB"},
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: lowFreeMiB, Files: 1 << 20, Ffree: minFreeInodes - 1}, Fail, "inodes"},
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: lowFreeMiB, Flags: unix.ST_RDONLY}, Fail, "read-only"},
-		{unix.Statfs_t{Blocks: 1 << 20, Bavail: lowFreeMiB, Type: unix.TMPFS_MAGIC}, Warn, "in memory"},
-		{unix.Statfs_t{Type: unix.RAMFS_MAGIC}, Warn, "in memory"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: lowFreeMiB << 20}, OK, "10 GiB"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: minFreeMiB << 20}, Warn, "only 256 MiB"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: minFreeMiB<<20 - 1}, Fail, "less than 256 MiB"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: lowFreeMiB << 20, Inodes: 1 << 20, FreeInodes: minFreeInodes - 1}, Fail, "inodes"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: lowFreeMiB << 20, ReadOnly: true}, Fail, "read-only"},
+		{host.Disk{Bytes: 1 << 40, FreeBytes: lowFreeMiB << 20, InMemory: true}, Warn, "in memory"},
+		{host.Disk{InMemory: true}, Warn, "in memory"},
 	} {
-		test.disk.Bsize = 1 << 20
 		want(t, judgeDisk("/data", test.disk), test.status, test.part)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/cgroup"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/gate"
 )
@@ -79,8 +80,7 @@ func NewHost(config Config) (*Host, error) {
 	if err != nil {
 		return nil, errors.Join(err, h.Close())
 	}
-	var disk unix.Statfs_t
-	if unix.Statfs(config.StateDir, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
+	if disk, _ := host.ReadDisk(config.StateDir); disk.InMemory {
 		config.Log.Warn().Str("dir", config.StateDir).
 			Msg("the state directory is in memory, so what a guest writes counts against its memory limit; move it to a disk")
 	}
