@@ -8,6 +8,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
 
 const (
@@ -47,8 +49,8 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener, own func() *tl
 	}()
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 	running.Go(func() { _ = p.guests.Serve(p.handoff) }) // It ends only by Close or Shutdown.
-	running.Go(func() { every(ctx, sweepEvery, p.sweep) })
-	running.Go(func() { every(ctx, reportEvery, p.events.reportDropped) })
+	running.Go(func() { transport.Every(ctx, sweepEvery, p.sweep) })
+	running.Go(func() { transport.Every(ctx, reportEvery, p.events.reportDropped) })
 
 	for {
 		conn, err := listener.Accept()
@@ -62,19 +64,6 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener, own func() *tl
 		default: // Such as a lack of file descriptors, which passes.
 			p.events.record(Event{Kind: KindFault, Cause: err.Error()})
 			time.Sleep(acceptPause)
-		}
-	}
-}
-
-func every(ctx context.Context, period time.Duration, do func()) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			do()
 		}
 	}
 }
@@ -113,10 +102,8 @@ func (p *Proxy) Drain(ctx context.Context) error {
 
 func waitFor(ctx context.Context, done func() bool) bool {
 	for !done() {
-		select {
-		case <-ctx.Done():
+		if !transport.Sleep(ctx, drainPoll) {
 			return false
-		case <-time.After(drainPoll):
 		}
 	}
 	return true

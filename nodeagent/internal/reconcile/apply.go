@@ -1,11 +1,10 @@
 package reconcile
 
 import (
-	"time"
-
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -79,9 +78,6 @@ func (r *Reconciler) keepPosition(tried *wire.Position) {
 			r.Log.Warn().Err(err).Msg("cannot record how far the node has followed")
 		}
 		// A busy node writes it no more often than this.
-		select {
-		case <-time.After(positionPeriod):
-		case <-r.lifetime.Done():
-		}
+		transport.Sleep(r.lifetime, positionPeriod)
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/local"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/spool"
@@ -137,9 +138,9 @@ func New(ctx context.Context, config Config) (r *Reconciler, seen *wire.Position
 	}
 	r.seen, r.accounted = seen, host.Uptime()
 	r.converge()
-	r.workers.Go(func() { r.every(func() { r.update(func() {}) }) })
+	r.workers.Go(func() { transport.Every(r.lifetime, period, func() { r.update(func() {}) }) })
 	r.workers.Go(r.watchLease)
-	r.workers.Go(func() { r.every(r.readLocalHolds) })
+	r.workers.Go(func() { transport.Every(r.lifetime, period, r.readLocalHolds) })
 	r.workers.Go(r.keepWatchdogTold)
 	r.workers.Go(func() { r.keepPosition(seen) })
 	return r, seen, nil
@@ -160,19 +161,6 @@ func (r *Reconciler) sweep(ctx context.Context, runs []*wire.Run) error {
 		}
 	}
 	return err
-}
-
-func (r *Reconciler) every(do func()) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			do()
-		case <-r.lifetime.Done():
-			return
-		}
-	}
 }
 
 // Close stops managing the VMs and leaves them to the watchdog, and to the next process.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 )
 
@@ -46,10 +46,7 @@ func (w *worker) awaitWake(ctx context.Context) error {
 			return w.sit(next)
 		}
 		warn.Do(func() { w.note(err, "wake the session yet") })
-		select {
-		case <-time.After(period):
-		case <-ctx.Done():
-		}
+		transport.Sleep(ctx, period)
 		// Ending the turn unused has the servers choose again. One of its cores may have gone offline.
 		if w.pool.Parks(w.assignment.GetSpec()) {
 			w.r.update(func() {

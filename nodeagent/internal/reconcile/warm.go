@@ -8,6 +8,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/crashpoint"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
@@ -66,10 +67,7 @@ func (w *worker) rehearse(booting context.Context, machine *vm.VM) {
 		w.note(err, "rehearse a start")
 	}
 	if machine.Isolation() != vm.Process {
-		select {
-		case <-time.After(settleTime):
-		case <-ctx.Done():
-		}
+		transport.Sleep(ctx, settleTime)
 	}
 }
 
