@@ -122,8 +122,8 @@ func TestMonitoring(t *testing.T) {
 func TestEachAlertHasARunbook(t *testing.T) {
 	f := &fleet{t: t}
 	anchors := map[string]bool{}
-	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(f.read(testkit.RepoPath(t, "docs", "operations.md")), -1) {
-		anchors["docs/operations.md#"+strings.NewReplacer(" ", "-", "'", "").Replace(strings.ToLower(heading[1]))] = true
+	for _, anchor := range anchorsOf(f.read(testkit.RepoPath(t, "docs", "operations.md"))) {
+		anchors["docs/operations.md#"+anchor] = true
 	}
 	alerts := strings.Split(f.read(testkit.RepoPath(t, "deploy", "prometheus", "alerts.yml")), "- alert: ")[1:]
 	if len(alerts) == 0 {
