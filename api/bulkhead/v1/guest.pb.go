@@ -42,7 +42,7 @@ type StartProcessRequest struct {
 	Terminal *TerminalSize `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	// The guest kills the process's group after this long. A pause counts for at most a second.
 	Timeout *durationpb.Duration `protobuf:"bytes,9,opt,name=timeout,proto3" json:"timeout,omitempty"`
-	// Once a reader has come and gone, old output is dropped where the process would wait for the next reader.
+	// While nobody is attached, drop old output and do not make the process wait. Its first reader has 10s to come.
 	DropUnread    bool `protobuf:"varint,10,opt,name=drop_unread,json=dropUnread,proto3" json:"drop_unread,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -107,7 +107,7 @@ type Process struct {
 	Terminal *Size `json:"terminal,omitzero"`
 	// Timeout, unless it is zero, is how long the process may run before its group is killed.
 	Timeout time.Duration `json:"timeout,omitzero"`
-	// DropUnread keeps the process from waiting for a reader, once one has come and gone.
+	// DropUnread keeps the process from waiting for a reader who is not there, except briefly for the first.
 	DropUnread bool `json:"drop_unread,omitzero"`
 }
 

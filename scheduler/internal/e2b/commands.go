@@ -62,7 +62,7 @@ func (e *endpoint) startCommand(ctx context.Context, request *startRequest, stre
 	if err != nil {
 		return err
 	}
-	return e.follow(ctx, &pb.Process{Id: started.GetProcess(), Pid: started.GetPid(), Terminal: request.PTY != nil}, stream)
+	return e.follow(ctx, &pb.Process{Id: started.GetProcess(), Pid: started.GetPid(), Terminal: request.PTY != nil}, true, stream)
 }
 
 func (e *endpoint) connectToCommand(ctx context.Context, request *selection, stream *connect.ServerStream[commandEvent]) error {
@@ -70,7 +70,7 @@ func (e *endpoint) connectToCommand(ctx context.Context, request *selection, str
 	if err != nil {
 		return err
 	}
-	return e.follow(ctx, process, stream)
+	return e.follow(ctx, process, false, stream)
 }
 
 func (e *endpoint) processes(ctx context.Context) ([]*pb.Process, error) {

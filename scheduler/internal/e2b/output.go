@@ -64,8 +64,9 @@ func endOf(exitCode int) *endEvent {
 	return end
 }
 
-// follow sends a process's output from where its last reader left off, and then its exit. It waits out a pause.
-func (e *endpoint) follow(ctx context.Context, process *pb.Process, stream *connect.ServerStream[commandEvent]) error {
+// follow sends a process's output and then its exit, and waits out a pause. With whole, no output may be
+// missing. Otherwise it begins where the last reader left off, or with the oldest that the guest still has.
+func (e *endpoint) follow(ctx context.Context, process *pb.Process, whole bool, stream *connect.ServerStream[commandEvent]) error {
 	var sending sync.Mutex
 	send := func(e event) error {
 		sending.Lock()
@@ -76,7 +77,7 @@ func (e *endpoint) follow(ctx context.Context, process *pb.Process, stream *conn
 		return err
 	}
 	stop := keepAlive(ctx, send)
-	var next uint64 // The first output may be any that the guest still has.
+	var next uint64
 	exitCode, err := e.fleet.Attach(ctx, visitOf(ctx).sandbox, process.GetId(), api.AttachOptions{
 		Offset: process.GetUnreadOffset(),
 		OnEvent: func(received *pb.ProcessEvent) error {
@@ -84,7 +85,7 @@ func (e *endpoint) follow(ctx context.Context, process *pb.Process, stream *conn
 			if output == nil {
 				return nil
 			}
-			if next != 0 && output.GetOffset() != next {
+			if (whole || next != 0) && output.GetOffset() != next {
 				return transport.Errorf(connect.CodeDataLoss, "%d bytes of output were dropped, because they were not read in time", output.GetOffset()-next)
 			}
 			next = output.GetOffset() + uint64(len(output.GetData()))

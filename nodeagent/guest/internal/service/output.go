@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestproto"
 )
@@ -16,6 +17,9 @@ const (
 	historyBytes = guestproto.WindowBytes + 4*guestproto.MaxDataBytes
 
 	pageBytes = 16 << 10
+
+	// firstReaderPatience is how long output that may be dropped waits for whoever started its process, who may have gone.
+	firstReaderPatience = 10 * time.Second
 )
 
 // page is pageBytes of output. A bit for each byte, and not a record for each write, keeps its cost
@@ -38,9 +42,9 @@ type output struct {
 	start, end uint64
 	delivered  uint64
 
-	// With dropUnread, output counts as delivered when it is in the way and all who came to read have gone.
-	dropUnread, everRead bool
-	readers              int
+	// With dropUnread, output counts as delivered when it is in the way, and no reader is there or awaited.
+	dropUnread, awaited bool
+	readers             int
 
 	// exited lifts the limit on undelivered output, so that what is left in the pipes can be taken.
 	exited bool
@@ -66,8 +70,14 @@ func (o *output) update(change func()) {
 func (o *output) markExited()           { o.update(func() { o.exited = true }) }
 func (o *output) finish(exitCode uint8) { o.update(func() { o.exitCode = &exitCode }) }
 
+// allowDrops must come before any other use.
+func (o *output) allowDrops() {
+	o.dropUnread, o.awaited = true, true
+	time.AfterFunc(firstReaderPatience, func() { o.update(func() { o.awaited = false }) })
+}
+
 func (o *output) addReader() (remove func()) {
-	o.update(func() { o.readers, o.everRead = o.readers+1, true })
+	o.update(func() { o.readers, o.awaited = o.readers+1, false })
 	return func() { o.update(func() { o.readers-- }) }
 }
 
@@ -76,7 +86,7 @@ func (o *output) awaitRoom() bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for !o.exited && o.end-o.delivered >= maxUndeliveredBytes {
-		if o.dropUnread && o.everRead && o.readers == 0 {
+		if o.dropUnread && !o.awaited && o.readers == 0 {
 			o.deliver(o.delivered + pageBytes)
 		} else {
 			o.changed.Wait()

@@ -31,7 +31,9 @@ type process struct {
 // startProcess reports a failure as a shell does, by a message and an exit code.
 func startProcess(spec guestproto.Process, b *binding, accounts accounts, reaper *reaper) *process {
 	p := &process{id: spec.ID, stdin: spec.Stdin, terminal: spec.Terminal != nil, output: newOutput(), listed: shortened(spec)}
-	p.output.dropUnread = spec.DropUnread
+	if spec.DropUnread {
+		p.output.allowDrops()
+	}
 	command, err := resolveCommand(spec, b, accounts)
 	if err == nil {
 		err = p.launch(spec, command, reaper)

@@ -36,14 +36,17 @@ func TestATimeoutKillsAProcess(t *testing.T) {
 	g.expect(g.start(p), outcome{ExitCode: 137})
 }
 
-func TestDropUnreadWaitsOnlyForTheFirstReader(t *testing.T) {
-	g, done := startGuest(t), t.TempDir()+"/done"
-	p := sh("seq 300000")
-	p.DropUnread = true
-	g.expect(g.start(p), outcome{Stdout: seq(300000)})
-
-	p = sh("seq 300000; touch " + done)
-	p.DropUnread = true
-	g.awaitOutput(g.start(p), "1\n")
-	awaitFile(t, done)
+func TestDropUnreadWaitsOnlyForAReaderWhoIsThere(t *testing.T) {
+	t.Parallel()
+	g, dir := startGuest(t), t.TempDir()
+	start := func(name string) string {
+		p := sh("seq 300000; touch " + dir + "/" + name)
+		p.DropUnread = true
+		return g.start(p)
+	}
+	start("unread")
+	g.expect(start("read"), outcome{Stdout: seq(300000)})
+	g.awaitOutput(start("left"), "1\n")
+	awaitFile(t, dir+"/left")
+	awaitFile(t, dir+"/unread")
 }
