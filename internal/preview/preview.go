@@ -11,8 +11,7 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 )
 
-// ShownBytes is how much of a payload is shown.
-const ShownBytes = 4 << 10
+const shownBytes = 4 << 10
 
 // Text spells out whatever is not printable, and leaves nothing out: an approver must see all of an argument.
 // It doubles each backslash, so that a new line cannot pass for its own spelling.
@@ -25,7 +24,7 @@ func Payload(data []byte) *pb.Payload {
 	if len(data) == 0 {
 		return nil
 	}
-	sum, shown := sha256.Sum256(data), min(len(data), ShownBytes)
+	sum, shown := sha256.Sum256(data), min(len(data), shownBytes)
 	return &pb.Payload{
 		Size: uint32(len(data)), Sha256: hex.EncodeToString(sum[:]), Preview: Text(string(data[:shown])), Unshown: uint32(len(data) - shown),
 	}

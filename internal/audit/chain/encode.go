@@ -18,7 +18,7 @@ func Encode(events []byte, event *pb.AuditEvent) ([]byte, error) {
 	if err != nil {
 		return events, err
 	}
-	if len(grown)-len(events) > MaxLineBytes-LinkBytes {
+	if len(grown)-len(events) > maxLineBytes-LinkBytes {
 		return events, errors.New("the event is too large")
 	}
 	return append(grown, '\n'), nil

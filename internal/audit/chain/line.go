@@ -18,8 +18,8 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/internal/random"
 )
 
-// MaxLineBytes is more than a clean event takes with every character escaped.
-const MaxLineBytes = 64 << 10
+// maxLineBytes is more than a clean event takes with every character escaped.
+const maxLineBytes = 64 << 10
 
 // LinkBytes is the most that a line adds to its event.
 const LinkBytes = 300

@@ -28,7 +28,7 @@ func Walk(producer string, lines []byte, visit func(Record)) error {
 		r, err := parseAfter(last, line)
 		switch {
 		case err != nil:
-		case len(line) > MaxLineBytes || !printableASCII(line[:len(line)-1]):
+		case len(line) > maxLineBytes || !printableASCII(line[:len(line)-1]):
 			err = errors.New("it is not a short line of printable ASCII")
 		case r.Producer != producer:
 			err = errors.New("it is of another chain")

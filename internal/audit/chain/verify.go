@@ -88,7 +88,7 @@ func (v *Verifier) find(problem, producer string, first, last uint64, format str
 
 // Read checks lines until r ends. The first has this number in the input of this name.
 func (v *Verifier) Read(r io.Reader, name string, number int) error {
-	lines := bufio.NewReaderSize(r, 2*MaxLineBytes)
+	lines := bufio.NewReaderSize(r, 2*maxLineBytes)
 	for ; ; number++ {
 		line, err := lines.ReadSlice('\n')
 		for ; errors.Is(err, bufio.ErrBufferFull); line = []byte("?") {

@@ -44,8 +44,8 @@ func (s *State) JoinGrants(now int64) []*wire.JoinGrant {
 	return slices.DeleteFunc(slices.Collect(maps.Values(s.joinGrants)), func(g *wire.JoinGrant) bool { return g.GetExpiresUnixNano() <= now })
 }
 
-// JoinTokenID names a token by the start of its hash.
-func JoinTokenID(grant *wire.JoinGrant) string {
+// joinTokenID names a token by the start of its hash.
+func joinTokenID(grant *wire.JoinGrant) string {
 	hash := grant.GetTokenHash()
 	return "j-" + hex.EncodeToString(hash[:min(len(hash), 8)])
 }
@@ -53,7 +53,7 @@ func JoinTokenID(grant *wire.JoinGrant) string {
 // DescribeJoinToken returns all of a token but its secret.
 func DescribeJoinToken(grant *wire.JoinGrant) *pb.JoinToken {
 	return &pb.JoinToken{
-		Id: JoinTokenID(grant), Partition: grant.GetPartition(), ExpiresAt: timestamp(grant.GetExpiresUnixNano()),
+		Id: joinTokenID(grant), Partition: grant.GetPartition(), ExpiresAt: timestamp(grant.GetExpiresUnixNano()),
 		Nodes: max(grant.GetNodes(), 1), Joined: grant.GetJoined(), MaxCpus: grant.GetMaxCpus(), MaxMemoryMib: grant.GetMaxMemoryMib(),
 		CreatedBy: grant.GetCreatedBy(), Gateway: grant.GetGateway(),
 	}
@@ -116,7 +116,7 @@ func (s *State) spendJoinGrant(grant *wire.JoinGrant) {
 
 func (s *State) revokeJoinGrant(revoke *wire.RevokeJoinGrant) error {
 	before := len(s.joinGrants)
-	maps.DeleteFunc(s.joinGrants, func(_ string, g *wire.JoinGrant) bool { return JoinTokenID(g) == revoke.GetId() })
+	maps.DeleteFunc(s.joinGrants, func(_ string, g *wire.JoinGrant) bool { return joinTokenID(g) == revoke.GetId() })
 	if len(s.joinGrants) == before {
 		return notFound("join token", revoke.GetId(), "`bulkhead node token list` shows those that can still be used")
 	}

@@ -251,7 +251,7 @@ func (s *State) Describe(session *Session) *pb.Session {
 		ExpiresAt:   s.expiry(session),
 	}
 	if !session.Ended() {
-		described.Supervisions = s.SupervisionsOf(spec.GetPool())
+		described.Supervisions = s.supervisionsOf(spec.GetPool())
 	}
 	if id, err := s.IdentityOf(session); err == nil {
 		described.SpiffeId = id.String()

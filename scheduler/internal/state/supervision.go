@@ -20,8 +20,8 @@ import (
 // Supervised reports whether a pool's execs and writes wait for approval.
 func (s *State) Supervised(pool string) bool { return len(s.supervisions[pool]) > 0 }
 
-// SupervisionsOf returns a pool's supervisions, oldest first.
-func (s *State) SupervisionsOf(pool string) (holds []*pb.Hold) {
+// supervisionsOf returns a pool's supervisions, oldest first.
+func (s *State) supervisionsOf(pool string) (holds []*pb.Hold) {
 	for _, record := range s.supervisions[pool] {
 		holds = append(holds, record.GetHold())
 	}
@@ -61,10 +61,10 @@ func (s *State) supervisionsOver(session *Session) []*wire.HoldRecord {
 // supervisionsIn returns those over a session or a pool, and none for a wider scope.
 func (s *State) supervisionsIn(scope fleet.Scope) []*pb.Hold {
 	if session := s.sessions[scope.Name]; scope.Kind == api.ScopeSession && !session.Ended() {
-		return s.SupervisionsOf(session.Spec.GetPool())
+		return s.supervisionsOf(session.Spec.GetPool())
 	}
 	if scope.Kind == api.ScopePool {
-		return s.SupervisionsOf(scope.Name)
+		return s.supervisionsOf(scope.Name)
 	}
 	return nil
 }
@@ -88,7 +88,7 @@ func (s *State) CheckSupervisable(scope fleet.Scope) error {
 func (s *State) supervise(command *wire.AddHold) Result {
 	hold := command.GetHold()
 	return s.changeSupervision(command.GetTicket(), api.ActionSupervise, hold.GetScope(), func(pool string, stop *Stop) {
-		standing := s.SupervisionsOf(pool)
+		standing := s.supervisionsOf(pool)
 		if i := slices.IndexFunc(standing, func(other *pb.Hold) bool { return other.GetKind() == hold.GetKind() }); i >= 0 {
 			stop.Hold = standing[i]
 			return
@@ -126,7 +126,7 @@ func (s *State) changeSupervision(ticket *wire.Ticket, action string, over *pb.S
 			stop.Nodes = nil
 		}
 		change(scope.Name, stop)
-		stop.Supervisions = s.SupervisionsOf(scope.Name)
+		stop.Supervisions = s.supervisionsOf(scope.Name)
 		s.announce(scope, stop)
 		for _, session := range slices.SortedFunc(s.sessionsIn(scope, stop.Nodes), bySequence) {
 			if !session.Pending() {
