@@ -41,11 +41,9 @@ func RecordTo(recorder audit.Recorder, store *state.Store, next func(Event)) fun
 			recorder.Record(event)
 		}
 		// The call begins the timeline of each session that it made.
-		tenant := event.Tenant
 		for _, session := range e.created {
 			event.Session, event.Pool, event.Subject = session.GetId(), session.GetPool(), session.GetPool()
 			event.Traceparent = cmp.Or(e.traceparent, session.GetTraceparent())
-			event.Tenant = tenant
 			recorder.Record(event)
 		}
 	}
