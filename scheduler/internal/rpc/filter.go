@@ -69,10 +69,8 @@ func (f filter) candidates(s *state.State, after uint64) iter.Seq[*state.Session
 
 func (f filter) matches(s *state.State, session *state.Session) bool {
 	spec := session.Spec
-	for key, want := range f.GetLabels() {
-		if got, ok := spec.GetLabels()[key]; !ok || got != want {
-			return false
-		}
+	if !f.matchesLabels(spec.GetLabels()) {
+		return false
 	}
 	if f.caller.Driver() && (session.Placement.Node != f.caller.Name || !f.caller.Owns(s, fleet.Scope{Kind: api.ScopeSession, Name: session.ID})) {
 		return false
@@ -81,6 +79,15 @@ func (f filter) matches(s *state.State, session *state.Session) bool {
 		unsetOr(f.GetTenant(), session.Tenant()) && unsetOr(f.GetPool(), spec.GetPool()) &&
 		unsetOr(f.GetNode(), session.Placement.Node) && unsetOr(f.GetGroup(), spec.GetGroup()) && unsetOr(f.GetUser(), spec.GetUser()) &&
 		(len(f.states) == 0 || slices.Contains(f.states, s.StateOf(session)))
+}
+
+func (f filter) matchesLabels(labels map[string]string) bool {
+	for key, want := range f.GetLabels() {
+		if got, ok := labels[key]; !ok || got != want {
+			return false
+		}
+	}
+	return true
 }
 
 func unsetOr(want, got string) bool { return want == "" || want == got }

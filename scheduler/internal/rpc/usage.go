@@ -31,12 +31,7 @@ func newUsageFilter(caller authz.Caller, f *pb.UsageFilter) (filter, error) {
 }
 
 func (f filter) matchesUsage(record *pb.UsageRecord) bool {
-	for key, want := range f.GetLabels() {
-		if got, ok := record.GetLabels()[key]; !ok || got != want {
-			return false
-		}
-	}
-	return f.caller.OwnsPool(record.GetPool()) && (len(f.ids) == 0 || f.ids[record.GetSession()]) &&
+	return f.matchesLabels(record.GetLabels()) && f.caller.OwnsPool(record.GetPool()) && (len(f.ids) == 0 || f.ids[record.GetSession()]) &&
 		unsetOr(f.GetTenant(), record.GetTenant()) && unsetOr(f.GetPool(), record.GetPool())
 }
 
