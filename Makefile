@@ -13,9 +13,9 @@ FUZZ ?= .
 
 export PATH := $(CURDIR)/.cache/tools/bin:$(CURDIR)/.cache/nomad/bin:$(CURDIR)/lib/bulkhead:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.cache/containerd/bin
 
-.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate bench microbench scale install dist test-dist clean
+.PHONY: build setup demo demo-nomad test test-long test-lab test-units chaos fuzz lint generate samples baseline bench microbench scale install dist test-dist clean
 
-build_flags = -trimpath -ldflags='-s -X github.com/bulkhead-fleet/bulkhead/internal/cli.release=$(VERSION)'
+build_flags = -trimpath -ldflags='-s -X github.com/bulkhead-fleet/bulkhead/internal/release.stamped=$(VERSION)'
 
 build:
 	CGO_ENABLED=0 $(GO) build $(build_flags) -o bin/ ./cmd/...
@@ -39,11 +39,13 @@ test:
 
 test-long:
 	@scripts/setup test
+	@scripts/setup shells
 	$(GO) mod download
 	@scripts/as-root "test on real cgroups, network namespaces and VMs" \
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -parallel 1 -timeout 60m \
-		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/e2e ./bench/scale
+		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/cli ./internal/e2e ./bench/scale
 	$(MAKE) bench BENCHFLAGS=-quick
+	for os in darwin windows; do GOOS=$$os $(GO) vet ./api/... ./identity/... || exit; done
 
 test-lab:
 	@scripts/setup lab
@@ -69,16 +71,32 @@ lint:
 	CGO_ENABLED=0 $(GO) vet ./...
 	CGO_ENABLED=0 golangci-lint run
 	shellcheck $$(find examples -name '*.sh') scripts/* deploy/lab/* deploy/debian/p* $$(find internal/e2e/testdata/machine -type f) .ci/run
+	.cache/console/node_modules/.bin/tsc -p scheduler/internal/console
+	.cache/console/node_modules/.bin/eslint --max-warnings 0 scheduler/internal/console
+	.cache/console/node_modules/.bin/eslint --max-warnings 0 -c scheduler/internal/console/eslint.config.js internal/e2e/testdata/e2b
+	.cache/ruff/bin/ruff check --no-cache internal/e2e/testdata/e2b
 	promtool check config deploy/prometheus/prometheus.yml
 	promtool test rules deploy/prometheus/alerts_test.yml
 	buf lint
 	buf format --diff --exit-code
 	$(GO) mod tidy -diff
 	scripts/check-generated
+	scripts/compat check
 
 generate:
 	@scripts/setup lint
 	buf generate
+	scripts/generate-api-reference
+	BULKHEAD_GENERATE=1 $(GO) test -count 1 -run '^TestGenerated' ./internal/fleetfile ./internal/cli
+
+# Stores a sample of each format whose version has none.
+samples:
+	BULKHEAD_SAMPLES=1 $(GO) test -count 1 -run '^TestSample' ./...
+
+# Only for a release: docs/compatibility.md.
+baseline:
+	@scripts/setup lint
+	scripts/compat renew
 
 bench:
 	@scripts/setup bench

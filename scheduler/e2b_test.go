@@ -135,6 +135,8 @@ func TestTheE2BEndpoint(t *testing.T) {
 		for _, query := range []string{"owner=ana", "state=exited", "order=up", "limit=0", "limit=1&limit=2", "template=none", "startedAfter=noon", "nextToken=x", "metadata=a%3D%25"} {
 			k.want("GET /v2/sandboxes?"+query, "", 400, "")
 		}
+		k.want("GET /v2/templates", "", 501, "a template is a pool")
+		k.want("GET /secrets", "", 501, "docs/e2b.md")
 		equal(t, "sessions", s.list(t, &pb.SessionFilter{Tenant: "options"}), nil)
 		k.sandbox("POST /v2/sandboxes", `{"templateID": "other", "allow_internet_access": false, "cpuCount": 1, "memoryMB": 128, "autoPause": false, "mcp": null}`, 201)
 	})

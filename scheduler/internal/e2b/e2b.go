@@ -75,7 +75,7 @@ func (e *endpoint) handler() http.Handler {
 	for _, path := range []string{"/sandboxes/{id}/fork", "/sandboxes/{id}/snapshots", "/snapshots"} {
 		mux.Handle(path, unsupported("a session is one VM, used once, and is never copied"))
 	}
-	for _, path := range []string{"/templates/", "/v2/templates/", "/v3/templates"} {
+	for _, path := range []string{"/templates", "/templates/", "/v2/templates", "/v2/templates/", "/v3/templates"} {
 		mux.Handle(path, unsupported("a template is a pool, which `bulkhead apply` makes from an image"))
 	}
 	mux.Handle("/", unsupported("docs/e2b.md lists what is supported"))
