@@ -60,6 +60,13 @@ linters:
               desc: shared packages sit below the daemons
             - pkg: github.com/bulkhead-fleet/bulkhead/gateway
               desc: shared packages sit below the daemons
+        portable:
+          files: ["**/api/**", "**/identity/**", "**/internal/transport/**", "!$test"]
+          deny:
+            - pkg: golang.org/x/sys
+              desc: the client and the verifier build for macOS and Windows too
+            - pkg: syscall
+              desc: the client and the verifier build for macOS and Windows too
         placement:
           files: ["**/placement/**", "!$test"]
           list-mode: strict

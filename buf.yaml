@@ -1,6 +1,8 @@
 version: v2
 modules:
   - path: api
+    breaking:
+      use: [FILE]
     lint:
       # The comments are the reference.
       use: [STANDARD, COMMENT_SERVICE, COMMENT_RPC]
@@ -10,6 +12,9 @@ modules:
         - RPC_REQUEST_STANDARD_NAME
         - RPC_RESPONSE_STANDARD_NAME
   - path: internal/wire
+    # Stored files and daemons of other releases have these messages, some of them as JSON.
+    breaking:
+      use: [PACKAGE]
     lint:
       use: [STANDARD]
       except:

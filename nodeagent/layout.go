@@ -18,6 +18,10 @@ import (
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/watchdog"
 )
 
+// layoutVersion covers the files that have no version inside, and where each file is. Only the agent checks it:
+// whatever freezes VMs must never refuse.
+const layoutVersion = 1
+
 // layout says where a node keeps things. Its cgroups and sockets are named after its data directory,
 // so the agent, the watchdog and a wipe find them with nothing else to go on.
 type layout struct{ data, name string }

@@ -120,6 +120,9 @@ func run(ctx context.Context, config Config) (err error) {
 	if a.layout, err = newLayout(config.DataDir); err != nil {
 		return err
 	}
+	if err := durable.CheckLayout(a.layout.data, layoutVersion); err != nil {
+		return err
+	}
 	unlock, err := durable.LockDir(a.layout.data)
 	if err != nil {
 		return err

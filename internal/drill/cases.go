@@ -59,6 +59,8 @@ func ParseCases(content []byte) ([]Case, error) {
 	decoder := yaml.NewDecoder(bytes.NewReader(content))
 	decoder.KnownFields(true)
 	switch err := decoder.Decode(&file); {
+	case file.Version > casesVersion: // Its keys may be unknown too.
+		return nil, fmt.Errorf("it has version %d and this release reads %d; upgrade Bulkhead, or write it with `version: %[2]d`", file.Version, casesVersion)
 	case err != nil:
 		return nil, fmt.Errorf("%w; docs/drill.md shows the file's keys", err)
 	case file.Version != casesVersion:

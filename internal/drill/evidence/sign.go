@@ -72,7 +72,12 @@ func Open(signed *pb.SignedDrillReport, roots *x509.CertPool) (*pb.DrillReport, 
 		return nil, fmt.Errorf("its signature cannot be read: %w", err)
 	}
 	header := signature.Signatures[0].Protected
-	chains, err := header.Certificates(x509.VerifyOptions{Roots: roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}})
+	options := x509.VerifyOptions{Roots: roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	// Evidence outlasts the CA, so what counts is the time of the report, which the signature covers.
+	if claimed, _ := Decode(signed.GetReport()); claimed.GetRecordedAt() != nil {
+		options.CurrentTime = claimed.GetRecordedAt().AsTime()
+	}
+	chains, err := header.Certificates(options)
 	if err != nil {
 		return nil, fmt.Errorf("it was not signed under this CA: %w", err)
 	}

@@ -23,6 +23,8 @@ const (
 	chainsDir       = "chains"
 	exportsDir      = "exports"
 	maxSegmentBytes = 1 << 20
+	// layoutVersion rises with that of the lines too. A line of a later version would pass for damage.
+	layoutVersion = 1
 )
 
 // ErrForked says that records do not agree with those in their places, or with the chain's anchor.
@@ -51,6 +53,9 @@ type held struct {
 
 // Open reads only the last segment of each chain.
 func Open(dir string, limits Limits) (*Store, error) {
+	if err := durable.CheckLayout(dir, layoutVersion); err != nil {
+		return nil, err
+	}
 	s := &Store{dir: dir, limits: limits, statfs: unix.Statfs, chains: map[string]*held{}, heads: map[string]chain.Head{}}
 	entries, err := os.ReadDir(filepath.Join(dir, chainsDir))
 	if errors.Is(err, fs.ErrNotExist) {
