@@ -51,7 +51,7 @@ func (k sdk) open(call, body string) *http.Response {
 	request := get(http.NewRequestWithContext(k.t.Context(), method, k.url+path, strings.NewReader(body)))(k.t)
 	request.Header.Set("Content-Type", "application/json")
 	maps.Copy(request.Header, k.header)
-	return get(k.client.Do(request))(k.t) //nolint:bodyclose // The caller does.
+	return get(k.client.Do(request))(k.t)
 }
 
 func (k sdk) want(call, body string, status int, saying string) (answer []byte, header http.Header) {

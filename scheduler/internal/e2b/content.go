@@ -120,7 +120,7 @@ func eachPart(form *multipart.Reader, only string, write func(name string, conte
 	for first := true; ; first = false {
 		part, err := form.NextRawPart()
 		switch {
-		case err == io.EOF: //nolint:errorlint // A form that is cut short gives an error that wraps this one.
+		case err == io.EOF: // A form that is cut short gives an error that wraps this one.
 			return nil
 		case err != nil:
 			return unreadable(err)
