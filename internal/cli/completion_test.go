@@ -122,7 +122,7 @@ func TestCompletionInRealShells(t *testing.T) {
 			must(t, err)
 			must(t, os.Symlink(self, filepath.Join(f.dir, "bulkhead")))
 			shell := exec.CommandContext(t.Context(), testkit.NeedCommand(t, name), start[0])
-			shell.Dir, shell.Env = f.dir, append(f.env, "TERM=xterm", "PATH="+f.dir+":/usr/bin:/bin")
+			shell.Dir, shell.Env = f.dir, slices.Concat(f.env, []string{"TERM=xterm", "PATH=" + f.dir + ":/usr/bin:/bin"})
 			keyboard, err := pty.StartWithSize(shell, &pty.Winsize{Rows: 24, Cols: 200})
 			must(t, err)
 			t.Cleanup(func() { _, _ = shell.Wait(), keyboard.Close() })
