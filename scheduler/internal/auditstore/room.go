@@ -2,7 +2,6 @@ package auditstore
 
 import (
 	"connectrpc.com/connect"
-	"golang.org/x/sys/unix"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 )
@@ -16,14 +15,13 @@ const (
 
 // checkRoom makes no room by giving up records: whatever else has filled the disk must not erase the past.
 func (s *Store) checkRoom() error {
-	var disk unix.Statfs_t
-	if err := s.statfs(s.dir, &disk); err != nil {
+	disk, err := s.readDisk(s.dir)
+	if err != nil {
 		return err
 	}
-	block := uint64(disk.Bsize)
-	if free := disk.Bavail * block; free < min(reserveBytes, disk.Blocks*block/reserveShare) {
+	if disk.FreeBytes < min(reserveBytes, disk.Bytes/reserveShare) {
 		return transport.Errorf(connect.CodeResourceExhausted,
-			"this server takes no audit records, since it keeps the last %d MiB of its disk for the log; free some space, or lower --audit-size", free>>20)
+			"this server takes no audit records, since it keeps the last %d MiB of its disk for the log; free some space, or lower --audit-size", disk.FreeBytes>>20)
 	}
 	return nil
 }

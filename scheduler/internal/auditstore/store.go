@@ -12,11 +12,10 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
 	"github.com/bulkhead-fleet/bulkhead/internal/durable"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
 const (
@@ -32,9 +31,9 @@ var ErrForked = errors.New("the chain has forked")
 
 // Store is safe for concurrent use.
 type Store struct {
-	dir    string
-	limits Limits
-	statfs func(string, *unix.Statfs_t) error
+	dir      string
+	limits   Limits
+	readDisk func(string) (host.Disk, error)
 	// sweeping keeps retention away while an export pins its files.
 	sweeping sync.Mutex
 
@@ -56,7 +55,7 @@ func Open(dir string, limits Limits) (*Store, error) {
 	if err := durable.CheckLayout(dir, layoutVersion); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, limits: limits, statfs: unix.Statfs, chains: map[string]*held{}, heads: map[string]chain.Head{}}
+	s := &Store{dir: dir, limits: limits, readDisk: host.ReadDisk, chains: map[string]*held{}, heads: map[string]chain.Head{}}
 	entries, err := os.ReadDir(filepath.Join(dir, chainsDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = errors.Join(os.MkdirAll(filepath.Join(dir, chainsDir), 0o700), durable.SyncParent(filepath.Join(dir, chainsDir)), durable.SyncParent(dir))

@@ -9,13 +9,13 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit"
 	"github.com/bulkhead-fleet/bulkhead/internal/audit/chain"
+	"github.com/bulkhead-fleet/bulkhead/internal/host"
 )
 
 const testProducer = "node/n1/aaaaaaaaaa"
@@ -161,10 +161,7 @@ func TestWhatIsOldAndAnchoredExpiresButNotUnderAnExport(t *testing.T) {
 func TestTheLastOfTheDiskIsLeftToTheLog(t *testing.T) {
 	store, records := smallStore(t), someRecords(t, chain.Head{}, 2)
 	free := uint64(reserveBytes)
-	store.statfs = func(_ string, disk *unix.Statfs_t) error {
-		*disk = unix.Statfs_t{Bsize: 1, Blocks: 100 << 30, Bavail: free}
-		return nil
-	}
+	store.readDisk = func(string) (host.Disk, error) { return host.Disk{Bytes: 100 << 30, FreeBytes: free}, nil }
 	_, err := store.Append(records[:1], nil)
 	must(t, err)
 	free--
