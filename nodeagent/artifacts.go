@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/artifact"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/doctor"
 )
@@ -20,8 +21,8 @@ func (a *agent) openArtifacts() (*artifact.Exporter, error) {
 	return &artifact.Exporter{Store: store, Scanner: artifact.NewScanner(artifact.ScannerPath()), Log: a.Log}, err
 }
 
-func (a *agent) expireArtifacts(ctx context.Context, store *artifact.Store) error {
-	return every(ctx, expiryPeriod, func() {
+func (a *agent) expireArtifacts(ctx context.Context, store *artifact.Store) {
+	transport.Every(ctx, expiryPeriod, func() {
 		if err := store.Expire(time.Now()); err != nil {
 			a.Log.Warn().Err(err).Msg("cannot remove expired artifacts")
 		}

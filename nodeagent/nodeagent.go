@@ -217,9 +217,10 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) (err error) {
 	group, running := errgroup.WithContext(ctx)
 	group.Go(func() error { return transport.Serve(running, a.Listener, a.uplink.Listener(), mux, a.Log) })
 	group.Go(func() error { return a.uplink.Run(running) })
-	group.Go(func() error { return a.watchCPUs(running) })
+	background := func(loop func()) { group.Go(func() error { loop(); return nil }) }
+	background(func() { a.watchCPUs(running) })
 	group.Go(func() error { return evidence.Run(running) })
-	group.Go(func() error { return a.expireArtifacts(running, artifacts.Store) })
+	background(func() { a.expireArtifacts(running, artifacts.Store) })
 	group.Go(func() error { return a.tripwires.Reporter.Run(running, a.servers) })
 	teller := &teller{agent: a}
 	group.Go(func() error {
@@ -230,7 +231,7 @@ func (a *agent) manage(ctx context.Context, machines *vm.Host) (err error) {
 			return err
 		}
 		group.Go(func() error { return teller.run(running) })
-		group.Go(func() error { return every(running, healthPeriod, func() { a.checkHealth(running) }) })
+		background(func() { transport.Every(running, healthPeriod, func() { a.checkHealth(running) }) })
 		return holdLease(running, lease.Config{Servers: a.servers, Holder: a.reconciler, Describe: a.reconciler.Describe, Learn: a.learn, Seen: seen, Log: a.Log})
 	})
 	if err = group.Wait(); lease.Revoked(err) {

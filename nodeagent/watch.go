@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/bulkhead-fleet/bulkhead/internal/host"
+	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/doctor"
 	"github.com/bulkhead-fleet/bulkhead/placement"
@@ -21,19 +22,6 @@ const (
 	healthTimeout = 10 * time.Second
 )
 
-func every(ctx context.Context, period time.Duration, do func()) error {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			do()
-		case <-ctx.Done():
-			return nil
-		}
-	}
-}
-
 // checkHealth keeps new work away while a promise cannot hold here. Running sessions carry on.
 func (a *agent) checkHealth(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
@@ -42,9 +30,9 @@ func (a *agent) checkHealth(ctx context.Context) {
 }
 
 // watchCPUs shrinks the offer when a CPU goes offline, and restores it when its whole core is back.
-func (a *agent) watchCPUs(ctx context.Context) error {
+func (a *agent) watchCPUs(ctx context.Context) {
 	full := a.offer.Load()
-	return every(ctx, cpuPeriod, func() {
+	transport.Every(ctx, cpuPeriod, func() {
 		online, err := host.OnlineCPUs("/")
 		if err != nil {
 			return // The affinity of each VM is still checked, more slowly.
