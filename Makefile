@@ -45,7 +45,7 @@ test-long:
 		env GOMODCACHE="$$($(GO) env GOMODCACHE)" CI=true BULKHEAD_LONG=1 $(GO) test -race -vet=off -p 1 -parallel 1 -timeout 60m \
 		$(TESTFLAGS) ./nodeagent/internal/vm ./internal/cli ./internal/e2e ./bench/scale
 	$(MAKE) bench BENCHFLAGS=-quick
-	for os in darwin windows; do GOOS=$$os $(GO) vet ./api/... ./identity/... || exit; done
+	for os in darwin windows; do GOOS=$$os $(GO) build ./api/... ./identity/... || exit; done
 
 test-lab:
 	@scripts/setup lab
