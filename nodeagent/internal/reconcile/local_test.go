@@ -121,12 +121,12 @@ func TestALocalHoldCoversABootInFlight(t *testing.T) {
 }
 
 func TestARenewalNamesTheClaim(t *testing.T) {
-	dir := t.TempDir()
+	config, dir := Config{Host: newNode(t).Host}, t.TempDir()
 	for _, a := range []*admission{
 		admitting(t, testNode(placement.Claimable), dir, onCPUs("a", "acme", 1, 4)),
 		admitting(t, testNode(placement.Claimable), dir),
 	} {
-		if told := (&node{Reconciler: &Reconciler{admission: a}}).renewal(); told.GetClaimedBy() != "acme" {
+		if told := (&node{Reconciler: &Reconciler{Config: config, admission: a}}).renewal(); told.GetClaimedBy() != "acme" {
 			t.Errorf("the servers are told %v, want the claim of acme", told)
 		}
 	}
