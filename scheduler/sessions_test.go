@@ -18,6 +18,7 @@ func TestSessions(t *testing.T) {
 	t.Parallel()
 	s := startServer(t, scheduler.Config{})
 	t.Run("a session keeps its core until its node confirms the end", s.testLifecycle)
+	t.Run("a harness stops no session that another has paused", s.testStopUnderAHold)
 	t.Run("a batch is created whole or not at all", s.testBatch)
 	t.Run("an idempotency key stands for one request", s.testIdempotency)
 	t.Run("lists are filtered and paged", s.testList)
@@ -44,6 +45,24 @@ func (s *server) testLifecycle(t *testing.T) {
 	equal(t, "state after another node's report", s.session(t, second).GetState(), api.SessionRunning)
 	must(t, node.exit(t.Context(), second, 3))
 	equal(t, "exit code", s.session(t, second).ExitCode, new(int32(3)))
+}
+
+func (s *server) testStopUnderAHold(t *testing.T) {
+	s.apply(t, tenantFleet("kept"))
+	s.readyNode(t, nodeSpec{name: "kept", tenancy: "kept", cores: 1})
+	harness := s.as(t, "kept-ci", api.RoleHarness, "kept/main")
+	running := &pb.StopSessionRequest{Id: s.running(t, "kept/main", "")}
+	waiting := &pb.StopSessionRequest{Id: s.create(t, &pb.SessionSpec{Pool: "kept/main"})[0]}
+	get(harness.Stops.Pause(t.Context(), stopOf(api.ScopeSession, running.GetId())))(t)
+	get(s.Stops.Pause(t.Context(), stopOf(api.ScopePool, "kept/main")))(t)
+
+	wantRefusal(t, failure(harness.Sessions.StopSession(t.Context(), running)), api.RefusalHeld)
+	equal(t, "state", s.session(t, running.GetId()).GetState(), api.SessionPaused)
+	equal(t, "state of one that had no VM", get(harness.Sessions.StopSession(t.Context(), waiting))(t).GetState(), api.SessionExited)
+
+	get(s.Stops.Resume(t.Context(), stopOf(api.ScopePool, "kept/main")))(t)
+	get(harness.Sessions.StopSession(t.Context(), running))(t)
+	s.awaitSession(t, running.GetId(), api.SessionExited)
 }
 
 func (s *server) testBatch(t *testing.T) {

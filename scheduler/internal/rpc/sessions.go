@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
@@ -168,12 +169,28 @@ func (v sessionService) SetSessionTimeout(ctx context.Context, request *pb.SetSe
 	return v.describe(ctx, request.GetId())
 }
 
+// checkStop keeps a harness from destroying a VM that somebody else has frozen, perhaps to look into it.
+// Harnesses clean up after any error, and a pause causes one.
+func checkStop(caller authz.Caller, session *pb.Session) error {
+	if caller.Role != authz.Harness || session.GetState() != api.SessionPaused || session.GetNode() == "" {
+		return nil
+	}
+	for _, hold := range session.GetHolds() {
+		if kind := hold.GetKind(); kind != api.HoldHarness && kind != api.HoldRamp {
+			return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld, Holds: session.GetHolds()},
+				"a harness cannot stop session %s, which has a hold of kind %s; ask an operator to resume or stop it", session.GetId(), kind)
+		}
+	}
+	return nil
+}
+
 func (v sessionService) StopSession(ctx context.Context, request *pb.StopSessionRequest) (*pb.Session, error) {
 	grace, err := durationOr("grace", request.GetGrace(), defaultGrace, maxGrace)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := v.describe(ctx, request.GetId()); err != nil {
+	session, err := v.describe(ctx, request.GetId())
+	if err := cmp.Or(err, checkStop(authz.CallerOf(ctx), session)); err != nil {
 		return nil, err
 	}
 	// The session's tenant reads who stopped it.

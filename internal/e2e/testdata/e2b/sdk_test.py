@@ -190,6 +190,8 @@ class Sandboxes(unittest.TestCase):
         try:
             with self.assertRaisesRegex(e2b.SandboxException, "hold of kind operator"):
                 sbx.connect()
+            with self.assertRaisesRegex(e2b.SandboxException, "hold of kind operator"):
+                sbx.kill()
             with self.assertRaisesRegex(e2b.SandboxException, "is held"):
                 sbx.files.read("/etc/passwd")
             self.assertIn("leak", bulkhead("hold", "list"))
