@@ -32,7 +32,7 @@ func (f *fleet) inShell(env []string, args ...string) {
 	ctx, cancel := context.WithTimeout(f.t.Context(), sdkPatience)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "sh", append([]string{"-c", `. "$0" && exec "$@"`, filepath.Join(f.dir, "env")}, args...)...)
-	cmd.Env = append([]string{"PATH="+filepath.Dir(f.binary)+":"+os.Getenv("PATH"), "HOME="+os.Getenv("HOME"), "GORACE=atexit_sleep_ms=0"}, env...)
+	cmd.Env = append([]string{"PATH=" + filepath.Dir(f.binary) + ":" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME"), "GORACE=atexit_sleep_ms=0"}, env...)
 	cmd.Stdout, cmd.Stderr = f.t.Output(), f.t.Output()
 	check(f.t, cmd.Run())
 }
