@@ -76,9 +76,10 @@ func (p supervised) testExecs(t *testing.T) {
 	p.guests.want(t)
 
 	write := func(data string) (*pb.WriteStdinResponse, error) {
-		return p.harness.Guest.WriteStdin(ctx, &pb.WriteStdinRequest{Session: p.id, Process: api.MainProcess, Data: []byte(data), Close: data == ""})
+		return p.harness.Guest.WriteStdin(ctx, &pb.WriteStdinRequest{Session: p.id, Process: api.MainProcess, Data: []byte(data), Append: true, Close: data == ""})
 	}
 	ended, asked = meanwhile(func() (*pb.WriteStdinResponse, error) { return write("reboot\n") }), next()
+	equal(t, "whether it is appended", asked.GetInput().GetAppend(), true)
 	equal(t, "the input that is shown", asked.GetInput().GetData().GetPreview(), `reboot\u000a`)
 	p.guests.want(t)
 	must(t, approve(t, p.Client, asked))

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -200,7 +199,11 @@ func renderRequest(p *page, approval *pb.Approval) {
 			p.field("Terminal", "yes")
 		}
 	case *pb.Approval_Input:
-		p.field("Input to", "process "+asked.Input.Process+", at offset "+strconv.FormatUint(asked.Input.Offset, 10))
+		where := fmt.Sprintf("at offset %d; what was already written there is dropped from the start of this", asked.Input.Offset)
+		if asked.Input.Append {
+			where = "after all earlier input"
+		}
+		p.field("Input to", "process "+asked.Input.Process+", "+where)
 		renderPayload(p, "Data", asked.Input.Data)
 	case *pb.Approval_Call:
 		call := asked.Call

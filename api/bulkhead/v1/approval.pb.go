@@ -304,10 +304,13 @@ func (x *ExecRequest) GetTerminal() bool {
 
 // InputRequest is a write to the standard input of a process.
 type InputRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Process       string                 `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
-	Offset        uint64                 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
-	Data          *Payload               `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Process string                 `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
+	// Those bytes of data that lie before the end of earlier input are dropped.
+	Offset uint64   `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	Data   *Payload `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	// All of data follows the earlier input, and offset means nothing.
+	Append        bool `protobuf:"varint,4,opt,name=append,proto3" json:"append,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -361,6 +364,13 @@ func (x *InputRequest) GetData() *Payload {
 		return x.Data
 	}
 	return nil
+}
+
+func (x *InputRequest) GetAppend() bool {
+	if x != nil {
+		return x.Append
+	}
+	return false
 }
 
 // ToolCall is an HTTP request that a gateway has read whole, and of which its origin has seen nothing.
@@ -922,11 +932,12 @@ const file_bulkhead_v1_approval_proto_rawDesc = "" +
 	"\aworkdir\x18\x04 \x01(\tR\aworkdir\x12\x1b\n" +
 	"\tunix_user\x18\x05 \x01(\tR\bunixUser\x12\x14\n" +
 	"\x05stdin\x18\x06 \x01(\bR\x05stdin\x12\x1a\n" +
-	"\bterminal\x18\a \x01(\bR\bterminal\"j\n" +
+	"\bterminal\x18\a \x01(\bR\bterminal\"\x82\x01\n" +
 	"\fInputRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\tR\aprocess\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12(\n" +
-	"\x04data\x18\x03 \x01(\v2\x14.bulkhead.v1.PayloadR\x04data\"\xda\x01\n" +
+	"\x04data\x18\x03 \x01(\v2\x14.bulkhead.v1.PayloadR\x04data\x12\x16\n" +
+	"\x06append\x18\x04 \x01(\bR\x06append\"\xda\x01\n" +
 	"\bToolCall\x12 \n" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x12\n" +
 	"\x04tool\x18\x02 \x01(\tR\x04tool\x12\x16\n" +

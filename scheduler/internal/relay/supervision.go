@@ -64,7 +64,7 @@ func (v *Service) approveInput(ctx context.Context, request *pb.WriteStdinReques
 		return nil
 	}
 	return v.approve(ctx, request.GetSession(), ready, func() *pb.Approval {
-		input := &pb.InputRequest{Process: preview.Text(request.GetProcess()), Offset: request.GetOffset(), Data: preview.Payload(request.GetData())}
+		input := &pb.InputRequest{Process: preview.Text(request.GetProcess()), Offset: request.GetOffset(), Append: request.GetAppend(), Data: preview.Payload(request.GetData())}
 		return &pb.Approval{Request: &pb.Approval_Input{Input: input}}
 	})
 }

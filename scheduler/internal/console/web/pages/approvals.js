@@ -115,6 +115,8 @@ const requestFacts = ({ exec, input, call: toolCall, ...approval }) => facts({
   "Unix user": exec?.unix_user,
   "With": [exec?.stdin && "standard input", exec?.terminal && "a terminal"].filter(Boolean).join(" and "),
   "Input to": input?.process,
+  "Position": input && (input.append ? "After all earlier input"
+    : h("p", { class: "banner warn" }, `At offset ${input.offset}. What was already written there is dropped from the start of this input.`)),
   "Input": preview(input?.data),
   "Tool": toolCall && `${toolCall.destination}/${toolCall.tool}`,
   "Request": toolCall && code(`${toolCall.method} ${toolCall.host}${toolCall.path}`),
