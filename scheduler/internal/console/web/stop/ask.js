@@ -21,9 +21,8 @@ export function askToStop(action, scope) {
   let [typed, trouble, sending] = ["", "", false];
   /** @type {pb.Receipt | undefined} */
   let preview;
-  // The same request gets the same key, so sending it again after an outage places no second hold.
-  /** @type {Map<string, string>} */
-  const keys = new Map();
+  // With one key, however the form is edited, sending again after an outage neither places a second hold nor lifts a later one.
+  const key = crypto.randomUUID();
   const ready = () => !sending && (action !== "revoke" || typed.trim() === name);
 
   /** @param {FormData} form */
@@ -33,8 +32,6 @@ export function askToStop(action, scope) {
       return draw();
     }
     const request = { scope, reason: form.get("reason"), rate: Number(form.get("rate")), keep_evidence: form.has("keep"), wait: "0s" };
-    const key = keys.get(JSON.stringify(request)) ?? crypto.randomUUID();
-    keys.set(JSON.stringify(request), key);
     [sending, trouble] = [true, ""];
     draw();
     // The outcome is shown even if the dialog has been closed, since that took nothing back.
