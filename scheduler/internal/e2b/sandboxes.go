@@ -166,17 +166,32 @@ func (e *endpoint) pause(w http.ResponseWriter, r *http.Request, _ harness) erro
 	if err != nil {
 		return err
 	}
-	if slices.ContainsFunc(session.GetHolds(), isOwnPause) {
-		return transport.Errorf(connect.CodeAlreadyExists, "sandbox %s is paused already", session.GetId())
+	stop, already := stopRequest(session, "an E2B SDK's pause"), slices.ContainsFunc(session.GetHolds(), isOwnPause)
+	var receipt *pb.Receipt
+	if already {
+		receipt, err = e.latestReceipt(r.Context(), stop.GetScope())
+	} else {
+		receipt, err = e.fleet.Stops.Pause(r.Context(), stop)
 	}
-	receipt, err := e.fleet.Stops.Pause(r.Context(), stopRequest(session, "an E2B SDK's pause"))
 	// The receipt has come at its deadline if not before, when a node that is cut off has frozen its VMs, unless it spares them.
 	for _, party := range receipt.GetParties() {
 		if !party.GetConfirmed() && party.GetKeepRunning() > 0 {
 			return transport.Errorf(connect.CodeUnavailable, "sandbox %s is held, but may still run: its node has not answered, and its pool has keep_running", session.GetId())
 		}
 	}
+	if err == nil && already {
+		return transport.Errorf(connect.CodeAlreadyExists, "sandbox %s is paused already", session.GetId())
+	}
 	return noContent(w, err)
+}
+
+// latestReceipt waits as the stop itself did. It returns nil if the receipt is no longer kept.
+func (e *endpoint) latestReceipt(ctx context.Context, scope *pb.Scope) (*pb.Receipt, error) {
+	listed, err := e.fleet.Stops.ListReceipts(ctx, &pb.ListReceiptsRequest{Scope: scope, PageSize: 1})
+	if len(listed.GetReceipts()) == 0 {
+		return nil, err
+	}
+	return e.fleet.Stops.GetReceipt(ctx, &pb.GetReceiptRequest{Id: listed.GetReceipts()[0].GetId()})
 }
 
 func stopRequest(session *pb.Session, reason string) *pb.StopRequest {
