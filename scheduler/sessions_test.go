@@ -11,6 +11,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler"
 )
 
@@ -49,7 +50,7 @@ func (s *server) testLifecycle(t *testing.T) {
 
 func (s *server) testStopUnderAHold(t *testing.T) {
 	s.apply(t, tenantFleet("kept"))
-	s.readyNode(t, nodeSpec{name: "kept", tenancy: "kept", cores: 1})
+	node := s.readyNode(t, nodeSpec{name: "kept", tenancy: "kept", cores: 1})
 	harness := s.as(t, "kept-ci", api.RoleHarness, "kept/main")
 	running := &pb.StopSessionRequest{Id: s.running(t, "kept/main", "")}
 	waiting := &pb.StopSessionRequest{Id: s.create(t, &pb.SessionSpec{Pool: "kept/main"})[0]}
@@ -61,7 +62,13 @@ func (s *server) testStopUnderAHold(t *testing.T) {
 	equal(t, "state of one that had no VM", get(harness.Sessions.StopSession(t.Context(), waiting))(t).GetState(), api.SessionExited)
 
 	get(s.Stops.Resume(t.Context(), stopOf(api.ScopePool, "kept/main")))(t)
+	node.stop()
+	get(node.sync.Renew(t.Context(), &wire.RenewRequest{LocalHolds: []*pb.Hold{{Id: "l-1"}}}))(t)
+	wantCode(t, failure(harness.Sessions.StopSession(t.Context(), running)), connect.CodeFailedPrecondition, "of kind local")
+
+	get(node.sync.Renew(t.Context(), &wire.RenewRequest{}))(t)
 	get(harness.Sessions.StopSession(t.Context(), running))(t)
+	node.start(t)
 	s.awaitSession(t, running.GetId(), api.SessionExited)
 }
 

@@ -1420,7 +1420,7 @@ type SetSessionTimeoutRequest struct {
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Counted from now, and not while the session is held. At least 1s. If absent, only the pool's ttl applies.
 	Timeout *durationpb.Duration `protobuf:"bytes,2,opt,name=timeout,proto3" json:"timeout,omitempty"`
-	// Change nothing if the session has longer to run already.
+	// Change nothing if the session has longer to run already, going by its expires_at.
 	OnlyLonger    bool `protobuf:"varint,3,opt,name=only_longer,json=onlyLonger,proto3" json:"only_longer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

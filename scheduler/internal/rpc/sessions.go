@@ -13,6 +13,7 @@ import (
 
 	"github.com/bulkhead-fleet/bulkhead/api"
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
+	"github.com/bulkhead-fleet/bulkhead/internal/fleet"
 	"github.com/bulkhead-fleet/bulkhead/internal/transport"
 	"github.com/bulkhead-fleet/bulkhead/internal/wire"
 	"github.com/bulkhead-fleet/bulkhead/scheduler/internal/authz"
@@ -171,11 +172,19 @@ func (v sessionService) SetSessionTimeout(ctx context.Context, request *pb.SetSe
 
 // checkStop keeps a harness from destroying a VM that somebody else has frozen, perhaps to look into it.
 // Harnesses clean up after any error, and a pause causes one.
-func checkStop(caller authz.Caller, session *pb.Session) error {
-	if caller.Role != authz.Harness || session.GetState() != api.SessionPaused || session.GetNode() == "" {
+func (v sessionService) checkStop(caller authz.Caller, session *pb.Session) error {
+	if caller.Role != authz.Harness || session.GetNode() == "" || session.GetState() == api.SessionStopping || api.Ended(session.GetState()) {
 		return nil
 	}
-	for _, hold := range session.GetHolds() {
+	holds, local := slices.Clone(session.GetHolds()), v.Presence.LocalHolds()
+	v.State.Read(func(s *state.State) {
+		for _, hold := range local {
+			if hold.GetNode() == session.GetNode() && s.HoldsLocally(hold, fleet.Scope{Kind: api.ScopeSession, Name: session.GetId()}) {
+				holds = append(holds, hold)
+			}
+		}
+	})
+	for _, hold := range holds {
 		if kind := hold.GetKind(); kind != api.HoldHarness && kind != api.HoldRamp {
 			return transport.Refuse(connect.CodeFailedPrecondition, &pb.Refusal{Reason: api.RefusalHeld, Holds: session.GetHolds()},
 				"a harness cannot stop session %s, which has a hold of kind %s; ask an operator to resume or stop it", session.GetId(), kind)
@@ -190,7 +199,7 @@ func (v sessionService) StopSession(ctx context.Context, request *pb.StopSession
 		return nil, err
 	}
 	session, err := v.describe(ctx, request.GetId())
-	if err := cmp.Or(err, checkStop(authz.CallerOf(ctx), session)); err != nil {
+	if err := cmp.Or(err, v.checkStop(authz.CallerOf(ctx), session)); err != nil {
 		return nil, err
 	}
 	// The session's tenant reads who stopped it.

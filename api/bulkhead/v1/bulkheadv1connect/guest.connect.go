@@ -100,7 +100,8 @@ type GuestServiceClient interface {
 	// ReadFile streams the content of a regular file.
 	ReadFile(context.Context, *v1.FileRequest) (*connect.ServerStreamForClient[v1.ReadFileResponse], error)
 	// WriteFile replaces a file once all of its content has arrived, and makes any missing parents.
-	// It follows a link. A file that exists keeps its mode and owner; a new one has mode 0644.
+	// It follows a link that leads to a file, and replaces one that leads nowhere. A file that exists keeps
+	// its owner and permissions, but no setuid, setgid or sticky bit. A new one has mode 0644.
 	WriteFile(context.Context) (*connect.ClientStreamForClientSimple[v1.WriteFileRequest, v1.FileInfo], error)
 	// StatFile describes a file of any kind.
 	StatFile(context.Context, *v1.FileRequest) (*v1.FileInfo, error)
@@ -415,7 +416,8 @@ type GuestServiceHandler interface {
 	// ReadFile streams the content of a regular file.
 	ReadFile(context.Context, *v1.FileRequest, *connect.ServerStream[v1.ReadFileResponse]) error
 	// WriteFile replaces a file once all of its content has arrived, and makes any missing parents.
-	// It follows a link. A file that exists keeps its mode and owner; a new one has mode 0644.
+	// It follows a link that leads to a file, and replaces one that leads nowhere. A file that exists keeps
+	// its owner and permissions, but no setuid, setgid or sticky bit. A new one has mode 0644.
 	WriteFile(context.Context, *connect.ClientStream[v1.WriteFileRequest]) (*v1.FileInfo, error)
 	// StatFile describes a file of any kind.
 	StatFile(context.Context, *v1.FileRequest) (*v1.FileInfo, error)

@@ -73,7 +73,7 @@ type SessionServiceClient interface {
 	// ExplainSession says what keeps a pending session from being placed, or a parked one from waking.
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
-	// A harness is refused while anyone else's hold keeps the VM frozen.
+	// A harness is refused while the servers know of anyone else's hold on the VM.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
 	// SetSessionTimeout says how much longer a session that has started may run. A timeout that is more
 	// than what is left of its pool's ttl is refused as out of range.
@@ -244,7 +244,7 @@ type SessionServiceHandler interface {
 	// ExplainSession says what keeps a pending session from being placed, or a parked one from waking.
 	ExplainSession(context.Context, *v1.ExplainSessionRequest) (*v1.Explanation, error)
 	// StopSession ends a session. It returns at once, with the session stopping or ended.
-	// A harness is refused while anyone else's hold keeps the VM frozen.
+	// A harness is refused while the servers know of anyone else's hold on the VM.
 	StopSession(context.Context, *v1.StopSessionRequest) (*v1.Session, error)
 	// SetSessionTimeout says how much longer a session that has started may run. A timeout that is more
 	// than what is left of its pool's ttl is refused as out of range.
