@@ -198,6 +198,12 @@ func renderRequest(p *page, approval *pb.Approval) {
 		if exec.Terminal {
 			p.field("Terminal", "yes")
 		}
+		if exec.Timeout != nil {
+			p.field("Killed after", exec.Timeout.AsDuration().String())
+		}
+		if exec.DropUnread {
+			p.field("Output", "dropped while nobody reads it")
+		}
 	case *pb.Approval_Input:
 		where := fmt.Sprintf("at offset %d; what was already written there is dropped from the start of this", asked.Input.Offset)
 		if asked.Input.Append {

@@ -9,6 +9,7 @@ package bulkheadv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -217,8 +218,11 @@ type ExecRequest struct {
 	Workdir  string   `protobuf:"bytes,4,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	UnixUser string   `protobuf:"bytes,5,opt,name=unix_user,json=unixUser,proto3" json:"unix_user,omitempty"`
 	// Each write to it needs an approval of its own.
-	Stdin         bool `protobuf:"varint,6,opt,name=stdin,proto3" json:"stdin,omitempty"`
-	Terminal      bool `protobuf:"varint,7,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Stdin    bool `protobuf:"varint,6,opt,name=stdin,proto3" json:"stdin,omitempty"`
+	Terminal bool `protobuf:"varint,7,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// These are as in StartProcessRequest.
+	Timeout       *durationpb.Duration `protobuf:"bytes,8,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	DropUnread    bool                 `protobuf:"varint,9,opt,name=drop_unread,json=dropUnread,proto3" json:"drop_unread,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -298,6 +302,20 @@ func (x *ExecRequest) GetStdin() bool {
 func (x *ExecRequest) GetTerminal() bool {
 	if x != nil {
 		return x.Terminal
+	}
+	return false
+}
+
+func (x *ExecRequest) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+func (x *ExecRequest) GetDropUnread() bool {
+	if x != nil {
+		return x.DropUnread
 	}
 	return false
 }
@@ -905,7 +923,7 @@ var File_bulkhead_v1_approval_proto protoreflect.FileDescriptor
 
 const file_bulkhead_v1_approval_proto_rawDesc = "" +
 	"\n" +
-	"\x1abulkhead/v1/approval.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x03\n" +
+	"\x1abulkhead/v1/approval.proto\x12\vbulkhead.v1\x1a\x16bulkhead/v1/stop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd5\x03\n" +
 	"\bApproval\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
@@ -924,7 +942,7 @@ const file_bulkhead_v1_approval_proto_rawDesc = "" +
 	"\n" +
 	"decided_by\x18\f \x01(\tR\tdecidedBy\x12\x16\n" +
 	"\x06reason\x18\r \x01(\tR\x06reasonB\t\n" +
-	"\arequest\"\xbc\x01\n" +
+	"\arequest\"\x92\x02\n" +
 	"\vExecRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\tR\aprocess\x12\x18\n" +
 	"\acommand\x18\x02 \x03(\tR\acommand\x12\x10\n" +
@@ -932,7 +950,10 @@ const file_bulkhead_v1_approval_proto_rawDesc = "" +
 	"\aworkdir\x18\x04 \x01(\tR\aworkdir\x12\x1b\n" +
 	"\tunix_user\x18\x05 \x01(\tR\bunixUser\x12\x14\n" +
 	"\x05stdin\x18\x06 \x01(\bR\x05stdin\x12\x1a\n" +
-	"\bterminal\x18\a \x01(\bR\bterminal\"\x82\x01\n" +
+	"\bterminal\x18\a \x01(\bR\bterminal\x123\n" +
+	"\atimeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\atimeout\x12\x1f\n" +
+	"\vdrop_unread\x18\t \x01(\bR\n" +
+	"dropUnread\"\x82\x01\n" +
 	"\fInputRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\tR\aprocess\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12(\n" +
@@ -1008,8 +1029,9 @@ var file_bulkhead_v1_approval_proto_goTypes = []any{
 	(*GetApprovalRequest)(nil),     // 10: bulkhead.v1.GetApprovalRequest
 	(*DecisionRequest)(nil),        // 11: bulkhead.v1.DecisionRequest
 	(*timestamppb.Timestamp)(nil),  // 12: google.protobuf.Timestamp
-	(*StopRequest)(nil),            // 13: bulkhead.v1.StopRequest
-	(*Receipt)(nil),                // 14: bulkhead.v1.Receipt
+	(*durationpb.Duration)(nil),    // 13: google.protobuf.Duration
+	(*StopRequest)(nil),            // 14: bulkhead.v1.StopRequest
+	(*Receipt)(nil),                // 15: bulkhead.v1.Receipt
 }
 var file_bulkhead_v1_approval_proto_depIdxs = []int32{
 	1,  // 0: bulkhead.v1.Approval.exec:type_name -> bulkhead.v1.ExecRequest
@@ -1017,31 +1039,32 @@ var file_bulkhead_v1_approval_proto_depIdxs = []int32{
 	3,  // 2: bulkhead.v1.Approval.call:type_name -> bulkhead.v1.ToolCall
 	12, // 3: bulkhead.v1.Approval.created_at:type_name -> google.protobuf.Timestamp
 	12, // 4: bulkhead.v1.Approval.expires_at:type_name -> google.protobuf.Timestamp
-	4,  // 5: bulkhead.v1.InputRequest.data:type_name -> bulkhead.v1.Payload
-	4,  // 6: bulkhead.v1.ToolCall.body:type_name -> bulkhead.v1.Payload
-	5,  // 7: bulkhead.v1.ListApprovalsRequest.filter:type_name -> bulkhead.v1.ApprovalFilter
-	0,  // 8: bulkhead.v1.ListApprovalsResponse.approvals:type_name -> bulkhead.v1.Approval
-	5,  // 9: bulkhead.v1.WatchApprovalsRequest.filter:type_name -> bulkhead.v1.ApprovalFilter
-	0,  // 10: bulkhead.v1.WatchApprovalsResponse.approval:type_name -> bulkhead.v1.Approval
-	13, // 11: bulkhead.v1.ApprovalService.Supervise:input_type -> bulkhead.v1.StopRequest
-	13, // 12: bulkhead.v1.ApprovalService.Unsupervise:input_type -> bulkhead.v1.StopRequest
-	6,  // 13: bulkhead.v1.ApprovalService.ListApprovals:input_type -> bulkhead.v1.ListApprovalsRequest
-	8,  // 14: bulkhead.v1.ApprovalService.WatchApprovals:input_type -> bulkhead.v1.WatchApprovalsRequest
-	10, // 15: bulkhead.v1.ApprovalService.GetApproval:input_type -> bulkhead.v1.GetApprovalRequest
-	11, // 16: bulkhead.v1.ApprovalService.Approve:input_type -> bulkhead.v1.DecisionRequest
-	11, // 17: bulkhead.v1.ApprovalService.Deny:input_type -> bulkhead.v1.DecisionRequest
-	14, // 18: bulkhead.v1.ApprovalService.Supervise:output_type -> bulkhead.v1.Receipt
-	14, // 19: bulkhead.v1.ApprovalService.Unsupervise:output_type -> bulkhead.v1.Receipt
-	7,  // 20: bulkhead.v1.ApprovalService.ListApprovals:output_type -> bulkhead.v1.ListApprovalsResponse
-	9,  // 21: bulkhead.v1.ApprovalService.WatchApprovals:output_type -> bulkhead.v1.WatchApprovalsResponse
-	0,  // 22: bulkhead.v1.ApprovalService.GetApproval:output_type -> bulkhead.v1.Approval
-	0,  // 23: bulkhead.v1.ApprovalService.Approve:output_type -> bulkhead.v1.Approval
-	0,  // 24: bulkhead.v1.ApprovalService.Deny:output_type -> bulkhead.v1.Approval
-	18, // [18:25] is the sub-list for method output_type
-	11, // [11:18] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	13, // 5: bulkhead.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	4,  // 6: bulkhead.v1.InputRequest.data:type_name -> bulkhead.v1.Payload
+	4,  // 7: bulkhead.v1.ToolCall.body:type_name -> bulkhead.v1.Payload
+	5,  // 8: bulkhead.v1.ListApprovalsRequest.filter:type_name -> bulkhead.v1.ApprovalFilter
+	0,  // 9: bulkhead.v1.ListApprovalsResponse.approvals:type_name -> bulkhead.v1.Approval
+	5,  // 10: bulkhead.v1.WatchApprovalsRequest.filter:type_name -> bulkhead.v1.ApprovalFilter
+	0,  // 11: bulkhead.v1.WatchApprovalsResponse.approval:type_name -> bulkhead.v1.Approval
+	14, // 12: bulkhead.v1.ApprovalService.Supervise:input_type -> bulkhead.v1.StopRequest
+	14, // 13: bulkhead.v1.ApprovalService.Unsupervise:input_type -> bulkhead.v1.StopRequest
+	6,  // 14: bulkhead.v1.ApprovalService.ListApprovals:input_type -> bulkhead.v1.ListApprovalsRequest
+	8,  // 15: bulkhead.v1.ApprovalService.WatchApprovals:input_type -> bulkhead.v1.WatchApprovalsRequest
+	10, // 16: bulkhead.v1.ApprovalService.GetApproval:input_type -> bulkhead.v1.GetApprovalRequest
+	11, // 17: bulkhead.v1.ApprovalService.Approve:input_type -> bulkhead.v1.DecisionRequest
+	11, // 18: bulkhead.v1.ApprovalService.Deny:input_type -> bulkhead.v1.DecisionRequest
+	15, // 19: bulkhead.v1.ApprovalService.Supervise:output_type -> bulkhead.v1.Receipt
+	15, // 20: bulkhead.v1.ApprovalService.Unsupervise:output_type -> bulkhead.v1.Receipt
+	7,  // 21: bulkhead.v1.ApprovalService.ListApprovals:output_type -> bulkhead.v1.ListApprovalsResponse
+	9,  // 22: bulkhead.v1.ApprovalService.WatchApprovals:output_type -> bulkhead.v1.WatchApprovalsResponse
+	0,  // 23: bulkhead.v1.ApprovalService.GetApproval:output_type -> bulkhead.v1.Approval
+	0,  // 24: bulkhead.v1.ApprovalService.Approve:output_type -> bulkhead.v1.Approval
+	0,  // 25: bulkhead.v1.ApprovalService.Deny:output_type -> bulkhead.v1.Approval
+	19, // [19:26] is the sub-list for method output_type
+	12, // [12:19] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_bulkhead_v1_approval_proto_init() }

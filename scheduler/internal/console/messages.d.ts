@@ -109,7 +109,7 @@ declare namespace pb {
     created_at: string;
     expires_at: string;
   }
-  interface ExecRequest { command: string[]; env: string[]; workdir: string; unix_user: string; stdin: boolean; terminal: boolean }
+  interface ExecRequest { command: string[]; env: string[]; workdir: string; unix_user: string; stdin: boolean; terminal: boolean; timeout?: string; drop_unread: boolean }
   interface InputRequest { process: string; offset: string; append: boolean; data?: Payload }
   interface ToolCall { destination: string; tool: string; method: string; host: string; path: string; query: string; headers: string[]; body?: Payload }
   interface Payload { size: number; sha256: string; preview: string; unshown: number }

@@ -47,6 +47,7 @@ func (v *Service) approveStart(ctx context.Context, request *pb.StartProcessRequ
 		exec := &pb.ExecRequest{
 			Process: preview.Text(request.GetProcess()), Workdir: preview.Text(request.GetWorkdir()),
 			UnixUser: preview.Text(request.GetUnixUser()), Stdin: request.GetStdin(), Terminal: request.GetTerminal() != nil,
+			Timeout: request.GetTimeout(), DropUnread: request.GetDropUnread(),
 		}
 		for _, word := range request.GetCommand() {
 			exec.Command = append(exec.Command, preview.Text(word))

@@ -114,6 +114,8 @@ const requestFacts = ({ exec, input, call: toolCall, ...approval }) => facts({
   "Directory": exec?.workdir,
   "Unix user": exec?.unix_user,
   "With": [exec?.stdin && "standard input", exec?.terminal && "a terminal"].filter(Boolean).join(" and "),
+  "Killed after": exec?.timeout,
+  "Output": exec?.drop_unread && "Dropped while nobody reads it",
   "Input to": input?.process,
   "Position": input && (input.append ? "After all earlier input"
     : h("p", { class: "banner warn" }, `At offset ${input.offset}. What was already written there is dropped from the start of this input.`)),
