@@ -55,6 +55,7 @@ func (f *fleet) awaitAudited(session string, events ...string) {
 
 // TestSupportAgent runs examples/support-agent as its README says, on a real VM.
 func TestSupportAgent(t *testing.T) {
+	onlyInLongRuns(t)
 	testkit.NeedCommand(t, "git")
 	needScanner(t)
 	f := startFleet(t, "--add-host", "helpdesk.example.test=127.0.0.1")

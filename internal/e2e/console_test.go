@@ -48,9 +48,7 @@ func TestConsole(t *testing.T) {
 
 // Its nodes are simulated: half are shared by five tenants, and five more tenants have a hundred each.
 func TestConsoleWithAThousandNodes(t *testing.T) {
-	if !testkit.Long() {
-		t.Skip("it takes minutes; run `make test-long`")
-	}
+	onlyInLongRuns(t)
 	const tenants, poolsEach, nodesEach, cores = 10, 4, 100, 100
 	browse := browserTests(t, "scale.test.js")
 	f := startFleetOn(t, runc(t), "--partition", "public:shared", "--lease", "30s")

@@ -40,6 +40,7 @@ cases:
 // The guards in the daemons are taken out by the build tag "crashpoints". Those that are namespaces and
 // mounts are opened by the test, as root on the host.
 func TestEveryObjectiveOfTheDrillCanFail(t *testing.T) {
+	onlyInLongRuns(t)
 	removed := t.TempDir()
 	t.Setenv("BULKHEAD_REMOVED_GUARDS", removed)
 	f := startFleetOn(t, runc(t))

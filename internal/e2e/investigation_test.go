@@ -114,6 +114,7 @@ func (f *fleet) awaitCaptureEvents(id string, want ...string) {
 
 // This is docs/investigation.md, on real VMs.
 func TestOnCallFindsCapturesAndReleases(t *testing.T) {
+	onlyInLongRuns(t)
 	t.Parallel()
 	const pool = "acme/agents"
 	f := startFleet(t)

@@ -4,13 +4,10 @@ import (
 	"testing"
 
 	"github.com/bulkhead-fleet/bulkhead/api"
-	"github.com/bulkhead-fleet/bulkhead/internal/testkit"
 )
 
 func TestTheAgentMayDieWhileItParksWakesOrClaims(t *testing.T) {
-	if !testkit.Long() {
-		t.Skip("make test-long runs it")
-	}
+	onlyInLongRuns(t)
 	f := startFleetOn(t, runc(t))
 	dieAt := func(f *fleet, step string, cause func()) {
 		f.kill("node-1")

@@ -106,3 +106,11 @@ func (r runtime) leftovers(prefix string) (found []string) {
 	}
 	return found
 }
+
+// onlyInLongRuns keeps a test out of CI, which has no time for it.
+func onlyInLongRuns(t *testing.T) {
+	t.Helper()
+	if !testkit.Long() {
+		t.Skip("this is part of `make test-long`")
+	}
+}
