@@ -110,16 +110,22 @@ func (c *Cluster) Explain(r Request, exclude Exclude) Explanation {
 		return x
 	}
 	refused := map[Rule]int{}
-	for _, rule := range c.quota(r.Tenant).exceeded(c.usage[r.Tenant], s.leastCost()) {
-		refused[rule] = 0
-	}
-	withinQuota := len(refused) == 0
+	exceeded, willing := c.quota(r.Tenant).exceeded(c.usage[r.Tenant], s.leastCost()), 0
 	for _, n := range c.nodes {
 		if _, rule := s.fit(n); rule != "" {
 			refused[rule]++
 		} else {
-			x.Fits = withinQuota
+			willing++
 		}
+	}
+	x.Fits = willing > 0 && len(exceeded) == 0
+	for _, rule := range exceeded {
+		nodes := refused[rule]
+		if nodes > 0 {
+			// With a count it is not read as the whole fleet's, so it must include those that it alone bars.
+			nodes, willing = nodes+willing, 0
+		}
+		refused[rule] = nodes
 	}
 	byRank := func(a, b Rule) int { return cmp.Or(a.rank()-b.rank(), cmp.Compare(a, b)) }
 	for _, rule := range slices.SortedFunc(maps.Keys(refused), byRank) {
