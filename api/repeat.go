@@ -3,13 +3,13 @@ package api
 import (
 	"context"
 	"crypto/rand"
-	"strings"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	pb "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1"
 	rpc "github.com/bulkhead-fleet/bulkhead/api/bulkhead/v1/bulkheadv1connect"
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 )
 
 // repeatable reports whether a call may be sent again although a server may have carried it out.
@@ -104,7 +104,7 @@ type keyedGuest struct{ rpc.GuestServiceClient }
 func (g keyedGuest) StartProcess(ctx context.Context, request *pb.StartProcessRequest) (*pb.StartProcessResponse, error) {
 	if request != nil && request.GetProcess() == "" {
 		request = proto.CloneOf(request)
-		request.Process = "p-" + strings.ToLower(rand.Text()[:16])
+		request.Process = "p-" + random.Text(16)
 	}
 	return g.GuestServiceClient.StartProcess(ctx, request)
 }

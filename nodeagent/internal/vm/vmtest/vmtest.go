@@ -2,16 +2,16 @@
 package vmtest
 
 import (
-	"crypto/rand"
 	"strings"
 	"testing"
 
+	"github.com/bulkhead-fleet/bulkhead/internal/random"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/guestclient"
 	"github.com/bulkhead-fleet/bulkhead/nodeagent/internal/vm"
 )
 
 // NewID returns a random name for a node, a VM or a process.
-func NewID() string { return strings.ToLower(rand.Text()[:12]) }
+func NewID() string { return random.Text(12) }
 
 // Shell describes a new process that runs script.
 func Shell(script string) guestclient.Process {
